@@ -1,0 +1,22 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-slow
+
+demo: .venv/.plot
+	$(BIN)/python examples/train_gpt.py
+
+test: .venv/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest -n 2
+
+test-slow: .venv/.test
+	$(BIN)/pytest -m slow
+
+# One stamp for each extra, so that the demo does not wait for the test tools.
+.venv/.%: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet torch==2.13.0 --editable ".[$*]"
+	touch $@
