@@ -1,0 +1,76 @@
+"""PyTorch optimizers, written once as tensor math and compiled into one pass over memory.
+
+The names in `__all__` are the public interface. Every other module is private.
+"""
+
+from typing import TYPE_CHECKING, NoReturn
+
+from fusestep import functional, schedules
+from fusestep.backends.choice import backend
+from fusestep.groups import param_groups
+from fusestep.language.fields import Range
+from fusestep.language.reductions import total
+from fusestep.language.states import State
+from fusestep.language.trace import RuleError
+from fusestep.optimizer import Optimizer
+from fusestep.registry import create, optimizers
+from fusestep.registry import only_in_torch as _only_in_torch
+from fusestep.rules.adagrad import Adagrad, BoundedAdagrad, RowwiseAdagrad
+from fusestep.rules.adam import AdaBelief, Adam, Adamax, AdamW, AdEMAMix, NAdam, RAdam, SparseAdam
+from fusestep.rules.averaged import ASGD
+from fusestep.rules.layerwise import Lamb, Lars
+from fusestep.rules.momentum import SGD, Momentum, Nesterov
+from fusestep.rules.proximal import FTRL, OnlineYogi, ProximalAdagrad, ProximalYogi
+from fusestep.rules.rmsprop import Adadelta, RMSprop, RMSpropMX, RMSpropTF
+from fusestep.rules.signs import Lion, Rprop
+from fusestep.rules.yellowfin import GlobalYellowFin, YellowFin
+from fusestep.scheduler import Scheduler
+
+__all__ = [
+    "ASGD",
+    "FTRL",
+    "SGD",
+    "AdEMAMix",
+    "AdaBelief",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "BoundedAdagrad",
+    "GlobalYellowFin",
+    "Lamb",
+    "Lars",
+    "Lion",
+    "Momentum",
+    "NAdam",
+    "Nesterov",
+    "OnlineYogi",
+    "Optimizer",
+    "ProximalAdagrad",
+    "ProximalYogi",
+    "RAdam",
+    "RMSprop",
+    "RMSpropMX",
+    "RMSpropTF",
+    "Range",
+    "RowwiseAdagrad",
+    "Rprop",
+    "RuleError",
+    "Scheduler",
+    "SparseAdam",
+    "State",
+    "YellowFin",
+    "backend",
+    "create",
+    "functional",
+    "optimizers",
+    "param_groups",
+    "schedules",
+    "total",
+]
+
+if not TYPE_CHECKING:  # where it would make every misspelled name pass
+
+    def __getattr__(name: str) -> NoReturn:
+        raise AttributeError(_only_in_torch(name) or f"module 'fusestep' has no attribute {name!r}")

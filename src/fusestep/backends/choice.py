@@ -1,0 +1,70 @@
+"""Which back end runs the tensors of a device."""
+
+from __future__ import annotations
+
+import importlib.util
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Literal, get_args
+
+import torch
+
+from fusestep.backends.cpu.launcher import CpuLauncher
+from fusestep.backends.eager import EagerLauncher
+from fusestep.backends.launcher import Launcher
+
+BackendName = Literal["auto", "eager", "cpu", "gpu"]
+
+requested: ContextVar[BackendName] = ContextVar("backend", default="auto")
+_warned: set[str] = set()
+
+
+@contextmanager
+def backend(name: BackendName) -> Iterator[None]:
+    """Run the steps in this block, on this thread, on one back end.
+
+    `"eager"` is the same program in plain PyTorch operations, on any device. `"cpu"` and `"gpu"`
+    insist on a compiled back end, and `"auto"`, the default, chooses by device.
+    """
+    if name not in get_args(BackendName):
+        raise ValueError(f"backend must be one of {get_args(BackendName)}, got {name!r}")
+    token = requested.set(name)
+    try:
+        yield
+    finally:
+        requested.reset(token)
+
+
+def launcher_for(device: torch.device, subclass: type | None = None) -> type[Launcher]:
+    name = requested.get()
+    if name == "eager":
+        return EagerLauncher
+    if subclass:
+        return _fall_back(f"the tensor subclass {subclass.__name__}")
+    if name == "gpu":
+        return _gpu_launcher()
+    if device.type == "cpu":
+        return CpuLauncher
+    if name == "cpu":
+        raise ValueError(f"the cpu back end cannot run tensors on {device}")
+    if device.type != "cuda":
+        return _fall_back(f"the device {device.type}")
+    return (
+        _gpu_launcher() if importlib.util.find_spec("triton") else _fall_back("cuda without Triton")
+    )
+
+
+def _gpu_launcher() -> type[Launcher]:
+    from fusestep.backends.gpu.launcher import GpuLauncher  # imports Triton
+
+    return GpuLauncher
+
+
+def _fall_back(what: str) -> type[Launcher]:
+    if what not in _warned:
+        _warned.add(what)
+        message = f"fusestep has no kernels for {what}, and uses its slow eager back end"
+        warnings.warn(message, stacklevel=1)
+    return EagerLauncher

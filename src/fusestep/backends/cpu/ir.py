@@ -1,0 +1,178 @@
+"""Writes one function of LLVM IR as text. Variables are stack slots, which LLVM promotes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import count
+from typing import NamedTuple
+
+
+class Value(NamedTuple):
+    type: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+    @property
+    def lanes(self) -> int:
+        return int(self.type[1:].split()[0]) if self.type.startswith("<") else 0
+
+    def shaped(self, element: str) -> str:
+        """The type with this value's lanes and another element."""
+        return vector(element, self.lanes)
+
+
+def vector(element: str, lanes: int) -> str:
+    return f"<{lanes} x {element}>" if lanes else element
+
+
+def word(value: Value | int) -> Value:
+    return value if isinstance(value, Value) else Value("i64", str(int(value)))
+
+
+def lane_numbers(element: str, lanes: int) -> Value:
+    return Value(vector(element, lanes), f"<{', '.join(f'{element} {i}' for i in range(lanes))}>")
+
+
+def mangled(type: str) -> str:
+    """A type as the name of an intrinsic spells it."""
+    return (
+        re.sub(r"<(\d+) x (\w+)>", r"v\1\2", type).replace("float", "f32").replace("double", "f64")
+    )
+
+
+class Function:
+    """`void work(ptr job)`, where a job is an array of 64-bit words."""
+
+    job = Value("ptr", "%job")
+
+    def __init__(self) -> None:
+        self._slots: list[str] = []
+        self._lines: list[str] = []
+        self._declarations: dict[str, None] = {}
+        self._numbers = count()
+
+    def __str__(self) -> str:
+        body = [*self._slots, *self._lines, "  ret void"]
+        return "\n".join(
+            [*self._declarations, "define void @work(ptr %job) nounwind {", *body, "}"]
+        )
+
+    def do(self, instruction: str) -> None:
+        self._lines.append(f"  {instruction}")
+
+    def emit(self, type: str, instruction: str) -> Value:
+        result = Value(type, f"%v{next(self._numbers)}")
+        self.do(f"{result.name} = {instruction}")
+        return result
+
+    def binary(self, instruction: str, a: Value | int, b: Value | int) -> Value:
+        a = word(a)
+        type = a.shaped("i1") if "cmp" in instruction else a.type
+        return self.emit(type, f"{instruction} {a}, {word(b).name}")
+
+    def add(self, a: Value | int, b: Value | int) -> Value:
+        return self.binary("add", a, b)
+
+    def mul(self, a: Value | int, b: Value | int) -> Value:
+        return self.binary("mul", a, b)
+
+    def less(self, a: Value | int, b: Value | int) -> Value:
+        return self.binary("icmp ult", a, b)
+
+    def least(self, a: Value | int, b: Value | int) -> Value:
+        return self.select(self.less(a, b), a, b)
+
+    def select(self, condition: Value, yes: Value | int, no: Value | int) -> Value:
+        return self.emit(word(yes).type, f"select {condition}, {word(yes)}, {word(no)}")
+
+    def convert(self, instruction: str, value: Value, element: str) -> Value:
+        return self.emit(value.shaped(element), f"{instruction} {value} to {value.shaped(element)}")
+
+    def splat(self, value: Value, lanes: int) -> Value:
+        type = vector(value.type, lanes)
+        if not value.name.startswith("%"):
+            return Value(type, f"splat ({value})")
+        first = self.emit(type, f"insertelement {type} poison, {value}, i32 0")
+        zeros = f"{vector('i32', lanes)} zeroinitializer"
+        return self.emit(type, f"shufflevector {first}, {type} poison, {zeros}")
+
+    def call(self, type: str, name: str, *args: Value) -> Value:
+        self._declarations[f"declare {type} @{name}({', '.join(x.type for x in args)})"] = None
+        instruction = f"call {type} @{name}({', '.join(map(str, args))})"
+        if type != "void":
+            return self.emit(type, instruction)
+        self.do(instruction)
+        return Value(type, "")
+
+    def at(self, base: Value, element: str, offset: Value | int) -> Value:
+        return self.emit("ptr", f"getelementptr {element}, {base}, {word(offset)}")
+
+    def load(self, type: str, address: Value) -> Value:
+        return self.emit(type, f"load {type}, {address}, align 1")
+
+    def store(self, value: Value | int, address: Value) -> None:
+        self.do(f"store {word(value)}, {address}, align 1")
+
+    def read(self, words: Value, offset: Value | int, type: str = "i64") -> Value:
+        return self.load(type, self.at(words, "i64", offset))
+
+    def variable(self, type: str) -> Value:
+        slot = Value("ptr", f"%v{next(self._numbers)}")
+        self._slots.append(f"  {slot.name} = alloca {type}, align 16")
+        return slot
+
+    @contextmanager
+    def when(self, condition: Value, then_go_to: str | None = None) -> Iterator[None]:
+        body, end = f"b{next(self._numbers)}", f"b{next(self._numbers)}"
+        self.do(f"br {condition}, label %{body}, label %{end}")
+        self._lines.append(f"{body}:")
+        yield
+        self.do(f"br label %{then_go_to or end}")
+        self._lines.append(f"{end}:")
+
+    @contextmanager
+    def as_long_as(self, condition: Callable[[], Value]) -> Iterator[None]:
+        head = f"b{next(self._numbers)}"
+        self.do(f"br label %{head}")
+        self._lines.append(f"{head}:")
+        with self.when(condition(), then_go_to=head):
+            yield
+
+    @contextmanager
+    def counting(
+        self, start: Value | int, goes_on: Callable[[Value], Value], step: Value | int = 1
+    ) -> Iterator[Value]:
+        counter = self.variable("i64")
+        self.store(start, counter)
+        with self.as_long_as(lambda: goes_on(self.load("i64", counter))):
+            current = self.load("i64", counter)
+            yield current
+            self.store(self.add(current, step), counter)
+
+    @contextmanager
+    def loop(self, start: Value | int, end: Value | int, step: int = 1) -> Iterator[Value]:
+        with self.counting(start, lambda i: self.less(i, end), step) as current:
+            yield current
+
+    @contextmanager
+    def claimed_chunks(self) -> Iterator[Value]:
+        """Shares chunks among the threads. A job starts with the next chunk and their number."""
+        chunks, claimed = self.read(self.job, 1), self.variable("i64")
+
+        def claim() -> Value:
+            chunk = self.emit("i64", f"atomicrmw add {self.job}, i64 1 monotonic")
+            self.store(chunk, claimed)
+            return self.less(chunk, chunks)
+
+        with self.as_long_as(claim):
+            yield self.load("i64", claimed)
+
+    def has_id(self, ids: Value, position: Value, end: Value, id: Value) -> Value:
+        """Whether a position lies in [0, end) and holds this id. `end` is at least 1."""
+        inside = self.less(position, end)
+        found = self.read(ids, self.select(inside, position, 0))
+        return self.binary("and", inside, self.binary("icmp eq", found, id))

@@ -1,0 +1,103 @@
+"""Turns LLVM IR into a function that runs on this machine, on one thread or on many."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import threading
+from typing import Any, NamedTuple
+
+import llvmlite.binding as llvm
+import torch
+
+from fusestep import torch_private
+
+
+class Target(NamedTuple):
+    triple: str
+    cpu: str
+    features: str
+
+    @property
+    def lanes(self) -> int:
+        return 16 if "+avx512f" in self.features else 8
+
+    @property
+    def converts_half(self) -> bool:
+        """Without an instruction, LLVM calls a helper that the process may not have."""
+        return not self.triple.startswith("x86") or "+f16c" in self.features
+
+    def machine(self) -> Any:
+        target = llvm.Target.from_triple(self.triple)
+        return target.create_target_machine(cpu=self.cpu, features=self.features, opt=2, jit=True)
+
+
+@functools.cache
+def host() -> Target:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    features = llvm.get_host_cpu_features().flatten()
+    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+def optimized(source: str, machine: Any) -> Any:
+    """The kernels come vectorised and hoisted, so only their variables need a pass."""
+    module = llvm.parse_assembly(source, llvm.create_context())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return module
+
+
+class Kernel:
+    def __init__(self, source: str, target: Target) -> None:
+        machine = target.machine()
+        self._engine = llvm.create_mcjit_compiler(optimized(source, machine), machine)
+        self._engine.finalize_object()
+        self._address = self._engine.get_function_address("work")
+        self._work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._address)
+
+    def run(self, job: int, most_threads: int = 1) -> None:
+        threads = 1 if most_threads <= 1 or _forked else min(most_threads, torch.get_num_threads())
+        if threads == 1:
+            self._work(job)
+        elif parallel := _parallel():
+            # The whole team: libgomp ends the threads that a smaller one leaves out.
+            parallel(self._address, job, torch.get_num_threads(), 0)
+        else:
+            helpers = [threading.Thread(target=self._work, args=(job,)) for _ in range(threads - 1)]
+            for helper in helpers:
+                helper.start()
+            self._work(job)
+            for helper in helpers:
+                helper.join()
+
+
+@functools.cache
+def kernel(source: str, target: Target) -> Kernel:
+    return Kernel(source, target)
+
+
+@functools.cache
+def _parallel() -> Any | None:
+    function = torch_private.openmp_parallel()
+    if function:
+        function.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+        function.restype = None
+    return function
+
+
+_forked = False
+
+
+def _go_serial() -> None:
+    """OpenMP's threads do not survive a fork, and the child would wait for them for ever."""
+    global _forked
+    _forked = True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_go_serial)

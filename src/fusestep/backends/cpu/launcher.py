@@ -1,0 +1,80 @@
+"""Runs a program's kernels over the address table."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fusestep.backends.cpu import duplicates, jit, kernels
+from fusestep.backends.cpu.kernels import Job
+from fusestep.backends.launcher import Matrix
+from fusestep.backends.table import Column, TableLauncher
+from fusestep.compiler.program import Program, Walk
+from fusestep.language.graph import Extent
+
+_WORTH_A_THREAD = 1 << 15  # elements
+
+
+@functools.cache
+def _stage_kernels(program: Program, target: jit.Target) -> list[jit.Kernel]:
+    if not target.converts_half and any(x.dtype == torch.float16 for x in program.buffers):
+        raise RuntimeError('this processor cannot convert float16: use fusestep.backend("eager")')
+    return [jit.kernel(kernels.source(program, x, target.lanes), target) for x in program.stages]
+
+
+@functools.cache
+def _sum_kernel(dtype: torch.dtype, target: jit.Target) -> jit.Kernel:
+    return jit.kernel(duplicates.source(dtype), target)
+
+
+class CpuLauncher(TableLauncher):
+    name = "cpu"
+    chunk_elements = 1 << 15
+    chunk_rows = None
+
+    def __init__(self, program: Program, device: torch.device, shapes: Sequence[Matrix]) -> None:
+        self._kernels = _stage_kernels(program, jit.host())
+        self._folds = [stage.folds(Extent.TENSOR) for stage in program.stages]
+        self._jobs = np.zeros((len(program.stages), len(Job)), np.int64)
+        self._job_addresses = [job.ctypes.data for job in self._jobs]
+        super().__init__(program, device, shapes)
+        self._scratch = self.scratch.numpy()
+
+    def _allocate(self) -> None:
+        self._owners = np.repeat(np.arange(len(self.shapes), dtype=np.int64), self.chunk_counts)
+        self._partials = np.empty(self.chunks * max(map(len, self._folds), default=0))
+        units = self.words[:, Column.COUNT]
+        elements = units if self.program.walk == Walk.FLAT else units * self.words[:, Column.WIDTH]
+        self._threads = min(int(elements.sum()) // _WORTH_A_THREAD, self.chunks)
+        is_pass = np.array([stage.is_pass for stage in self.program.stages], bool)
+        self._jobs[:, Job.CHUNKS] = np.where(is_pass, self.chunks, len(self.shapes))
+        self._jobs[:, Job.TABLE] = self.words.ctypes.data
+        self._jobs[:, Job.OWNERS] = self._owners.ctypes.data
+        self._jobs[:, Job.PARTIALS] = self._partials.ctypes.data
+        # Each pass starts with what the one before has left in the cache; the last goes forwards.
+        self._jobs[:, Job.BACKWARDS] = (is_pass.sum() - is_pass.cumsum()) % 2
+
+    def run(self, index: int) -> None:
+        self._jobs[index, 0] = 0
+        threads = self._threads if self.program.stages[index].is_pass else 1
+        self._kernels[index].run(self._job_addresses[index], threads)
+        folds = self._folds[index]
+        for i, store in enumerate(folds):
+            partials = self._partials[i : self.chunks * len(folds) : len(folds)]
+            fold = np.add if store.fold == "sum" else np.maximum
+            with np.errstate(all="ignore"):
+                self._scratch[:, store.slot] = fold.reduceat(partials, self.words[:, Column.FIRST])
+
+    def _sum_level(self, ids: Tensor, sources: Tensor, sums: Tensor, stride: int) -> None:
+        chunks = -(-len(ids) // duplicates.POSITIONS)
+        addresses = [tensor.data_ptr() for tensor in (ids, sources, sums)]
+        job = np.array([0, chunks, len(ids), sums.shape[1], stride, *addresses], np.int64)
+        _sum_kernel(sums.dtype, jit.host()).run(job.ctypes.data, chunks)
+
+    @classmethod
+    def code(cls, program: Program, index: int) -> str:
+        return kernels.source(program, program.stages[index], jit.host().lanes)

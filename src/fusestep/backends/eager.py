@@ -1,0 +1,216 @@
+"""The eager back end: a program in plain PyTorch operations, and so the meaning of each."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusestep.backends.launcher import Launcher, Listing, Matrix
+from fusestep.compiler.program import Program, Stage, Store, Walk
+from fusestep.language.graph import BLOCK, F64, I32, Buffer, Extent, Node, Role
+
+_PIECE = 1 << 18  # elements at a time, which bounds the temporaries
+
+
+def _shift_zeros_in(x: Tensor, bits: Tensor) -> Tensor:
+    return (x >> bits) & ((1 << (8 * x.itemsize - bits)) - 1)
+
+
+def _block_max(x: Tensor) -> Tensor:
+    blocks = torch.nn.functional.pad(x, (0, -x.shape[1] % BLOCK)).unflatten(1, (-1, BLOCK))
+    return blocks.amax(2).repeat_interleave(BLOCK, 1)[:, : x.shape[1]]
+
+
+_SAME_NAME = "add sub mul div fmod sqrt abs exp log tanh pow lt le eq ne"
+_OPERATIONS: dict[str, Callable[..., Tensor]] = {
+    **{name: getattr(torch, name) for name in _SAME_NAME.split()},
+    **{name: getattr(torch, f"bitwise_{name}") for name in ("and", "or", "xor")},
+    "select": torch.where,
+    "shl": torch.bitwise_left_shift,
+    "shr": _shift_zeros_in,
+}
+
+
+class _Piece(NamedTuple):
+    """Some rows and columns of one tensor. Walked flat, a tensor is a single row."""
+
+    shape: Matrix  # of the whole
+    rows: Tensor | slice
+    columns: slice
+    positions: Tensor | slice  # of the rows in a listing
+    size: tuple[int, int]
+
+
+class EagerLauncher(Launcher):
+    name = "eager"
+
+    def __init__(self, program: Program, device: torch.device, shapes: Sequence[Matrix]) -> None:
+        self._tensors: dict[Buffer, Sequence[Tensor]] = {}
+        self._listings: Sequence[Listing] = ()
+        self._constants: dict[Node, Tensor] = {}
+        super().__init__(program, device, shapes)
+
+    def attach(self, buffer: Buffer, tensors: Sequence[Tensor]) -> bool:
+        self._tensors[buffer] = tensors
+        return True
+
+    def attach_listings(self, listings: Sequence[Listing]) -> None:
+        self._listings = listings
+
+    def release(self, buffers: Sequence[Buffer]) -> None:
+        self._listings = ()
+        for buffer in buffers:
+            self._tensors.pop(buffer, None)
+
+    def gather(self, values: Tensor, ids: Tensor, order: Tensor, summed: bool) -> Listing:
+        sources = torch.arange(len(ids), device=ids.device)
+        targets = torch.searchsorted(ids, ids) if summed else sources
+        rows = values.new_zeros(len(ids) + 1, values.shape[1], dtype=F64)
+        rows.index_put_((targets,), values[order].double(), accumulate=True)
+        return Listing(ids, sources, len(ids), (rows.to(values.dtype),))
+
+    def run(self, index: int) -> None:
+        stage = self.program.stages[index]
+        for tensor in range(len(self.shapes)):
+            for store in stage.folds(Extent.TENSOR):
+                self.scratch[tensor, store.slot] = store.neutral
+            for piece in self._pieces(tensor) if stage.is_pass else [None]:
+                values = self._evaluate(stage, tensor, piece)
+                skip = values[stage.skip] if stage.skip else None
+                for store in stage.stores:
+                    self._store(store, values[store.value], skip, tensor, piece)
+
+    def _pieces(self, tensor: int) -> Iterator[_Piece]:
+        shape, everything = self.shapes[tensor], slice(None)
+        if self.program.walk == Walk.FLAT:
+            shape = Matrix(1, shape.rows * shape.width)
+            for start in range(0, shape.width, _PIECE):
+                size = (1, min(_PIECE, shape.width - start))
+                yield _Piece(shape, everything, slice(start, start + size[1]), everything, size)
+        else:
+            columns, many = slice(0, shape.width), max(_PIECE // max(shape.width, 1), 1)
+            for rows, positions in self._rounds(tensor):
+                for some, places in zip(rows.split(many), positions.split(many), strict=True):
+                    if len(some):
+                        yield _Piece(shape, some, columns, places, (len(some), shape.width))
+
+    def _rounds(self, tensor: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Rows, and their positions, in rounds within which no row comes twice."""
+        if not self.program.walk.is_sparse:
+            rows = torch.arange(self.shapes[tensor].rows, device=self.device)
+            yield rows, rows
+            return
+        ids = self._listings[tensor].ids
+        first, end = torch.searchsorted(ids, ids), torch.searchsorted(ids, ids, right=True)
+        positions = first[(ids >= 0) & (ids < self.shapes[tensor].rows)].unique()
+        while len(positions):
+            yield ids[positions], positions
+            if self.program.walk == Walk.SUMMED_ROWS:
+                return
+            positions = (positions + 1)[positions + 1 < end[positions]]
+
+    def _evaluate(self, stage: Stage, tensor: int, piece: _Piece | None) -> dict[Node, Tensor]:
+        values: dict[Node, Tensor] = {}
+        for node in stage.nodes:
+            args = [values[arg] for arg in node.args]
+            match node.op:
+                case "const":
+                    value = self._constant(node)
+                case "load":
+                    value = self._load(*node.attr, tensor, piece).to(node.dtype, copy=True)
+                case "cast":
+                    value = args[0].to(node.dtype)
+                case "bitcast":
+                    value = args[0].view(node.dtype)
+                case "index":
+                    assert piece
+                    value = self._index(piece)
+                case "block_max":
+                    assert piece
+                    value = _block_max(args[0].expand(piece.size))
+                case _:
+                    value = _OPERATIONS[node.op](*args)
+            values[node] = value
+        return values
+
+    def _constant(self, node: Node) -> Tensor:
+        if node not in self._constants:
+            self._constants[node] = torch.full((), node.attr, dtype=node.dtype, device=self.device)
+        return self._constants[node]
+
+    def _index(self, piece: _Piece) -> Tensor:
+        columns = torch.arange(piece.columns.start, piece.columns.stop, device=self.device)
+        rows = 0 if isinstance(piece.rows, slice) else piece.rows[:, None]
+        return (rows * piece.shape.width + columns).to(I32)
+
+    def _place(
+        self, buffer: Buffer, slot: int, tensor: int, piece: _Piece | None
+    ) -> tuple[Tensor, tuple[Tensor | slice | int, ...]]:
+        """The buffer's memory, and the index of the piece in it."""
+        memory = _flat(self._tensors[buffer][tensor])
+        if piece is None or buffer.extent <= Extent.TENSOR:
+            return memory, (slot,)
+        if buffer.extent == Extent.ROW:
+            rows = piece.positions if buffer.role == Role.SCRATCH else piece.rows
+            return memory[:, None], (rows,)
+        columns = piece.columns
+        if buffer.extent == Extent.BLOCK:
+            columns = slice(columns.start // BLOCK, -(-columns.stop // BLOCK))
+        return memory.view(piece.shape.rows, len(memory) // piece.shape.rows), (piece.rows, columns)
+
+    def _load(self, buffer: Buffer, slot: int, tensor: int, piece: _Piece | None) -> Tensor:
+        if piece and buffer.role == Role.GRAD and self.program.walk.is_sparse:
+            listing = self._listings[tensor]
+            return listing.memory[0][listing.sources[piece.positions]]
+        memory, at = self._place(buffer, slot, tensor, piece)
+        if piece and buffer.extent == Extent.BLOCK:
+            return memory[at].repeat_interleave(BLOCK, 1)[:, : piece.size[1]]
+        return memory[at]
+
+    def _store(
+        self, store: Store, value: Tensor, skip: Tensor | None, tensor: int, piece: _Piece | None
+    ) -> None:
+        memory, at = self._place(store.buffer, store.slot, tensor, piece)
+        if piece and store.fold:
+            fold = functools.partial(torch.sum if store.fold == "sum" else torch.amax, keepdim=True)
+            padded = torch.nn.functional.pad(value.expand(piece.size), (0, 1), value=store.neutral)
+            value = fold(padded, 1)
+            if store.buffer.extent == Extent.TENSOR:
+                value = fold(torch.cat([value[:, 0], memory[at][None]]), 0)[0]
+        elif piece and store.buffer.extent == Extent.BLOCK:
+            value = value.expand(piece.size)[:, ::BLOCK]
+        value = value.to(memory.dtype)
+        memory[at] = value if skip is None else torch.where(skip, memory[at], value)
+
+    @classmethod
+    def code(cls, program: Program, index: int) -> str:
+        stage = program.stages[index]
+        names = {node: f"v{i}" for i, node in enumerate(stage.nodes)}
+
+        def place(buffer: Buffer, slot: int) -> str:
+            return f"{buffer.role.value}[{buffer.name!r}, {slot}]"
+
+        def text(node: Node) -> str:
+            if node.op in ("const", "load"):
+                return place(*node.attr) if node.op == "load" else repr(node.attr)
+            return f"{node.op}({', '.join(names[arg] for arg in node.args)})"
+
+        lines = [f"{names[node]}: {node.dtype} = {text(node)}" for node in stage.nodes]
+        lines += [
+            f"{place(x.buffer, x.slot)} = {x.fold or ''}({names[x.value]})" for x in stage.stores
+        ]
+        return "\n".join(lines)
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    """A dense tensor's numbers in the order of its memory, with bfloat16 as bits."""
+    tensor = tensor.detach()
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor)
+    if not tensor.is_contiguous():
+        tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+    return tensor.view(-1).view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor.view(-1)

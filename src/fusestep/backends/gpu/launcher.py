@@ -1,0 +1,112 @@
+"""Launches a program's Triton kernels, without ever waiting for the device."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import linecache
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+from torch import Tensor
+
+from fusestep.backends.gpu import kernels, library
+from fusestep.backends.launcher import Matrix
+from fusestep.backends.table import FAN_IN, TableLauncher
+from fusestep.backends.transfer import on_device, upload
+from fusestep.compiler.program import Program
+from fusestep.language.graph import BLOCK, F64, I32, I64, Extent
+
+# Without fused multiply-adds and flushing, every variant of a rule rounds alike.
+OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
+if torch.version.hip is None:
+    OPTIONS["enable_reflect_ftz"] = False
+
+
+@functools.cache
+def jitted(source: str) -> Any:
+    # Triton reads a function's source back through linecache.
+    filename = f"<fusestep {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
+    linecache.cache[filename] = (len(source), None, source.splitlines(True), filename)
+    scope = dict(vars(library))
+    exec(compile(source, filename, "exec", dont_inherit=True), scope)
+    return triton.jit(scope["kernel"], do_not_specialize=["tensors"])
+
+
+@functools.cache
+def _stage_kernels(program: Program) -> list[Any]:
+    return [jitted(kernels.source(program, stage)) for stage in program.stages]
+
+
+class GpuLauncher(TableLauncher):
+    name = "gpu"
+    chunk_elements = kernels.LINES * BLOCK
+    chunk_rows = kernels.LINES
+
+    def __init__(self, program: Program, device: torch.device, shapes: Sequence[Matrix]) -> None:
+        if (device.type == "cpu") != bool(library.INTERPRETED):
+            raise RuntimeError(
+                "the gpu back end takes CUDA tensors, or CPU tensors with TRITON_INTERPRET=1; "
+                f"got {device} with TRITON_INTERPRET={int(bool(library.INTERPRETED))}"
+            )
+        self._kernels = _stage_kernels(program)
+        self._folds = [stage.folds(Extent.TENSOR) for stage in program.stages]
+        super().__init__(program, device, shapes)
+        self._table = torch.empty(self.words.shape, dtype=I64, device=device)
+        if not library.INTERPRETED:  # a failure to compile must come before the first write
+            for index in range(len(program.stages)):
+                self._stage(index, compile_only=True)
+
+    def _allocate(self) -> None:
+        self._spans = on_device(np.concatenate([[0], self.chunk_counts.cumsum()]), self.device)
+        chunks = torch.arange(self.chunks, device=self.device)
+        self._owners = torch.searchsorted(self._spans[1:], chunks, right=True).to(I32)
+        size = max(self.chunks * max(map(len, self._folds), default=0), 1)
+        self._partials = torch.empty(size, dtype=F64, device=self.device)
+
+    def run(self, index: int) -> None:
+        if self.changed:
+            upload(self.words, self._table)
+            self.changed = False
+        self._stage(index, compile_only=False)
+
+    def _stage(self, index: int, compile_only: bool) -> None:
+        launch = functools.partial(self._launch, compile_only=compile_only)
+        stages, kernel, tensors = self.program.stages, self._kernels[index], len(self.shapes)
+        if not stages[index].is_pass:
+            launch(kernel, -(-tensors // kernels.TENSORS), self._table, tensors)
+            return
+        # Each pass starts with what the one before has left in the cache; the last goes forwards.
+        backwards = sum(stage.is_pass for stage in stages[index + 1 :]) % 2 == 1
+        launch(kernel, self.chunks, self._table, self._owners, self._partials, backwards)
+        folds, slots = self._folds[index], self.scratch.shape[1]
+        for i, store in enumerate(folds):
+            partials = (self._partials, len(folds), i, self._spans)
+            launch(
+                library.fold_partials,
+                tensors,
+                *partials,
+                self.scratch,
+                store.slot,
+                slots,
+                store.fold,
+            )
+
+    def _sum_level(self, ids: Tensor, sources: Tensor, sums: Tensor, stride: int) -> None:
+        sizes = (len(ids), sums.shape[1], stride, FAN_IN, kernels.LINES)
+        self._launch(library.sum_level, -(-len(ids) // kernels.LINES), ids, sources, sums, *sizes)
+
+    def _launch(self, kernel: Any, programs: int, *args: Any, compile_only: bool = False) -> None:
+        if library.INTERPRETED:
+            with np.errstate(all="ignore"):
+                kernel[(programs,)](*args)
+            return
+        with torch.cuda.device(self.device):
+            kernel.run(*args, grid=(programs,), warmup=compile_only, **OPTIONS)
+
+    @classmethod
+    def code(cls, program: Program, index: int) -> str:
+        return kernels.source(program, program.stages[index])

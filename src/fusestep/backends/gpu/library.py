@@ -1,0 +1,85 @@
+# mypy: allow-untyped-defs, allow-untyped-calls, allow-untyped-decorators
+"""Triton code that is the same for every program. Its arguments have no Python types."""
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+
+
+@triton.jit
+def fmod(x, y):
+    if INTERPRETED:
+        return x % y
+    else:  # compiled, `%` rounds its quotient  # noqa: RET505
+        x, y = tl.broadcast(x, y)
+        return libdevice.fmod(x, y)
+
+
+@triton.jit
+def neutral(KIND: tl.constexpr, LINES: tl.constexpr, LANES: tl.constexpr):
+    return tl.full((LINES, LANES), 0.0 if KIND == "sum" else float("-inf"), tl.float64)
+
+
+@triton.jit
+def combine(KIND: tl.constexpr, a, b):
+    return a + b if KIND == "sum" else tl.where((a > b) | (a != a), a, b)
+
+
+@triton.jit
+def fold(KIND: tl.constexpr, x, AXIS: tl.constexpr):
+    if KIND == "sum":
+        result = tl.sum(x, AXIS)
+    else:  # tl.max drops NaN
+        result = tl.max(tl.where(x != x, float("-inf"), x), AXIS)
+        result += tl.sum(tl.where(x != x, x, 0.0), AXIS)
+    return result
+
+
+@triton.jit(do_not_specialize=["folds", "which", "slot", "slots"])
+def fold_partials(partials, folds, which, spans, scratch, slot, slots, KIND: tl.constexpr):
+    """One program for each tensor combines its chunks' results, always in the same order."""
+    tensor = tl.program_id(0).to(tl.int64)
+    start, end = tl.load(spans + tensor), tl.load(spans + tensor + 1)
+    nothing = neutral(KIND, 1, 1024)
+    running = nothing
+    while start < end:
+        chunk = start + tl.arange(0, 1024)[None, :]
+        terms = tl.load(partials + chunk * folds + which, chunk < end, other=0.0)
+        running = combine(KIND, running, tl.where(chunk < end, terms, nothing))
+        start += 1024
+    tl.store(scratch + tensor * slots + slot, fold(KIND, running, None))
+
+
+@triton.jit(do_not_specialize=["count", "width", "stride"])
+def sum_level(ids, sources, sums, count, width, stride, FAN_IN: tl.constexpr, LINES: tl.constexpr):
+    """One level of `TableLauncher.gather`'s tree, with one position on each line."""
+    position = tl.program_id(0).to(tl.int64) * LINES + tl.arange(0, LINES)[:, None]
+    span = stride.to(tl.int64) * FAN_IN
+    inside = position < count
+    id = tl.load(ids + position, inside, other=0)
+    may_follow = inside & (position % span != 0)
+    follows = may_follow & (tl.load(ids + position - 1, may_follow, other=0) == id)
+    members = (position // stride + 1 + tl.arange(0, FAN_IN)[None, :]) * stride
+    possible = inside & (follows == 0) & (members < count) & (members // span == position // span)
+    found = possible & (tl.load(ids + members, possible, other=0) == id)
+    many = tl.sum(found.to(tl.int32), 1)[:, None]
+    most = tl.max(many)
+    if most > 0:
+        own = tl.load(sources + position, many > 0, other=0).to(sums.dtype)
+        target = sums + position * width
+        start = 0
+        while start < width:
+            column = start + tl.arange(0, 64)[None, :]
+            sum = tl.load(own + column, (many > 0) & (column < width), other=0.0)
+            i = 0
+            while i < most:
+                member = (position // stride + 1 + i) * stride
+                row = tl.load(sources + member, i < many, other=0).to(sums.dtype)
+                sum += tl.load(row + column, (i < many) & (column < width), other=0.0)
+                i += 1
+            tl.store(target + column, sum, (many > 0) & (column < width))
+            start += 64
+        tl.debug_barrier()  # every thread has read the old source
+        tl.store(sources + position, target.to(tl.int64), many > 0)

@@ -1,0 +1,108 @@
+"""The address table that compiled kernels read: one row of 64-bit words for each tensor."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fusestep.backends.launcher import Launcher, Listing, Matrix
+from fusestep.compiler.program import Program, Walk
+from fusestep.language.graph import Buffer
+
+FAN_IN = 32  # duplicates are summed as a tree, which spreads a long run over many workers
+
+
+class Column(IntEnum):
+    """The first words of a row. The address of each of the program's buffers follows."""
+
+    COUNT = 0  # units to walk: elements, rows, or listed ids
+    SPAN = 1  # units in a chunk
+    FIRST = 2  # the tensor's first chunk
+    ROWS = 3
+    WIDTH = 4
+    IDS = 5
+    SOURCES = 6  # for each id, the address of its gradient
+
+
+def column_of(program: Program, buffer: Buffer) -> int:
+    return len(Column) + program.buffers.index(buffer)
+
+
+def row_length(program: Program) -> int:
+    return len(Column) + len(program.buffers)
+
+
+class TableLauncher(Launcher):
+    chunk_elements: ClassVar[int]
+    chunk_rows: ClassVar[int | None]  # None: as many as hold `chunk_elements`
+
+    def __init__(self, program: Program, device: torch.device, shapes: Sequence[Matrix]) -> None:
+        self.words = np.zeros((len(shapes), row_length(program)), np.int64)
+        self.changed = True
+        self._columns = {buffer: column_of(program, buffer) for buffer in program.buffers}
+        self._addresses: dict[Buffer, list[int]] = {}
+        super().__init__(program, device, shapes)
+        rows, widths = np.array(shapes, np.int64).T
+        self.words[:, Column.ROWS], self.words[:, Column.WIDTH] = rows, widths
+        if program.walk == Walk.FLAT:
+            self.words[:, Column.SPAN] = self.chunk_elements
+        else:
+            fitting = np.maximum(self.chunk_elements // np.maximum(widths, 1), 1)
+            self.words[:, Column.SPAN] = self.chunk_rows or fitting
+        self._divide(rows * widths if program.walk == Walk.FLAT else rows)
+
+    def _divide(self, counts: Sequence[int]) -> None:
+        self.words[:, Column.COUNT] = counts
+        # An empty tensor gets a chunk too, which leaves the neutral result of each reduction.
+        self.chunk_counts = np.maximum(-(-np.asarray(counts) // self.words[:, Column.SPAN]), 1)
+        self.words[:, Column.FIRST] = np.cumsum(self.chunk_counts) - self.chunk_counts
+        self.chunks = int(self.chunk_counts.sum())
+        self.changed = True
+        self._allocate()
+
+    def attach(self, buffer: Buffer, tensors: Sequence[Tensor]) -> bool:
+        addresses = list(map(Tensor.data_ptr, tensors))
+        if addresses == self._addresses.get(buffer):
+            return False
+        self._addresses[buffer] = addresses
+        if buffer in self._columns:
+            self.words[:, self._columns[buffer]] = addresses
+            self.changed = True
+        return True
+
+    def attach_listings(self, listings: Sequence[Listing]) -> None:
+        self.words[:, Column.IDS] = [listing.ids.data_ptr() for listing in listings]
+        self.words[:, Column.SOURCES] = [listing.sources.data_ptr() for listing in listings]
+        self._divide([len(listing.ids) for listing in listings])
+
+    def release(self, buffers: Sequence[Buffer]) -> None:
+        """Only addresses are held, and the next step attaches new ones before it runs."""
+
+    def gather(self, values: Tensor, ids: Tensor, order: Tensor, summed: bool) -> Listing:
+        count, width = values.shape
+        sources = (order * (width * values.itemsize)).add_(values.data_ptr())
+        sums = values.new_empty(count + 1 if summed else 1, width)
+        zero = sums[-1].zero_().data_ptr()
+        stride = 1
+        while summed and stride < count:
+            self._sum_level(ids, sources, sums, stride)
+            stride *= FAN_IN
+        return Listing(ids, sources, zero, (values, sums))
+
+    @abstractmethod
+    def _allocate(self) -> None:
+        """Makes the map from chunk to tensor, and room for each chunk's partial results."""
+
+    @abstractmethod
+    def _sum_level(self, ids: Tensor, sources: Tensor, sums: Tensor, stride: int) -> None:
+        """One level of the tree, which works in spans of `stride * FAN_IN` positions.
+
+        Within a span, the first position k of each id adds the later multiples of `stride` that
+        have its id. If there are any, the sum goes to `sums[k]`, and `sources[k]` points there.
+        """

@@ -1,0 +1,1 @@
+"""From a rule to a program: options, storage formats and stages. Knows no device."""

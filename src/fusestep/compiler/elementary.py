@@ -1,0 +1,114 @@
+"""`exp`, `log`, `tanh` and `pow` out of plain arithmetic, for back ends that lack them.
+
+LLVM would call the C library lane by lane, and Triton's interpreter has no `pow` or `tanh`.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Container, Sequence
+from typing import NamedTuple
+
+from fusestep.compiler.program import Stage
+from fusestep.language.graph import F32, F64, I32, Node, select, with_args
+
+
+class _Format(NamedTuple):
+    mantissa: int
+    bias: int
+    exp_terms: int
+    log_terms: int
+    ln2_high: float  # short enough that its product with any exponent is exact
+    ln2_low: float
+
+
+_FORMATS = {
+    F32: _Format(23, 127, 7, 5, 0.693359375, math.log(2) - 0.693359375),
+    F64: _Format(52, 1023, 13, 11, 0.6931471803691238, 1.9082149292705877e-10),
+}
+
+
+def _polynomial(x: Node, coefficients: Sequence[float]) -> Node:
+    *lower, highest = coefficients
+    return functools.reduce(lambda sum_, c: sum_ * x + c, reversed(lower), x.like(highest))
+
+
+def _nearest_integer(x: Node) -> Node:
+    # Adding this pushes the fraction out of the mantissa.
+    shift = 1.5 * 2.0 ** _FORMATS[x.dtype].mantissa
+    return x + shift - shift
+
+
+def _power_of_two(exponent: Node) -> Node:
+    form = _FORMATS[exponent.dtype]
+    biased = exponent + (2.0**form.mantissa + form.bias)  # now an integer in the lowest bits
+    return (biased.bits() << form.mantissa).bitcast(exponent.dtype)
+
+
+def _reduced_exp(x: Node) -> tuple[Node, Node]:
+    """n and q for which exp(x) = 2**n * (1 + q)."""
+    form = _FORMATS[x.dtype]
+    n = _nearest_integer(x * (1 / math.log(2)))
+    rest = x - n * form.ln2_high - n * form.ln2_low
+    series = [1 / math.factorial(k + 1) for k in range(form.exp_terms)]
+    return n, rest * _polynomial(rest, series)
+
+
+def _exp(x: Node) -> Node:
+    form = _FORMATS[x.dtype]
+    limit = (form.bias + form.mantissa + 2) * math.log(2)
+    n, q = _reduced_exp(x.maximum(-limit).minimum(limit))
+    half = _nearest_integer(n * 0.5)  # in two factors, so that the ends of the range are reached
+    return (q + 1) * _power_of_two(half) * _power_of_two(n - half)
+
+
+def _tanh(x: Node) -> Node:
+    n, q = _reduced_exp(abs(x).minimum(20) * -2)
+    scale = _power_of_two(n)
+    expm1 = scale * q + (scale - 1)
+    return (expm1 / (expm1 + 2)).copysign(x)
+
+
+def _log(x: Node) -> Node:
+    form = _FORMATS[x.dtype]
+    subnormal = x < 2.0 ** (1 - form.bias)
+    normal = x * select(subnormal, x.like(2.0**form.mantissa), 1)
+    # Split into 2**exponent * m, with m between the roots of a half and of two.
+    one = form.bias << form.mantissa
+    root_half = one - round((2 - math.sqrt(2)) * 2**form.mantissa)
+    moved = normal.bits() + (one - root_half)
+    m = ((moved & (2**form.mantissa - 1)) + root_half).bitcast(x.dtype)
+    exponent = (moved >> form.mantissa).cast(I32).cast(x.dtype)
+    exponent -= select(subnormal, x.like(form.bias + form.mantissa), form.bias)
+    s = (m - 1) / (m + 1)
+    log_m = s * _polynomial(s * s, [2 / (2 * k + 1) for k in range(form.log_terms)])
+    result = exponent * form.ln2_high + (log_m + exponent * form.ln2_low)
+    special = select(x.eq(0), -math.inf, select(x < 0, math.nan, x))
+    return select((x > 0) & (x < math.inf), result, special)
+
+
+def _is_integer(x: Node) -> Node:
+    size = abs(x)
+    return (size >= 2.0**52) | (size + 2.0**52 - 2.0**52).eq(size)
+
+
+def _pow(base: Node, exponent: Node) -> Node:
+    # In float64, because exp magnifies the rounding of its argument.
+    x, y = base.cast(F64), exponent.cast(F64)
+    size = select(y.eq(0) | (abs(x).eq(1) & ~y.is_nan()) | x.eq(1), 1, _exp(y * _log(abs(x))))
+    whole = _is_integer(y)
+    signed = select(whole & ~_is_integer(y * 0.5), size.copysign(x), size)
+    return select((x < 0) & x.is_finite() & ~whole, math.nan, signed).cast(base.dtype)
+
+
+_EXPANSIONS: dict[str, Callable[..., Node]] = {"exp": _exp, "log": _log, "tanh": _tanh, "pow": _pow}
+
+
+def expanded(stage: Stage, native: Container[str] = ()) -> Stage:
+    new: dict[Node, Node] = {}
+    for node in stage.nodes:
+        args = [new[arg] for arg in node.args]
+        expands = node.op in _EXPANSIONS and node.op not in native
+        new[node] = _EXPANSIONS[node.op](*args) if expands else with_args(node, args)
+    return stage.mapped(new.__getitem__)

@@ -1,0 +1,102 @@
+"""What the compiler hands to a back end: stages of loads, arithmetic and stores."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from functools import cached_property
+from typing import Self
+
+from fusestep.language.graph import BLOCK, F64, Buffer, Extent, Node, Role, in_order
+
+SCRATCH = Buffer(Role.SCRATCH, "", Extent.TENSOR, F64)
+
+
+class Walk(Enum):
+    """How a pass goes through a tensor."""
+
+    FLAT = "flat memory"
+    ROWS = "row by row"
+    SUMMED_ROWS = "each listed row once"
+    EACH_ENTRY = "each listed row, as often as it is listed"
+
+    @property
+    def is_sparse(self) -> bool:
+        return self in (Walk.SUMMED_ROWS, Walk.EACH_ENTRY)
+
+
+@dataclass(frozen=True)
+class Store:
+    """Writes a value, or with `fold` ("sum" or "max") its reduction to the buffer's extent."""
+
+    buffer: Buffer
+    value: Node
+    slot: int = 0
+    fold: str | None = None
+
+    @property
+    def neutral(self) -> float:
+        """The reduction of no values."""
+        return 0.0 if self.fold == "sum" else float("-inf")
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One launch. All of a lane's loads come before any of its stores.
+
+    A scalar stage has one lane for each tensor, and a pass one for each element.
+    """
+
+    is_pass: bool
+    stores: tuple[Store, ...]
+    skip: Node | None = None  # per tensor: the pass leaves it alone
+
+    @property
+    def roots(self) -> list[Node]:
+        return [*([self.skip] if self.skip else []), *(store.value for store in self.stores)]
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return in_order(self.roots)
+
+    @cached_property
+    def reads(self) -> list[Buffer]:
+        return list(dict.fromkeys(node.attr[0] for node in self.nodes if node.op == "load"))
+
+    @cached_property
+    def writes(self) -> list[Buffer]:
+        return list(dict.fromkeys(store.buffer for store in self.stores))
+
+    @cached_property
+    def buffers(self) -> list[Buffer]:
+        return list(dict.fromkeys(self.reads + self.writes))
+
+    def folds(self, extent: Extent) -> list[Store]:
+        return [store for store in self.stores if store.fold and store.buffer.extent == extent]
+
+    def plain_stores(self, *extents: Extent) -> list[Store]:
+        return [x for x in self.stores if not x.fold and x.buffer.extent in extents]
+
+    @property
+    def bytes_per_element(self) -> float:
+        shares = {Extent.ELEMENT: 1.0, Extent.BLOCK: 1 / BLOCK}
+        return sum(x.dtype.itemsize * shares.get(x.extent, 0) for x in self.reads + self.writes)
+
+    def mapped(self, replacement: Callable[[Node], Node]) -> Self:
+        stores = tuple(replace(store, value=replacement(store.value)) for store in self.stores)
+        return replace(self, stores=stores, skip=self.skip and replacement(self.skip))
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    stages: tuple[Stage, ...]
+    walk: Walk
+    scratch_slots: int = 0
+    # For each total: the stage that leaves this tensor's term, and the term's scratch slot.
+    terms: Mapping[Buffer, tuple[int, int]] = field(default_factory=dict)
+
+    @cached_property
+    def buffers(self) -> tuple[Buffer, ...]:
+        used = (buffer for stage in self.stages for buffer in stage.buffers)
+        return tuple(dict.fromkeys((SCRATCH, *used)))

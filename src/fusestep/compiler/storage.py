@@ -1,0 +1,165 @@
+"""Storage formats: each turns loads into a wide value, and a wide value into stores."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import torch
+
+from fusestep.compiler import rounding
+from fusestep.compiler.program import Store
+from fusestep.compiler.rounding import Noise
+from fusestep.language.graph import F32, I32, Buffer, Extent, Node, Role, load, reduce, select
+
+# A colon keeps these keys apart from any state that a rule can name.
+LOW_BITS = "param:low"
+SCALE_SUFFIX = ":scale"
+
+
+@dataclass(frozen=True)
+class Plain:
+    """Floating-point numbers of one dtype."""
+
+    buffer: Buffer
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return (self.buffer,)
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.buffer.dtype.itemsize <= 2
+
+    def load(self, slot: int = 0) -> Node:
+        value = load(self.buffer, slot)
+        return rounding.from_bfloat16(value) if self.buffer.dtype == torch.bfloat16 else value
+
+    def store(self, value: Node, noise: Noise | None, slot: int = 0) -> list[Store]:
+        if self.buffer.role == Role.STATE:
+            value = rounding.flushed(value, self.buffer.dtype)
+        return [Store(self.buffer, rounding.rounded(value, self.buffer.dtype, noise), slot)]
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """int8 codes with one bfloat16 scale for each block: |x| = (level * scale)**2.
+
+    The square spends the codes where most values are, near zero. A state that is never negative
+    has twice the levels, and only zero gets level 0, since rules divide by such states.
+    """
+
+    buffer: Buffer
+    nonnegative: bool
+
+    is_narrow: ClassVar[bool] = True
+    TOP: ClassVar[int] = 126  # the code of a block's largest value; 127 is inf, and -128 NaN
+
+    @property
+    def scales(self) -> Buffer:
+        return Buffer(Role.STATE, self.buffer.name + SCALE_SUFFIX, Extent.BLOCK, torch.bfloat16)
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return self.buffer, self.scales
+
+    @property
+    def _zero(self) -> int:
+        return -self.TOP if self.nonnegative else 0
+
+    def load(self, slot: int = 0) -> Node:
+        code = load(self.buffer).cast(F32)
+        root = (code - self._zero) * rounding.from_bfloat16(load(self.scales))
+        special = select(code.eq(-128), math.nan, code * math.inf)
+        return select(abs(code) > self.TOP, special, root * abs(root))
+
+    def store(self, value: Node, noise: Noise | None, slot: int = 0) -> list[Store]:
+        value = rounding.flushed(value.cast(F32), F32)
+        finite, top = value.is_finite(), self.TOP - self._zero
+        size = select(finite, value.maximum(0) if self.nonnegative else abs(value), 0)
+        exact_scale = reduce("block_max", size, Extent.BLOCK).sqrt() / top
+        scale_bits = (exact_scale.bits() + 0xFFFF) >> 16  # upwards, so that no level overflows
+        scale = rounding.from_bfloat16(scale_bits)
+        inverse = select(scale > 0, scale.like(1) / scale, 0)
+        square = size * inverse * inverse
+        below = square.sqrt().cast(I32).cast(F32)
+        # Choosing between the two squares, not their roots, keeps the rounding unbiased.
+        chance = (noise.draw().cast(F32) + 0.5) * 2.0**-16 if noise else value.like(0.5)
+        level = below + (square - below * below > (below + below + 1) * chance).cast(F32)
+        level = level.minimum(top)
+        level = select(size > 0, level.maximum(1), 0) if self.nonnegative else level
+        code = level + self._zero if self.nonnegative else level.copysign(value)
+        special = select(value.is_nan(), -128, value.like(self.TOP + 1).copysign(value))
+        codes = select(finite, code, special).cast(I32)
+        return [Store(self.buffer, codes), Store(self.scales, scale_bits)]
+
+
+@dataclass(frozen=True)
+class Split:
+    """A 16-bit weight, rounded to nearest, and what the rounding took away in a state.
+
+    The remainder is a signed fraction of the weight's spacing. It stays under half of that, so
+    the sum rounds back to the weight, also to one that the user has overwritten.
+    """
+
+    buffer: Buffer
+    extra_bits: int
+
+    @property
+    def low(self) -> Buffer:
+        dtype = torch.int16 if self.extra_bits == 16 else torch.int8
+        return replace(self.buffer, role=Role.STATE, name=LOW_BITS, dtype=dtype)
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return self.buffer, self.low
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.extra_bits == 8
+
+    def load(self, slot: int = 0) -> Node:
+        weight, low = Plain(self.buffer).load(), load(self.low)
+        if self.buffer.dtype == torch.float16:
+            rest = low.cast(F32) * 2.0**-self.extra_bits * rounding.half_spacing(weight)
+            joined = (abs(weight) + rest).maximum(0).copysign(weight)
+            return select(weight.is_finite(), joined, weight)
+        low = low << 8 if self.extra_bits == 8 else low
+        # A stale remainder must not turn a zero or an inf that the user wrote into NaN.
+        applies = weight.is_finite() & (weight.ne(0) | (low > 0))
+        return select(applies, (weight.bits() + low).bitcast(F32), weight)
+
+    def store(self, value: Node, noise: Noise | None, slot: int = 0) -> list[Store]:
+        noise = noise if self.is_narrow else None
+        split = self._split_half if self.buffer.dtype == torch.float16 else self._split_bfloat16
+        weight, low = split(value, noise)
+        return [Store(self.buffer, weight), Store(self.low, low)]
+
+    def _split_bfloat16(self, value: Node, noise: Noise | None) -> tuple[Node, Node]:
+        bits = select(value.is_nan(), 0x7FC00000, value.bits())
+        if self.is_narrow:
+            bits += noise.draw() >> 8 if noise else 0x80
+        # Ties round away from zero: ties to even would need one remainder more than 16 bits hold.
+        return (bits + 0x8000) >> 16, bits >> 8 if self.is_narrow else bits
+
+    def _split_half(self, value: Node, noise: Noise | None) -> tuple[Node, Node]:
+        weight = rounding.to_half_grid(value, 0x1000)
+        half = 2 ** (self.extra_bits - 1)
+        rest = (abs(value) - abs(weight)) / rounding.half_spacing(weight) * (2 * half)
+        chance = noise.draw().cast(F32) * 2.0**-16 if noise else 0.5
+        above = (select(rest.is_finite(), rest, 0) + half + chance).maximum(0).minimum(2 * half - 1)
+        return weight, above.cast(I32) - half
+
+
+Format = Plain | Blocks | Split
+
+
+def param_format(dtype: torch.dtype, master_bits: int | None) -> Format:
+    buffer = Buffer(Role.PARAM, "", Extent.ELEMENT, dtype)
+    return Split(buffer, master_bits - 16) if master_bits and dtype.itemsize == 2 else Plain(buffer)
+
+
+def state_format(name: str, extent: Extent, dtype: torch.dtype, nonnegative: bool) -> Format:
+    buffer = Buffer(Role.STATE, name, extent, dtype)
+    return Blocks(buffer, nonnegative) if dtype == torch.int8 else Plain(buffer)

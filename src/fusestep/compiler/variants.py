@@ -1,0 +1,266 @@
+"""Compiles one variant of a rule: traces it between its options and its storage formats."""
+
+from __future__ import annotations
+
+import inspect
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from fusestep.compiler import options, storage
+from fusestep.compiler.options import Options, Surroundings
+from fusestep.compiler.program import Program, Store, Walk
+from fusestep.compiler.rounding import Noise
+from fusestep.compiler.settings import GRAD_SCALE, VETO, Settings, slot_of
+from fusestep.compiler.stages import split
+from fusestep.compiler.storage import Blocks, Format, Plain
+from fusestep.language.graph import (
+    F32,
+    F64,
+    INPUTS,
+    Buffer,
+    Extent,
+    Node,
+    Role,
+    in_order,
+    load,
+    select,
+)
+from fusestep.language.operations import Factories
+from fusestep.language.states import MAX_WINDOW, STEP, State
+from fusestep.language.symbolic import Symbolic, Window
+from fusestep.language.trace import Input, RuleError, Trace, tracing
+
+MAX_NODES = 10_000
+
+
+@dataclass(frozen=True)
+class Case:
+    """All that a program depends on beside its group's settings. Dtypes are real ones."""
+
+    param_dtype: torch.dtype = F32
+    grad_dtype: torch.dtype = F32
+    is_complex: bool = False
+    sparse: bool = False
+    fits_blocks: bool = True  # large and wide enough for int8 state
+    ragged: bool = False  # rows end within a block
+    scaled: bool = False
+    vetoable: bool = False
+    watched: bool = False
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        return F64 if self.param_dtype == F64 else F32
+
+
+@dataclass(frozen=True)
+class StoredState:
+    name: str
+    marker: State
+    format: Format
+    window: int | None
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    program: Program
+    param: Format
+    grad: Buffer
+    states: tuple[StoredState, ...]
+    lazy: bool
+    guards: Mapping[tuple[int, float], bool]
+    shared_stores: tuple[Store, ...]
+
+    @cached_property
+    def state_buffers(self) -> list[Buffer]:
+        formats = [*(state.format for state in self.states), self.param]
+        return [x for format in formats for x in format.buffers if x.role == Role.STATE]
+
+    @cached_property
+    def needs_logical_order(self) -> bool:
+        """Rows and blocks follow a tensor's shape, whatever order its memory is in."""
+        has_blocks = any(buffer.extent == Extent.BLOCK for buffer in self.state_buffers)
+        return has_blocks or self.program.walk != Walk.FLAT
+
+
+_variants: WeakKeyDictionary[type, dict[Any, list[Variant]]] = WeakKeyDictionary()
+_lock = threading.RLock()
+
+
+def variant_for(settings: Settings, case: Case) -> Variant:
+    with _lock:
+        known = _variants.setdefault(settings.rule, {}).setdefault((settings.structure, case), [])
+        for variant in known:
+            if settings.satisfies(variant.guards):
+                return variant
+        known.append(_Compilation(settings, case).variant())
+        return known[-1]
+
+
+class _Compilation:
+    def __init__(self, settings: Settings, case: Case) -> None:
+        self.settings, self.case, self.name = settings, case, settings.rule.__name__
+        self.inputs: dict[Node, Input] = {}
+        self.trace = Trace(case.compute_dtype, self.inputs)
+        master_bits = None if case.is_complex else settings["master_bits"]
+        self.param = storage.param_format(case.param_dtype, master_bits)
+        markers = settings.rule._states
+        self.states = [self._stored(name, marker) for name, marker in markers.items()]
+        self.step = self._stored("step", STEP)
+
+    def _stored(self, name: str, marker: State) -> StoredState:
+        window = self.settings.resolve(marker.window)
+        if window is not None and not 1 <= window <= MAX_WINDOW:
+            raise ValueError(f"{self.name}: window {name!r} holds 1 to {MAX_WINDOW}, got {window}")
+        format = storage.state_format(name, marker.extent, self._dtype(marker), marker.nonnegative)
+        return StoredState(name, marker, format, window)
+
+    def _dtype(self, marker: State) -> torch.dtype:
+        case = self.case
+        wanted: torch.dtype | None = self.settings["state_dtype"]
+        if marker.extent <= Extent.TENSOR:
+            return F64
+        if marker.extent == Extent.ROW or case.is_complex or self.settings.resolve(marker.wide):
+            return case.compute_dtype
+        if wanted is None:
+            return F32 if case.param_dtype == torch.float16 else case.param_dtype
+        return case.compute_dtype if wanted == torch.int8 and not case.fits_blocks else wanted
+
+    def variant(self) -> Variant:
+        p = self._symbolic(self.param)
+        grad = Buffer(Role.GRAD, "", Extent.ELEMENT, self.case.grad_dtype)
+        g = self._symbolic(Plain(grad))
+        values = {state.name: self._load(state) for state in self.states}
+        count = self.step.format.load() + 1
+        if "step" in values:
+            values["step"] = Symbolic(count, Extent.TENSOR)
+        loaded = {name: _nodes(value) for name, value in values.items()}
+        first_p = p.node
+
+        skip, lazy = self._run(p, g, values)
+        if "step" in values and _nodes(values["step"]) != [count]:
+            raise RuleError(f"{self.name}: step is counted for you; update() must not change it")
+
+        changes = [(self.param, 0, p.node)] if p.node is not first_p else []
+        for state in self.states:
+            pairs = zip(loaded[state.name], _nodes(values[state.name]), strict=True)
+            changes += [(state.format, i, x) for i, (old, x) in enumerate(pairs) if x is not old]
+        stochastic = self.settings["rounding"] == "stochastic"
+        noise = Noise(self.settings["seed"], count) if stochastic else None
+        stores = [x for format, slot, value in changes for x in format.store(value, noise, slot)]
+        states = self._touched(stores)
+        if self.step in states:
+            stores.append(Store(self.step.format.buffer, count))
+        if skip is not None:
+            stores = [_unless(skip, store) for store in stores]
+
+        program = split(stores, self.trace.totals, skip, self._walk(states))
+        shared = tuple(store for store in stores if store.buffer.extent == Extent.SHARED)
+        return Variant(program, self.param, grad, states, lazy, self.trace.guards, shared)
+
+    def _symbolic(self, format: Format, slot: int = 0) -> Symbolic:
+        extent = format.buffer.extent
+        dtype = self.case.compute_dtype if extent > Extent.TENSOR else F64
+        return Symbolic(format.load(slot).cast(dtype), extent)
+
+    def _load(self, state: StoredState) -> Symbolic | Window:
+        if state.window is None:
+            return self._symbolic(state.format)
+        return Window([self._symbolic(state.format, slot) for slot in range(state.window)])
+
+    def _symbolic_fields(self) -> dict[str, Any]:
+        values = {}
+        for name, field in self.settings.rule._fields.items():
+            members = list(field.members(self.settings[name]))
+            for i, part in enumerate(field.parts):
+                if part.kind is float and members[i] is not None:
+                    slot = slot_of(field) + i
+                    members[i] = _input(slot)
+                    known = self.settings.known(slot)
+                    self.inputs[members[i].node] = Input(slot, known, part.range.lowest)
+            values[name] = field.joined(members)
+        return values
+
+    def _run(self, p: Symbolic, g: Symbolic, values: dict[str, Any]) -> tuple[Node | None, bool]:
+        """Traces the step. Returns the condition for skipping it, and whether rows are lazy."""
+        case, trace = self.case, self.trace
+        rule = self.settings.rule._bind(self._symbolic_fields())
+        around = Surroundings(
+            _input(GRAD_SCALE) if case.scaled else None,
+            _input(VETO) if case.vetoable else None,
+            case.watched,
+        )
+        with tracing(trace, self.name):
+            g, skip = options.prepare_gradient(rule, p, g, around)
+            trace.reduces_tensor = False  # the options' norms are right for lazy rows too
+            options.run_update(rule, p, lambda rule: _call_update(rule, p, g, values))
+            lazy = rule.lazy
+            if lazy is None:
+                lazy = case.sparse and not trace.reduces_tensor and bool(rule.lazy_by_default())
+        if lazy and trace.reduces_tensor:
+            raise ValueError(
+                f"{self.name}: lazy=True cannot go with a rule that reduces over a whole tensor, "
+                "since the reduction needs every row"
+            )
+        if not rule.sum_duplicates and (trace.reduces_tensor or trace.reduces_rows or case.watched):
+            raise ValueError(
+                f"{self.name}: sum_duplicates=False cannot go with a reduction, which needs the "
+                "summed gradient"
+            )
+        return None if skip is None else skip.node, lazy
+
+    def _touched(self, stores: list[Store]) -> tuple[StoredState, ...]:
+        nodes = in_order([*(store.value for store in stores), *self.trace.totals.values()])
+        if len(nodes) > MAX_NODES:
+            raise RuleError(f"{self.name}: {len(nodes)} operations; the limit is {MAX_NODES}")
+        used = {node.attr[0] for node in nodes if node.op == "load"} | {x.buffer for x in stores}
+        touched = [state for state in self.states if state.format.buffer in used]
+        # Rounding noise needs the count. A declared count stays beside any other state, as in
+        # torch.optim's checkpoints.
+        counts = self.step.format.buffer in used or (touched and self.step in self.states)
+        kept = [x for x in self.states if x in touched or (counts and x == self.step)]
+        return (*kept, self.step) if counts and self.step not in kept else tuple(kept)
+
+    def _walk(self, states: tuple[StoredState, ...]) -> Walk:
+        if self.case.sparse:
+            return Walk.SUMMED_ROWS if self.settings["sum_duplicates"] else Walk.EACH_ENTRY
+        has_rows = self.trace.reduces_rows or any(x.marker.extent == Extent.ROW for x in states)
+        has_blocks = any(isinstance(state.format, Blocks) for state in states)
+        return Walk.ROWS if has_rows or (has_blocks and self.case.ragged) else Walk.FLAT
+
+
+def _call_update(rule: Options, p: Symbolic, g: Symbolic, states: dict[str, Any]) -> None:
+    update = getattr(rule, "update", None)
+    if update is None:
+        raise TypeError("a rule needs a method update(self, p, g, ...)")
+    kinds = {argument.kind for argument in inspect.signature(update).parameters.values()}
+    by_position = inspect.Parameter.VAR_POSITIONAL in kinds
+    with Factories():
+        result = update(p, g, *states.values()) if by_position else update(p, g, **states)
+    if result is not None and result is not p:
+        raise TypeError("update() must change p in place (p -= ...); what it returns is not used")
+    if stray := set(vars(rule)) - {"_values"}:
+        raise TypeError(
+            f"update() runs once, to be compiled, so it cannot keep anything in self.{min(stray)}: "
+            "make that a state"
+        )
+
+
+def _input(slot: int) -> Symbolic:
+    return Symbolic(load(INPUTS, slot), Extent.SHARED, is_number=True)
+
+
+def _nodes(value: Symbolic | Window) -> list[Node]:
+    return [cell.node for cell in value] if isinstance(value, Window) else [value.node]
+
+
+def _unless(skip: Node, store: Store) -> Store:
+    """A pass is skipped as a whole, but a scalar stage has other work: it keeps the old value."""
+    if store.buffer.extent > Extent.TENSOR:
+        return store
+    return replace(store, value=select(skip, load(store.buffer, store.slot), store.value))

@@ -1,0 +1,75 @@
+"""The constructor that a rule's fields give it, and the checks on the keys of a group."""
+
+from __future__ import annotations
+
+import difflib
+import inspect
+from collections.abc import Iterable, Mapping, Sequence
+from inspect import Parameter
+from typing import Any
+
+from torch.optim.optimizer import ParamsT
+
+from fusestep.language.rule import REQUIRED, Rule
+
+
+def signature(rule: type[Rule]) -> inspect.Signature:
+    """The signature of `__init__`, `self` included."""
+    by_position = Parameter.POSITIONAL_OR_KEYWORD
+    arguments = [
+        Parameter(
+            name,
+            Parameter.KEYWORD_ONLY if field.keyword_only else by_position,
+            default=field.default,
+            annotation=field.annotation,
+        )
+        for name, field in rule._fields.items()
+        if not field.fixed
+    ]
+    arguments.sort(key=lambda argument: argument.kind)
+    first = [Parameter("self", by_position), Parameter("params", by_position, annotation=ParamsT)]
+    last = Parameter("process_group", Parameter.KEYWORD_ONLY, default=None)
+    # Unvalidated, since a field without a default may follow one that has a default.
+    return inspect.Signature([*first, *arguments, last], __validate_parameters__=False)
+
+
+def bind(rule: type[Rule], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Every field's clean value."""
+    name, fields = rule.__name__, rule._fields
+    allowed = [key for key, field in fields.items() if not field.fixed]
+    positional = [key for key in allowed if not fields[key].keyword_only]
+    if len(args) > len(positional):
+        raise TypeError(f"{name} takes {positional} by position, and the rest by keyword")
+    given = dict(zip(positional, args, strict=False))
+    for key, value in kwargs.items():
+        if key in given:
+            raise TypeError(f"{name} got {key} twice, by position and by keyword")
+        if key not in allowed:
+            raise TypeError(_unknown(name, key, value, allowed))
+    values = {key: field.default for key, field in fields.items()} | given | dict(kwargs)
+    if missing := [key for key, value in values.items() if value is REQUIRED]:
+        raise TypeError(f"{name} needs {', '.join(missing)}")
+    return {key: fields[key].clean(name, value) for key, value in values.items()}
+
+
+def check_group_keys(rule: type[Rule], group: Mapping[str, Any]) -> None:
+    """A group may carry keys of the user's own, but not one that looks meant for the rule."""
+    fields = rule._fields
+    for key, value in group.items():
+        if key in fields and fields[key].fixed and value != fields[key].default:
+            raise ValueError(f"{rule.__name__}: {key} is always {fields[key].default}, got {value}")
+        if key in fields or not isinstance(key, str):
+            continue
+        near = difflib.get_close_matches(key, fields, n=1, cutoff=0.8)
+        is_derived = near and (key.endswith(f"_{near[0]}") or key.startswith(f"{near[0]}_"))
+        if (near and not is_derived) or (key == "weight_decay" and value):
+            raise ValueError(_unknown(rule.__name__, key, value, fields))
+
+
+def _unknown(name: str, key: str, value: Any, allowed: Iterable[str]) -> str:
+    near = difflib.get_close_matches(key, list(allowed), n=1)
+    near = ["decoupled_decay"] if key == "weight_decay" else near
+    hint = f"did you mean {near[0]}? " if near else ""
+    return (
+        f"{name} has no argument {key!r} (got {key}={value!r}); {hint}it takes {', '.join(allowed)}"
+    )

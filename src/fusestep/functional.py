@@ -1,0 +1,170 @@
+"""Any rule as an operator with explicit state, on tensors or NumPy arrays.
+
+`params` is one array, with one state dict, or a list of arrays, with a list of state dicts.
+Keywords are the rule's fields and options. NumPy arrays are used without a copy.
+"""
+
+from __future__ import annotations
+
+import numbers
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fusestep import constructor
+from fusestep.compiler.settings import Settings, host_can_read
+from fusestep.compiler.storage import LOW_BITS
+from fusestep.optimizer import Optimizer
+from fusestep.registry import find
+from fusestep.runtime.engine import Engine
+from fusestep.runtime.members import members_of
+from fusestep.runtime.plan import Scaling
+from fusestep.runtime.state import Conformer, Entry
+
+__all__ = ["init", "update", "update_"]
+
+Rule = str | type[Optimizer]
+
+
+def init(rule: Rule, params: Any, **options: Any) -> Any:
+    """The state before the first step, in arrays of the same kind as the parameters."""
+    call = _Call(rule, params, options)
+    conformer = Conformer(())
+    return call.like_params([call.as_given(x) for x in call.conformed(conformer, {})])
+
+
+def update(
+    rule: Rule, params: Any, grads: Any, state: Any, step: Any = None, **options: Any
+) -> tuple[Any, Any]:
+    """One step that leaves its inputs alone, and returns the new parameters and state.
+
+    `step` is the number of this step, from 1. Without it, the count in the state goes on.
+    """
+    call = _Call(rule, params, options)
+    params = call.like_params([_copy(x) for x in call.given])
+    entries = call.per_param(state, "state")
+    state = call.like_params([{key: _copy(x) for key, x in entry.items()} for entry in entries])
+    update_(rule, params, grads, state, step, **options)
+    return params, state
+
+
+def update_(
+    rule: Rule, params: Any, grads: Any, state: Any, step: Any = None, **options: Any
+) -> None:
+    """One step that writes to the parameters and to the arrays of the state."""
+    call = _Call(rule, params, options, writes=True)
+    gradients = [None if x is None else _tensor(x, "grads") for x in call.per_param(grads, "grads")]
+    given = call.per_param(state, "state")
+    views: dict[int, Tensor] = {}  # shared state is one array under every parameter
+    states = {
+        param: {
+            key: views.setdefault(id(x), _tensor(x, f"state {key!r}", writes=True))
+            for key, x in entry.items()
+        }
+        for param, entry in zip(call.params, given, strict=True)
+    }
+    if step is not None:
+        count = _count_before(step)
+        for param, grad in zip(call.params, gradients, strict=True):
+            if grad is not None:
+                states[param]["step"] = count.to(param.device, copy=True)
+    for member, entry in zip(
+        call.members, call.conformed(Conformer(states.values()), states), strict=True
+    ):
+        if lacks := sorted(entry.keys() - states[member.param].keys() - {LOW_BITS}):
+            raise ValueError(
+                f"{call.rule.__name__}: the state of {member.label} has no {lacks}; "
+                "make it with init() and the same options"
+            )
+    Engine(call.rule).step([call.group], states, Scaling(), gradients)
+    for param, entry in zip(call.params, given, strict=True):
+        _write_back(states[param], entry, views, call)
+
+
+def _write_back(new: Entry, entry: Entry, views: Mapping[int, Tensor], call: _Call) -> None:
+    """The step may have worked on a conversion, such as float64 for a float32 scalar."""
+    for key, tensor in new.items():
+        view = views.get(id(entry.get(key)))
+        if view is None or not isinstance(entry[key], Tensor | np.ndarray):
+            if key in entry or key != "step":
+                entry |= call.as_given({key: tensor})
+        elif view is not tensor:
+            if torch.int8 in (view.dtype, tensor.dtype):
+                entry |= call.as_given({key: tensor})
+            else:
+                view.detach().copy_(tensor)
+
+
+class _Call:
+    def __init__(
+        self, rule: Rule, params: Any, options: Mapping[str, Any], writes: bool = False
+    ) -> None:
+        self.rule = find(rule) if isinstance(rule, str) else rule
+        self.is_single = isinstance(params, Tensor | np.ndarray)
+        self.given = [params] if self.is_single else list(params)
+        self.params = [_tensor(x, "params", writes) for x in self.given]
+        self.group = constructor.bind(self.rule, (), options) | {"params": self.params}
+        self.settings = Settings(self.rule, self.group)
+        self.settings.check(self.rule.check)
+        self.members = members_of([self.group])
+
+    def per_param(self, values: Any, what: str) -> list[Any]:
+        if self.is_single:
+            return [values]
+        if not isinstance(values, Sequence) or len(values) != len(self.params):
+            raise ValueError(f"{what} must be a list with one entry for each of the parameters")
+        return list(values)
+
+    def like_params(self, values: list[Any]) -> Any:
+        return values[0] if self.is_single else values
+
+    def conformed(self, conformer: Conformer, states: Mapping[Tensor, Entry]) -> list[Entry]:
+        entries = []
+        for member in self.members:
+            with member.named_in_errors(self.settings):
+                member.check()
+            variant, found = member.variant(self.settings), states.get(member.param, {})
+            with member.named_in_errors(self.settings):
+                entries.append(conformer.conform(found, member, variant, self.settings))
+        return entries
+
+    def as_given(self, entry: Entry) -> Entry:
+        """NumPy state for NumPy parameters, except in bfloat16, which NumPy lacks."""
+        if not any(isinstance(x, np.ndarray) for x in self.given):
+            return entry
+        return {key: x if x.dtype == torch.bfloat16 else x.numpy() for key, x in entry.items()}
+
+
+def _copy(value: Any) -> Any:
+    return value.detach().clone() if isinstance(value, Tensor) else np.array(value)
+
+
+def _tensor(value: Any, what: str, writes: bool = False) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    if isinstance(value, numbers.Real):
+        return torch.tensor(float(value), dtype=torch.float64)
+    if not isinstance(value, np.ndarray):
+        raise TypeError(f"{what} must be tensors or NumPy arrays, got {type(value).__name__}")
+    if writes and not value.flags.writeable:
+        raise ValueError(f"update_ cannot write to {what}: the array is read-only; use update")
+    if min(value.strides, default=0) < 0 or not value.dtype.isnative:
+        if writes:
+            raise ValueError(f"update_ cannot write to {what}: it is reversed or byte-swapped")
+        value = value.astype(value.dtype.newbyteorder("="), order="C")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.from_numpy(value)
+
+
+def _count_before(step: Any) -> Tensor:
+    if isinstance(step, Tensor) and not host_can_read(step):
+        return step.reshape(()).double() - 1
+    number = step.item() if isinstance(step, Tensor | np.ndarray) else step
+    if not isinstance(number, numbers.Real) or not (number >= 1 and number % 1 == 0):
+        raise ValueError(f"step counts from 1, and must be a whole number, got {step!r}")
+    return torch.tensor(float(number) - 1, dtype=torch.float64)

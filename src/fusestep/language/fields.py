@@ -1,0 +1,200 @@
+"""Hyper-parameters: what an annotation allows, and the clean form of what a user gives."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+import numpy as np
+import torch
+from torch import Tensor
+
+ORDERED = "low <= high"  # marks a pair of bounds in an `Annotated`
+
+
+@dataclass(frozen=True, kw_only=True)
+class Range:
+    """The values that a field allows: `Annotated[float, Range(ge=0, lt=1)]`.
+
+    A float must be finite whatever its range.
+    """
+
+    ge: float | None = None
+    gt: float | None = None
+    le: float | None = None
+    lt: float | None = None
+
+    def __contains__(self, value: float) -> bool:
+        return self.lowest <= value <= self.highest
+
+    @property
+    def lowest(self) -> float:
+        above = -math.inf if self.gt is None else self.gt
+        return math.nextafter(above, math.inf) if self.ge is None else self.ge
+
+    @property
+    def highest(self) -> float:
+        below = math.inf if self.lt is None else self.lt
+        return math.nextafter(below, -math.inf) if self.le is None else self.le
+
+    def __str__(self) -> str:
+        limits = {">=": self.ge, ">": self.gt, "<=": self.le, "<": self.lt}
+        return " and ".join(f"{sign} {x:g}" for sign, x in limits.items() if x is not None)
+
+
+Float = float | Tensor
+NonNegative = Annotated[Float, Range(ge=0)]
+Positive = Annotated[Float, Range(gt=0)]
+Decay = Annotated[Float, Range(ge=0, lt=1)]
+Fraction = Annotated[Float, Range(ge=0, le=1)]
+
+# Fields with these names have these ranges unless they state another.
+_USUAL_RANGES = {
+    **dict.fromkeys(("lr", "eps", "momentum", "weight_decay"), Range(ge=0)),
+    **dict.fromkeys(("betas", "beta1", "beta2"), Range(ge=0, lt=1)),
+}
+
+
+class _Unfit(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Part:
+    """A field's single value, or one member of its tuple."""
+
+    kind: type | tuple[Any, ...]  # a tuple lists the choices
+    range: Range
+    optional: bool
+
+    def clean(self, value: Any) -> Any:
+        if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
+            value = value.item()
+        if value is None and self.optional:
+            return None
+        if self.kind is float and isinstance(value, Tensor):
+            if value.numel() == 1 and not (value.is_complex() or value.dtype == torch.bool):
+                return value
+        elif self.kind is float or self.kind is int:
+            is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+            if is_number and value in self.range and (self.kind is float or value % 1 == 0):
+                return float(value) if self.kind is float else int(value)
+        elif isinstance(self.kind, tuple):
+            if not isinstance(value, Tensor) and value in self.kind:
+                return self.kind[self.kind.index(value)]
+        elif self.kind is bool and isinstance(value, int) and value in (0, 1):
+            return bool(value)
+        elif isinstance(value, self.kind):
+            return value
+        raise _Unfit
+
+    def __str__(self) -> str:
+        if isinstance(self.kind, tuple):
+            text = "one of " + ", ".join(map(repr, self.kind))
+        else:
+            nouns = {float: "a finite number", int: "an integer", bool: "True or False"}
+            text = f"{nouns.get(self.kind, f'a {self.kind.__name__}')} {self.range}".strip()
+        return text + " or None" * self.optional
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    annotation: Any
+    default: Any
+    parts: tuple[Part, ...]
+    is_tuple: bool
+    optional: bool
+    ordered: bool
+    keyword_only: bool = False
+    fixed: bool = False  # in the groups, but not in the constructor
+    slot: int = 0  # of its first part, among the group's floats
+
+    def clean(self, owner: str, value: Any) -> Any:
+        """The value with plain Python types, or an error that says what is allowed."""
+        try:
+            return self._clean(value)
+        except _Unfit:
+            raise ValueError(f"{owner}: {self.name} must be {self}, got {_show(value)}") from None
+
+    def _clean(self, value: Any) -> Any:
+        if not self.is_tuple:
+            return self.parts[0].clean(value)
+        if value is None and self.optional:
+            return None
+        is_vector = isinstance(value, np.ndarray) and value.ndim == 1
+        if not (is_vector or isinstance(value, Sequence)) or len(value) != len(self.parts):
+            raise _Unfit
+        members = tuple(part.clean(x) for part, x in zip(self.parts, value, strict=True))
+        known = [member for member in members if isinstance(member, float)]
+        if self.ordered and known != sorted(known):
+            raise _Unfit
+        return members
+
+    def members(self, value: Any) -> tuple[Any, ...]:
+        """A clean value as a tuple, with one member for each part."""
+        if self.is_tuple:
+            return (None,) * len(self.parts) if value is None else tuple(value)
+        return (value,)
+
+    def joined(self, members: Sequence[Any]) -> Any:
+        if not self.is_tuple:
+            return members[0]
+        return None if self.optional and all(x is None for x in members) else tuple(members)
+
+    def __str__(self) -> str:
+        if not self.is_tuple:
+            return str(self.parts[0])
+        text = f"({', '.join(map(str, self.parts))})"
+        return text + f" with {ORDERED}" * self.ordered + " or None" * self.optional
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"a {value.dtype} tensor of shape {tuple(value.shape)}"
+    return f"the string {value!r}" if isinstance(value, str) else repr(value)
+
+
+def declare(name: str, annotation: Any, default: Any) -> Field:
+    kind, marks, optional = _unwrap(annotation)
+    usual = _range_in(marks, _USUAL_RANGES.get(name, Range()))
+    is_tuple = get_origin(kind) is tuple
+    parts = tuple(_part(name, x, usual) for x in (get_args(kind) if is_tuple else [annotation]))
+    if default is None and not is_tuple:
+        parts = (replace(parts[0], optional=True),)
+    return Field(name, annotation, default, parts, is_tuple, optional, ORDERED in marks)
+
+
+def _part(name: str, annotation: Any, usual: Range) -> Part:
+    kind, marks, optional = _unwrap(annotation)
+    if get_origin(kind) is Literal:
+        return Part(get_args(kind), Range(), optional)
+    if kind not in (float, int, bool, str, torch.dtype):
+        raise TypeError(
+            f"field {name!r} has the type {annotation!r}; a field is a float, int, bool, str or "
+            "Literal, or a tuple of a fixed number of those, with or without None"
+        )
+    return Part(kind, _range_in(marks, usual if kind is float else Range()), optional)
+
+
+def _range_in(marks: Sequence[Any], otherwise: Range) -> Range:
+    return next((mark for mark in reversed(marks) if isinstance(mark, Range)), otherwise)
+
+
+def _unwrap(annotation: Any) -> tuple[Any, list[Any], bool]:
+    """The bare type, its `Annotated` marks, and whether it allows None."""
+    if get_origin(annotation) is Annotated:
+        inner, *outer_marks = get_args(annotation)
+        kind, marks, optional = _unwrap(inner)
+        return kind, marks + outer_marks, optional
+    if get_origin(annotation) in (Union, UnionType):
+        choices = get_args(annotation)
+        kinds = [x for x in choices if x not in (NoneType, Tensor)] or [float]
+        if len(kinds) == 1 or set(kinds) == {int, float}:
+            kind, marks, optional = _unwrap(kinds[0] if len(kinds) == 1 else float)
+            return kind, marks, optional or NoneType in choices
+    return annotation, [], False

@@ -1,0 +1,264 @@
+"""The graph: one interned node type, over a small set of primitives that every back end has.
+
+| primitives | meaning |
+|---|---|
+| `const`, `load`, `index` | a number, a value from a buffer, the element's position |
+| `add sub mul div fmod sqrt abs` | IEEE arithmetic; integers wrap |
+| `exp log tanh pow` | a back end that lacks them gets them from `compiler.elementary` |
+| `lt le eq ne`, `select` | comparison and choice |
+| `and or xor shl shr` | logic and bits; `shr` shifts zeros in |
+| `cast`, `bitcast` | another type for the same value, or for the same bits |
+| `block_max` | the greatest of a block's non-negative numbers |
+| `sum`, `max` | reductions, which `compiler.stages` cuts out of the graph |
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from enum import Enum, IntEnum
+from typing import Any, TypeAlias
+
+import torch
+
+BOOL, I32, I64, F32, F64 = torch.bool, torch.int32, torch.int64, torch.float32, torch.float64
+BITS_OF = {F32: I32, F64: I64}
+BLOCK = 32  # elements that share a value of extent BLOCK
+
+
+class Extent(IntEnum):
+    """How many values there are: one for all tensors, one for each tensor, and so on."""
+
+    SHARED = 0
+    TENSOR = 1
+    ROW = 2
+    BLOCK = 3
+    ELEMENT = 4
+
+
+class Role(Enum):
+    PARAM = "param"
+    GRAD = "grad"
+    STATE = "state"
+    INPUT = "input"  # the floats of the tensor's group
+    FACT = "fact"  # what the runtime knows of the tensor
+    TOTAL = "total"
+    SCRATCH = "scratch"  # what one stage leaves for a later one
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Memory that a kernel finds through one address for each tensor."""
+
+    role: Role
+    name: str
+    extent: Extent
+    dtype: torch.dtype
+
+    @property
+    def loaded_dtype(self) -> torch.dtype:
+        """What a load yields and a store takes. bfloat16 comes as its bits."""
+        if self.dtype in (F32, F64):
+            return self.dtype
+        return F32 if self.dtype == torch.float16 else I32
+
+
+INPUTS = Buffer(Role.INPUT, "", Extent.SHARED, F64)
+FACTS = Buffer(Role.FACT, "", Extent.TENSOR, F64)
+
+
+class Fact(IntEnum):
+    """The slots of FACTS. Sizes are those of the whole tensor, also where it is sharded."""
+
+    NUMEL = 0
+    WIDTH = 1
+    ORDINAL = 2
+    OFFSET = 3  # elements that come before this shard
+
+
+Operand: TypeAlias = "Node | float"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    """Equal nodes are one object, so common subexpressions are shared as they are built."""
+
+    op: str
+    args: tuple[Node, ...]
+    attr: Any
+    dtype: torch.dtype
+    extent: Extent
+
+    def like(self, value: Operand) -> Node:
+        return value if isinstance(value, Node) else const(value, self.dtype)
+
+    def apply(self, op: str, *others: Operand) -> Node:
+        dtype = BOOL if op in ("lt", "le", "eq", "ne") else self.dtype
+        return node(op, (self, *map(self.like, others)), dtype)
+
+    def __add__(self, other: Operand) -> Node:
+        return self.apply("add", other)
+
+    def __sub__(self, other: Operand) -> Node:
+        return self.apply("sub", other)
+
+    def __mul__(self, other: Operand) -> Node:
+        one = self.like(1)
+        if self.like(other) is one:
+            return self
+        return self.like(other) if self is one else self.apply("mul", other)
+
+    def __truediv__(self, other: Operand) -> Node:
+        return self.apply("div", other)
+
+    def __neg__(self) -> Node:
+        return self * -1
+
+    def __abs__(self) -> Node:
+        return self.apply("abs")
+
+    def __and__(self, other: Operand) -> Node:
+        return self.apply("and", other)
+
+    def __or__(self, other: Operand) -> Node:
+        return self.apply("or", other)
+
+    def __xor__(self, other: Operand) -> Node:
+        return self.apply("xor", other)
+
+    def __invert__(self) -> Node:
+        return self ^ True
+
+    def __lshift__(self, bits: int) -> Node:
+        return self.apply("shl", bits)
+
+    def __rshift__(self, bits: int) -> Node:
+        return self.apply("shr", bits)
+
+    def __lt__(self, other: Operand) -> Node:
+        return self.apply("lt", other)
+
+    def __le__(self, other: Operand) -> Node:
+        return self.apply("le", other)
+
+    def __gt__(self, other: Operand) -> Node:
+        return self.like(other) < self
+
+    def __ge__(self, other: Operand) -> Node:
+        return self.like(other) <= self
+
+    def eq(self, other: Operand) -> Node:
+        return self.apply("eq", other)
+
+    def ne(self, other: Operand) -> Node:
+        return self.apply("ne", other)
+
+    def sqrt(self) -> Node:
+        return self.apply("sqrt")
+
+    def is_nan(self) -> Node:
+        return self.ne(self)
+
+    def is_finite(self) -> Node:
+        return abs(self) < torch.inf
+
+    def maximum(self, other: Operand) -> Node:
+        return self._unless(self < other, self.like(other))
+
+    def minimum(self, other: Operand) -> Node:
+        return self._unless(self > other, self.like(other))
+
+    def _unless(self, beaten: Node, other: Node) -> Node:
+        """A NaN on either side wins, as in PyTorch."""
+        is_number = other.op == "const" and other.attr == other.attr
+        if self.dtype.is_floating_point and not is_number:
+            beaten |= other.is_nan()
+        return select(beaten, other, self)
+
+    def copysign(self, other: Node) -> Node:
+        sign = other.bits() & torch.iinfo(BITS_OF[self.dtype]).min
+        return (abs(self).bits() | sign).bitcast(self.dtype)
+
+    def cast(self, dtype: torch.dtype) -> Node:
+        if dtype == self.dtype:
+            return self
+        if dtype == BOOL:
+            return self.ne(0)
+        if self.op == "const":
+            return const(self.attr, dtype)
+        if self.dtype == BOOL:
+            return select(self, const(1, dtype), 0)
+        return node("cast", (self,), dtype)
+
+    def bitcast(self, dtype: torch.dtype) -> Node:
+        if self.op == "bitcast" and self.args[0].dtype == dtype:
+            return self.args[0]
+        return node("bitcast", (self,), dtype)
+
+    def bits(self) -> Node:
+        return self.bitcast(BITS_OF[self.dtype])
+
+
+_interned: dict[Hashable, Node] = {}
+
+
+def node(
+    op: str,
+    args: tuple[Node, ...],
+    dtype: torch.dtype,
+    attr: Any = None,
+    extent: Extent | None = None,
+) -> Node:
+    if extent is None:
+        extent = max((arg.extent for arg in args), default=Extent.SHARED)
+    # Through its text, -0.0 differs from 0.0 and NaN equals itself.
+    key = (op, args, dtype, repr(attr) if op == "const" else attr, extent)
+    return _interned.get(key) or _interned.setdefault(key, Node(op, args, attr, dtype, extent))
+
+
+def const(value: float, dtype: torch.dtype = F64) -> Node:
+    if dtype == BOOL:
+        value = bool(value)
+    elif dtype.is_floating_point:
+        value = torch.scalar_tensor(value, dtype=F64, device="cpu").to(dtype).item()
+    else:
+        half = 1 << (8 * dtype.itemsize - 1)
+        value = (int(value) + half) % (2 * half) - half
+    return node("const", (), dtype, value)
+
+
+def load(buffer: Buffer, slot: int = 0) -> Node:
+    return node("load", (), buffer.loaded_dtype, (buffer, slot), buffer.extent)
+
+
+def index() -> Node:
+    """The low 32 bits of the element's position in its tensor's memory."""
+    return node("index", (), I32, extent=Extent.ELEMENT)
+
+
+def select(condition: Node, yes: Operand, no: Operand) -> Node:
+    typed = yes if isinstance(yes, Node) else no
+    assert isinstance(typed, Node)
+    return node("select", (condition, typed.like(yes), typed.like(no)), typed.dtype)
+
+
+def reduce(op: str, value: Node, extent: Extent) -> Node:
+    return node(op, (value,), value.dtype, extent=extent)
+
+
+def in_order(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) -> list[Node]:
+    """Every node that the roots need, each after its arguments, but none behind a `stop`."""
+    ordered: dict[Node, None] = {}
+    pending = [(root, False) for root in reversed(list(roots))]
+    while pending:
+        current, expanded = pending.pop()
+        if expanded or stop(current):
+            ordered[current] = None
+        elif current not in ordered:
+            pending.append((current, True))
+            pending.extend((arg, False) for arg in reversed(current.args))
+    return list(ordered)
+
+
+def with_args(original: Node, args: Iterable[Node]) -> Node:
+    return node(original.op, tuple(args), original.dtype, original.attr, original.extent)

@@ -1,0 +1,257 @@
+"""The table of element-wise operations, each with PyTorch's meaning and keywords."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from fusestep.language.graph import BOOL, F32, F64, Extent, Node, const, select
+from fusestep.language.states import MAX_WINDOW
+from fusestep.language.symbolic import (
+    ELEMENTWISE,
+    WHOLE,
+    Symbolic,
+    Traced,
+    Window,
+    call,
+    dtype_at,
+    lift,
+)
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def operation(names: str, table: dict[str, Any] = ELEMENTWISE) -> Callable[[F], F]:
+    def register(function: F) -> F:
+        table.update(dict.fromkeys(names.split(), function))
+        return function
+
+    return register
+
+
+def _apply(build: Callable[..., Node], *values: Any, dtype: torch.dtype | None = None) -> Any:
+    """Broadcast the values to their greatest extent, and compute in that extent's dtype."""
+    operands = [lift(value) for value in values]
+    extent = max(x.extent for x in operands)
+    result = build(*(x.node.cast(dtype or dtype_at(extent)) for x in operands))
+    return Symbolic(result, extent, is_number=all(x.is_number for x in operands))
+
+
+def _are_masks(*values: Any) -> bool:
+    operands = [lift(value) for value in values]
+    return all(x.dtype == BOOL for x in operands) and not all(x.is_number for x in operands)
+
+
+def _unary(names: str, build: Callable[[Node], Node]) -> None:
+    operation(names)(lambda x: _apply(build, x))
+
+
+def _binary(names: str, build: Callable[[Node, Node], Node], on_masks: str | None = None) -> None:
+    @operation(names)
+    def apply(x: Any, other: Any) -> Any:
+        if on_masks and _are_masks(x, other):
+            return call(on_masks, x, other)
+        return _apply(build, x, other)
+
+
+def _remainder(x: Node, y: Node) -> Node:
+    rest = x.apply("fmod", y)
+    return select(rest.ne(0) & ((rest < 0) ^ (y < 0)), rest + y, rest)
+
+
+_unary("neg negative", Node.__neg__)
+_unary("abs absolute", Node.__abs__)
+_unary("sqrt", Node.sqrt)
+_unary("rsqrt", lambda x: x.like(1) / x.sqrt())
+_unary("reciprocal", lambda x: x.like(1) / x)
+_unary("square", lambda x: x * x)
+_unary("sign", lambda x: select(x < 0, -1, (x > 0).cast(x.dtype)))
+_unary("exp", lambda x: x.apply("exp"))
+_unary("log", lambda x: x.apply("log"))
+_unary("tanh", lambda x: x.apply("tanh"))
+_unary("isnan", Node.is_nan)
+_unary("isfinite", Node.is_finite)
+_binary("mul multiply", Node.__mul__, on_masks="logical_and")
+_binary("remainder", _remainder)
+_binary("copysign", Node.copysign)
+_binary("maximum", Node.maximum, on_masks="logical_or")
+_binary("minimum", Node.minimum, on_masks="logical_and")
+_binary("lt less", Node.__lt__)
+_binary("le less_equal", Node.__le__)
+_binary("gt greater", Node.__gt__)
+_binary("ge greater_equal", Node.__ge__)
+_binary("eq", Node.eq)
+_binary("ne not_equal", Node.ne)
+
+
+def _logic(name: str, build: Callable[..., Node]) -> None:
+    @operation(f"bitwise_{name}")
+    def bitwise(*values: Any) -> Any:
+        if any(lift(value).dtype != BOOL for value in values):
+            raise TypeError("& | ^ ~ need comparisons on both sides: write (a > 0) & (b > 0)")
+        return logical(*values)
+
+    @operation(f"logical_{name}")
+    def logical(*values: Any) -> Any:
+        return _apply(build, *values, dtype=BOOL)
+
+
+_logic("and", Node.__and__)
+_logic("or", Node.__or__)
+_logic("xor", Node.__xor__)
+_logic("not", Node.__invert__)
+
+
+@operation("add")
+def _add(x: Any, other: Any, *, alpha: Any = 1) -> Any:
+    if _are_masks(x, other):
+        return x | other
+    return _apply(lambda a, b, scale: a + b * scale, x, other, alpha)
+
+
+@operation("sub subtract")
+def _sub(x: Any, other: Any, *, alpha: Any = 1) -> Any:
+    return _apply(lambda a, b, scale: a - b * scale, x, other, alpha)
+
+
+@operation("div divide true_divide")
+def _div(x: Any, other: Any, *, rounding_mode: None = None) -> Any:
+    if rounding_mode is not None:
+        raise TypeError("div takes no rounding_mode in a rule: write (a - a % b) / b")
+    return _apply(Node.__truediv__, x, other)
+
+
+@operation("addcmul")
+def _addcmul(x: Any, tensor1: Any, tensor2: Any, *, value: Any = 1) -> Any:
+    return x + lift(value) * tensor1 * tensor2
+
+
+@operation("addcdiv")
+def _addcdiv(x: Any, tensor1: Any, tensor2: Any, *, value: Any = 1) -> Any:
+    return x + lift(value) * tensor1 / tensor2
+
+
+@operation("lerp")
+def _lerp(x: Any, end: Any, weight: Any) -> Any:
+    # Measuring from the nearer end makes weights of 0 and 1 exact.
+    weight = _apply(lambda w: w, weight)
+    near_start = abs(weight) < 0.5
+    return _where(near_start, x, end) + _where(near_start, weight, weight - 1) * (lift(end) - x)
+
+
+_CHEAP_POWERS: dict[float, Callable[[Node], Node]] = {
+    0: lambda x: x.like(1),
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    0.5: Node.sqrt,
+    -0.5: lambda x: x.like(1) / x.sqrt(),
+    -1: lambda x: x.like(1) / x,
+    -2: lambda x: x.like(1) / (x * x),
+}
+
+
+@operation("pow")
+def _pow(x: Any, exponent: Any) -> Any:
+    def build(base: Node, power: Node) -> Node:
+        cheap = _CHEAP_POWERS.get(power.attr) if power.op == "const" else None
+        return cheap(base) if cheap else base.apply("pow", power)
+
+    return _apply(build, x, exponent)
+
+
+@operation("clamp clip")
+def _clamp(x: Any, min: Any = None, max: Any = None) -> Any:
+    if min is None and max is None:
+        raise TypeError("clamp needs a min or a max")
+    x = x if min is None else _apply(Node.maximum, x, min)
+    return x if max is None else _apply(Node.minimum, x, max)
+
+
+operation("clamp_min")(lambda x, min: _clamp(x, min=min))
+operation("clamp_max")(lambda x, max: _clamp(x, max=max))
+
+
+@operation("where")
+def _where(condition: Any, input: Any, other: Any) -> Any:
+    condition = lift(condition)
+    if condition.dtype != BOOL:
+        raise TypeError("the condition of where must be a comparison, such as x != 0")
+    dtype = BOOL if lift(input).dtype == lift(other).dtype == BOOL else None
+    chosen = _apply(
+        lambda _, a, b: select(condition.node, a, b), condition, input, other, dtype=dtype
+    )
+    return _clone(chosen)
+
+
+operation("masked_fill")(lambda x, mask, value: _where(mask, value, x))
+operation("copy")(lambda x, src, non_blocking=False: lift(src))
+operation("fill")(lambda x, value: lift(value))
+operation("zero")(lambda x: lift(0))
+operation("detach contiguous")(lift)
+
+
+@operation("clone")
+def _clone(x: Any, *, memory_format: Any = None) -> Symbolic:
+    return Symbolic(lift(x).node, lift(x).extent)
+
+
+@operation("to")
+def _to(x: Any, dtype: Any = None) -> Any:
+    """Precision is the compiler's choice, so this only turns masks into numbers and back."""
+    dtype = dtype.dtype if isinstance(dtype, Traced) else dtype
+    if dtype not in (None, BOOL, F32, F64):
+        raise TypeError(f"a rule cannot convert to {dtype}: set state_dtype to narrow its state")
+    x = lift(x)
+    if dtype is None or (dtype == BOOL) == (x.dtype == BOOL):
+        return x
+    return _apply(lambda a: a, x, dtype=BOOL if dtype == BOOL else None)
+
+
+operation("type_as")(_to)
+operation("float double")(lambda x: _to(x, F64))
+operation("bool")(lambda x: _to(x, BOOL))
+
+
+@operation("full_like")
+def _full_like(x: Any, fill_value: Any, *, dtype: Any = None, memory_format: Any = None) -> Any:
+    filled = _to(_clone(x), dtype)
+    filled.assign(fill_value)
+    return filled
+
+
+operation("zeros_like")(lambda x, **options: _full_like(x, 0, **options))
+operation("ones_like")(lambda x, **options: _full_like(x, 1, **options))
+
+
+@operation("tensor as_tensor")
+def _tensor(data: Any, dtype: Any = None, device: None = None) -> Any:
+    return _to(_clone(data), dtype)
+
+
+@operation("arange", WHOLE)
+def _arange(*bounds: int, dtype: Any = None, device: None = None) -> Window:
+    positions = range(*bounds)
+    if not 0 < len(positions) <= MAX_WINDOW:
+        raise ValueError(f"arange makes a window, of 1 to {MAX_WINDOW} values")
+    return Window([Symbolic(const(position), Extent.SHARED) for position in positions])
+
+
+class Factories(TorchFunctionMode):
+    """Catches the `torch.` functions that make a tensor out of plain numbers."""
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        if function in (torch.arange, torch.tensor, torch.as_tensor):
+            return call(function.__name__, *args, **(kwargs or {}))
+        if getattr(function, "__name__", "").startswith("rand"):
+            raise TypeError("a rule cannot draw random numbers: add the noise to the gradient")
+        return function(*args, **(kwargs or {}))

@@ -1,0 +1,257 @@
+"""The values that a rule computes with while it is traced. They look like tensors."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import numbers
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from fusestep.language.graph import BOOL, F64, Extent, Node, const
+from fusestep.language.trace import current_trace
+
+# Filled by `operations` and `reductions`. Each name also works as a method and in place.
+ELEMENTWISE: dict[str, Callable[..., Symbolic]] = {}
+WHOLE: dict[str, Callable[..., Any]] = {}
+
+_EXTENT_WORDS = {
+    Extent.SHARED: "one value for all tensors",
+    Extent.TENSOR: "one value per tensor",
+    Extent.ROW: "one value per row",
+    Extent.ELEMENT: "one value per element",
+}
+_NO_SHAPES = "a rule sees no shapes: use numel(), or put such tensors in a group of their own"
+_NO_READS = "keep it a tensor: use torch functions or ** 0.5 in place of math, float() and item()"
+_ADVICE = {
+    **dict.fromkeys(("shape", "size", "dim", "ndim", "view", "reshape", "flatten"), _NO_SHAPES),
+    **dict.fromkeys(("item", "tolist", "numpy"), _NO_READS),
+    "grad": "the gradient is the argument after p",
+}
+
+
+class Traced:
+    """Sends methods, operators and `torch.` functions to the table of operations."""
+
+    __array_ufunc__ = None  # makes NumPy scalars defer to the reflected operators
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        function: Callable[..., Any],
+        types: Any,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        return call(function.__name__, *args, **(kwargs or {}))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if name == "where":
+            return lambda condition, other: call("where", condition, self, other)
+        if name.removesuffix("_") not in ELEMENTWISE | WHOLE:
+            raise AttributeError(_unknown(name))
+        return functools.partial(call, name, self)
+
+    @property
+    def data(self) -> Traced:
+        return self
+
+    @data.setter
+    def data(self, value: Any) -> None:
+        self.assign(value)
+
+    @property
+    def device(self) -> None:
+        return None
+
+    def assign(self, value: Any) -> None:
+        raise NotImplementedError
+
+    def __bool__(self) -> bool:
+        raise TypeError(
+            "Python cannot branch on a value that is only known when the step runs: write "
+            "torch.where(condition, a, b), torch.maximum or torch.minimum. An `if` may test "
+            "bool, int and str fields, and whether a float field is zero"
+        )
+
+    def __float__(self) -> NoReturn:
+        raise TypeError(f"this value is only known when the step runs, so {_NO_READS}")
+
+    __int__ = __index__ = __float__
+
+
+class Symbolic(Traced):
+    """A mutable cell, so that in-place operations reach every name of a value."""
+
+    def __init__(self, node: Node, extent: Extent, *, is_number: bool = False) -> None:
+        self.node = node
+        self.extent = extent
+        self.is_number = is_number  # a Python float in the rule's eyes: `x += 1` rebinds
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.node.dtype
+
+    def assign(self, value: Any) -> None:
+        value = lift(value)
+        if self.is_number:
+            raise TypeError("a hyper-parameter cannot be changed in place")
+        if value.extent > self.extent:
+            raise TypeError(
+                f"cannot store {_EXTENT_WORDS[value.extent]} in something that holds "
+                f"{_EXTENT_WORDS[self.extent]}: reduce it first, with sum, mean, norm, amax, "
+                "amin or fusestep.total"
+            )
+        self.node = value.node.cast(self.dtype)
+
+    def __bool__(self) -> bool:
+        known = current_trace().decide(self.node)
+        return super().__bool__() if known is None else known
+
+    def __getitem__(self, key: Any) -> NoReturn:
+        raise TypeError("only a window can be indexed: write torch.where(mask, new, old)")
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        self[key]
+
+
+class Window(Traced):
+    """A short vector of per-tensor values, unrolled so that back ends see only scalars."""
+
+    def __init__(self, cells: Sequence[Symbolic]) -> None:
+        self.cells = list(cells)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.cells[0].dtype
+
+    def assign(self, value: Any) -> None:
+        copies = call("clone", Window(_spread(value, len(self))))
+        for cell, new in zip(self.cells, copies, strict=True):
+            cell.assign(new)
+
+    def __len__(self) -> int:
+        return len(self.cells)
+
+    def __iter__(self) -> Iterator[Symbolic]:
+        return iter(self.cells)
+
+    def __getitem__(self, key: int | slice) -> Traced:
+        if isinstance(key, Traced):
+            raise TypeError(
+                "a window's index must be a constant: write "
+                "torch.where(torch.arange(len(window)) == position, new, window)"
+            )
+        return Window(self.cells[key]) if isinstance(key, slice) else self.cells[key]
+
+    def __setitem__(self, key: int | slice, value: Any) -> None:
+        self[key].assign(value)
+
+
+def lift(value: Any) -> Symbolic:
+    if isinstance(value, Symbolic):
+        return value
+    if isinstance(value, numbers.Real):
+        constant = const(float(value), BOOL if isinstance(value, bool) else F64)
+        return Symbolic(constant, Extent.SHARED, is_number=True)
+    if isinstance(value, torch.Tensor):
+        raise TypeError(
+            "a rule cannot use a tensor from outside, since later changes to it would go unseen: "
+            "make it a field or a state"
+        )
+    if isinstance(value, Window):
+        raise TypeError("a window does not fit here: reduce it first, with sum, amax or amin")
+    raise TypeError(f"expected a tensor or a number, got {value!r}")
+
+
+def dtype_at(extent: Extent) -> torch.dtype:
+    return current_trace().dtype if extent > Extent.TENSOR else F64
+
+
+def call(name: str, /, *args: Any, out: Traced | None = None, **kwargs: Any) -> Any:
+    """Apply the operation that PyTorch knows by this name."""
+    if "input" in kwargs and name != "where":
+        args = (kwargs.pop("input"), *args)
+    if name.endswith("_") and not name.startswith("_"):
+        name, out = name[:-1], args[0]
+        if not isinstance(out, Traced):
+            lift(out)
+    windows = [x for x in (*args, *kwargs.values()) if isinstance(x, Window)]
+    if name in WHOLE:
+        result = WHOLE[name](*args, **kwargs)
+    elif name not in ELEMENTWISE:
+        raise TypeError(_unknown(name))
+    elif windows:
+        result = _for_each_cell(ELEMENTWISE[name], len(windows[0]), args, kwargs)
+    else:
+        result = ELEMENTWISE[name](*args, **kwargs)
+    if out is None:
+        return result
+    out.assign(result)
+    return out
+
+
+def _for_each_cell(
+    operation: Callable[..., Symbolic], length: int, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Window:
+    columns = [_spread(x, length) for x in args]
+    named = {name: _spread(x, length) for name, x in kwargs.items()}
+    return Window(
+        [
+            operation(*(x[i] for x in columns), **{name: x[i] for name, x in named.items()})
+            for i in range(length)
+        ]
+    )
+
+
+def _spread(value: Any, length: int) -> list[Any]:
+    if isinstance(value, Window):
+        if len(value) != length:
+            raise TypeError(f"windows of lengths {length} and {len(value)} do not match")
+        return value.cells
+    if isinstance(value, Symbolic) and value.extent > Extent.TENSOR:
+        raise TypeError("a window cannot be combined with a whole tensor: reduce one of them")
+    return [value] * length
+
+
+def _unknown(name: str) -> str:
+    known = sorted(ELEMENTWISE | WHOLE)
+    near = difflib.get_close_matches(name, known, n=1, cutoff=0.8)
+    advice = f"did you mean {near[0]}?" if near else f"write it with {', '.join(known)}"
+    return f"{name} is not an operation of the rule language: {_ADVICE.get(name, advice)}"
+
+
+def _define_operators() -> None:
+    def forward(name: str) -> Callable[..., Any]:
+        return lambda *args: call(name, *args)
+
+    def reflected(name: str) -> Callable[..., Any]:
+        return lambda self, other: call(name, other, self)
+
+    def in_place(name: str) -> Callable[..., Any]:
+        def operator(self: Traced, other: Any) -> Any:
+            rebinds = isinstance(self, Symbolic) and self.is_number
+            return call(name, self, other, out=None if rebinds else self)
+
+        return operator
+
+    binary = {
+        **{name: name for name in ("add", "sub", "mul", "pow", "matmul", "floordiv")},
+        **{name: f"bitwise_{name}" for name in ("and", "or", "xor")},
+        "truediv": "div",
+        "mod": "remainder",
+    }
+    for dunder, name in binary.items():
+        setattr(Traced, f"__{dunder}__", forward(name))
+        setattr(Traced, f"__r{dunder}__", reflected(name))
+        setattr(Traced, f"__i{dunder}__", in_place(name))
+    others = {name: name for name in ("lt", "le", "gt", "ge", "eq", "ne", "neg", "abs")}
+    for dunder, name in (others | {"invert": "bitwise_not", "pos": "detach"}).items():
+        setattr(Traced, f"__{dunder}__", forward(name))
+
+
+_define_operators()

@@ -1,0 +1,51 @@
+"""Finds rules by name."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterator
+from typing import Any
+
+from torch.optim.optimizer import ParamsT
+
+from fusestep.optimizer import Optimizer
+
+_ONLY_IN_TORCH = ("Muon", "Adafactor", "LBFGS")
+
+
+def _descendants(rule: type[Optimizer]) -> Iterator[type[Optimizer]]:
+    for child in rule.__subclasses__():
+        yield child
+        yield from _descendants(child)
+
+
+def optimizers() -> dict[str, type[Optimizer]]:
+    """The rules that fusestep ships, by name."""
+    shipped = (x for x in _descendants(Optimizer) if x.__module__.startswith("fusestep.rules."))
+    named = {x.__name__: x for x in shipped if not x.__name__.startswith("_")}
+    return dict(sorted(named.items(), key=lambda item: item[0].lower()))
+
+
+def only_in_torch(name: str) -> str | None:
+    """The refusal for an optimizer of `torch.optim` that is no element-wise rule."""
+    for known in _ONLY_IN_TORCH:
+        if name.lower() == known.lower():
+            return f"{known} is not in fusestep: use torch.optim.{known}"
+    return None
+
+
+def find(name: str) -> type[Optimizer]:
+    shipped = optimizers()
+    # Of several classes of the user's with one name, the last defined, as in a notebook.
+    known = {x.__name__.lower(): x for x in (*_descendants(Optimizer), *shipped.values())}
+    if name.lower() in known:
+        return known[name.lower()]
+    near = difflib.get_close_matches(name.lower(), known, n=1)
+    hint = f"did you mean {known[near[0]].__name__}? " if near else ""
+    unknown = f"no optimizer is called {name!r}; {hint}fusestep has {', '.join(shipped)}"
+    raise ValueError(only_in_torch(name) or unknown)
+
+
+def create(name: str, params: ParamsT, **options: Any) -> Optimizer:
+    """Build a shipped rule, or one of your own, by its name in any letter case."""
+    return find(name)(params, **options)

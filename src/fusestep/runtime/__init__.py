@@ -1,0 +1,1 @@
+"""Runs programs over real tensors: checks, buckets, state, sparse rows and shards."""

@@ -1,0 +1,206 @@
+"""The tensors that share a program and a device, and so share each launch."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fusestep import torch_private
+from fusestep.backends.launcher import Launcher, Listing
+from fusestep.backends.transfer import on_device
+from fusestep.compiler.variants import Variant
+from fusestep.language.graph import F64, FACTS, INPUTS, Buffer, Extent, Role
+from fusestep.runtime import sparse
+from fusestep.runtime.inputs import Inputs
+from fusestep.runtime.members import Member
+from fusestep.runtime.memory import Written, as_matrix, byte_span, dense_strides, lies_like
+from fusestep.runtime.shards import Partial, local
+from fusestep.runtime.state import Entry
+
+
+class Kind(NamedTuple):
+    """What the members of a bucket have in common."""
+
+    variant: Variant
+    device: torch.device
+    launcher: type[Launcher]
+    is_plain: bool  # ordinary memory, whose addresses mean something
+    is_sharded: bool
+    tensor_groups: tuple[Any, ...]  # the process groups that a reduction over a tensor spans
+    row_groups: tuple[Any, ...]
+    is_stand_in: bool  # holds a rank's place in collectives, and adds nothing to a total
+
+
+class Bucket:
+    def __init__(
+        self,
+        kind: Kind,
+        members: Sequence[Member],
+        grads: Sequence[Tensor],
+        entries: Sequence[Entry],
+        inputs: Inputs,
+    ) -> None:
+        self.kind, self.members, self.program = kind, members, kind.variant.program
+        self.labels = [member.label for member in members]
+        variant = kind.variant
+        self._given = {
+            variant.param.buffer: [member.param for member in members],
+            **{x: [entry[x.name] for entry in entries] for x in variant.state_buffers},
+        }
+        self.columns = {x: list(map(local, tensors)) for x, tensors in self._given.items()}
+        params = self.columns[variant.param.buffer]
+        shapes = [
+            as_matrix(param.shape, param.is_complex(), sparse.row_dims(grad, variant))
+            for param, grad in zip(params, grads, strict=True)
+        ]
+        self.launcher = kind.launcher(self.program, kind.device, shapes)
+        self._facts = on_device(np.array(list(map(_facts, members)), np.float64), kind.device)
+        self.launcher.attach(FACTS, self._facts.unbind())
+        self.launcher.attach(INPUTS, [inputs.rows[member.group] for member in members])
+        for buffer, tensors in self.columns.items():
+            self.launcher.attach(buffer, tensors)
+        self._row_results: dict[Buffer, Tensor] = {}
+        self._make_row_results([shape.rows for shape in shapes])
+
+        self._is_sparse = self.program.walk.is_sparse
+        self._grad = variant.grad
+        shards = [] if self._is_sparse else list(map(local, grads))
+        self._grad_spans = list(map(byte_span, shards))
+        strides = [dense_strides(param, variant.needs_logical_order) for param in params]
+        self._awkward = {
+            buffer: rows
+            for buffer, tensors in (self.columns | {self._grad: shards}).items()
+            if (rows := self._misfits(buffer, tensors, strides))
+        }
+        self._held: list[Any] = []  # memory that lives for one step
+        self._copies: list[tuple[Tensor, Tensor]] = []
+
+        self._flat = list(chain(*self.columns.values()))
+        self._wrappers = list(chain(*self._given.values())) if kind.is_sharded else []
+        if kind.is_plain:
+            self._same_metadata = torch_private.metadata_check(self._flat + shards)
+            self._addresses = list(map(Tensor.data_ptr, self._flat))
+        self._grad_forms = self._forms(grads)
+
+    def _misfits(
+        self, buffer: Buffer, tensors: Sequence[Tensor], strides: Sequence[tuple[int, ...]]
+    ) -> dict[int, tuple[int, ...]]:
+        """The members whose tensor needs a copy before a kernel can use it, and its strides."""
+        misfits = {}
+        for i, tensor in enumerate(tensors):
+            own = strides[i] if buffer.extent == Extent.ELEMENT else dense_strides(tensor, True)
+            if tensor.device != self.kind.device or not lies_like(tensor, own):
+                misfits[i] = own
+        return misfits
+
+    def _make_row_results(self, counts: Sequence[int]) -> None:
+        for buffer in self.program.buffers:
+            if buffer.role == Role.SCRATCH and buffer.extent == Extent.ROW:
+                results = torch.empty(sum(counts), dtype=F64, device=self.kind.device)
+                self._row_results[buffer] = results
+                self.launcher.attach(buffer, results.split(list(counts)))
+
+    def _forms(self, grads: Sequence[Tensor]) -> list[Any]:
+        """What must stay as it is in gradients that are more than a block of memory."""
+        if self._is_sparse:
+            return [(x.layout, x.dtype, x.device, x.shape, x.sparse_dim()) for x in grads]
+        return list(map(torch_private.shard_layout, grads)) if self.kind.is_sharded else []
+
+    def is_current(self, grads: Sequence[Any], entries: Sequence[Entry]) -> bool:
+        """Reads afresh everything that the kernels rely on."""
+        if not self.kind.is_plain:
+            return False
+        try:
+            for buffer in self.kind.variant.state_buffers:
+                found = map(operator.itemgetter(buffer.name), entries)
+                if not all(map(operator.is_, found, self._given[buffer])):
+                    return False
+            if self._forms(grads) != self._grad_forms:
+                return False
+        except (KeyError, AttributeError):
+            return False
+        if self.kind.is_sharded:
+            grads = list(map(local, grads))
+            sharded = [x for x in self._given if x.extent > Extent.TENSOR]
+            for buffer in sharded:
+                shards = map(torch_private.local_shard, self._given[buffer])
+                if not all(map(operator.is_, shards, self.columns[buffer])):
+                    return False
+        return (
+            self._same_metadata(*self._flat, *(() if self._is_sparse else grads))
+            and list(map(Tensor.data_ptr, self._flat)) == self._addresses
+        )
+
+    def load(self, grads: Sequence[Tensor], written: Written) -> list[Tensor]:
+        """Readies one step without changing anything. Returns flags that would veto it."""
+        vetoes = self._list_rows(grads) if self._is_sparse else []
+        if not self._is_sparse:
+            grads = list(map(local, grads)) if self.kind.is_sharded else grads
+            moved = self.launcher.attach(self._grad, grads)
+            if moved and self.kind.is_plain:
+                try:
+                    written.check_gradients(grads, self._grad_spans, self.labels)
+                except ValueError:
+                    self._addresses = []  # so that the next step checks again
+                    raise
+        for buffer, misfits in self._awkward.items():
+            tensors = list(grads if buffer == self._grad else self.columns[buffer])
+            for i, strides in misfits.items():
+                original = tensors[i].detach()
+                tensors[i] = torch.empty_strided(
+                    original.shape, strides, dtype=original.dtype, device=self.kind.device
+                ).copy_(original)
+                if buffer != self._grad:
+                    self._copies.append((original, tensors[i]))
+            self._held.append(tensors)
+            self.launcher.attach(buffer, tensors)
+        return vetoes
+
+    def _list_rows(self, grads: Sequence[Tensor]) -> list[Tensor]:
+        listings: list[Listing] = []
+        vetoes = []
+        for label, grad in zip(self.labels, grads, strict=True):
+            try:
+                listing, veto = sparse.list_rows(grad, self.kind.variant, self.launcher)
+            except ValueError as error:
+                raise ValueError(f"{label}: {error}") from None
+            listings.append(listing)
+            vetoes += [] if veto is None else [veto]
+        self._held.append(listings)
+        self.launcher.attach_listings(listings)
+        self._make_row_results([len(listing.ids) for listing in listings])
+        return vetoes
+
+    def partials(self, stage: int) -> list[Partial]:
+        """What a stage has reduced only over this rank's shards."""
+        folds, kind = self.program.stages[stage].folds, self.kind
+        scratch = self.launcher.scratch
+        found = [
+            Partial(scratch[:, x.slot], x.fold, kind.tensor_groups) for x in folds(Extent.TENSOR)
+        ]
+        found += [
+            Partial(self._row_results[x.buffer], x.fold, kind.row_groups) for x in folds(Extent.ROW)
+        ]
+        return [partial for partial in found if partial.groups]
+
+    def store(self) -> None:
+        for original, copy in self._copies:
+            original.copy_(copy)
+        torch.autograd.graph.increment_version(self._flat + self._wrappers)
+
+    def release(self) -> None:
+        self._held, self._copies = [], []
+        self.launcher.release([self._grad, *self._awkward])
+
+
+def _facts(member: Member) -> tuple[int, int, int, int]:
+    param = member.param
+    rows, width = as_matrix(param.shape, param.is_complex())
+    offset = member.sharding.offset(param.shape) if member.sharding else 0
+    return rows * width, width, member.ordinal, offset

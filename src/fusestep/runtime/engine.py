@@ -1,0 +1,99 @@
+"""Steps parameter groups with a rule, keeping the last plan for as long as it holds."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusestep.backends.choice import requested
+from fusestep.backends.transfer import is_capturing
+from fusestep.compiler.options import NONFINITE, SQUARED_NORMS, Options
+from fusestep.compiler.settings import Settings
+from fusestep.language.graph import F64, I64
+from fusestep.runtime.members import Member, members_of
+from fusestep.runtime.plan import Plan, Scaling, States
+
+Groups = Sequence[Mapping[str, Any]]
+
+
+class Engine:
+    def __init__(self, rule: type[Options], process_group: Any | None = None) -> None:
+        self.rule, self.process_group = rule, process_group
+        self.grad_norm: Tensor | None = None
+        self.skipped_steps = torch.zeros((), dtype=I64, device="cpu")
+        self.plan: Plan | None = None
+        self._plan_key: object = None
+        self._settings: list[Settings] = []
+        self._stand_ins: list[Tensor] = []
+        self._norm: Tensor | None = None  # kept in place, for CUDA graphs
+
+    def settings(self, groups: Groups) -> list[Settings]:
+        known = self._settings
+        self._settings = [
+            known[i].refreshed(group) if i < len(known) else Settings(self.rule, group)
+            for i, group in enumerate(groups)
+        ]
+        return self._settings
+
+    @torch.no_grad()
+    def step(
+        self,
+        groups: Groups,
+        states: States,
+        scaling: Scaling,
+        grads: Sequence[Tensor | None] | None = None,
+    ) -> None:
+        settings = self.settings(groups)
+        lists = [group["params"] for group in groups]
+        params = list(chain(*lists))
+        grads = list(map(operator.attrgetter("grad"), params) if grads is None else grads)
+        stand_ins = self._stand_ins_for(len(groups), params)
+        params, grads = params + stand_ins, grads + stand_ins
+        key = (requested.get(), [x is None for x in scaling], list(map(len, lists)))
+
+        # A captured step gets tables of its own, since each replay writes them again.
+        plan, capturing = self.plan, is_capturing()
+        if capturing or not (
+            plan and key == self._plan_key and plan.is_current(settings, params, grads, states)
+        ):
+            members = members_of(groups)
+            members += [
+                Member(x, i, len(members) + i, is_stand_in=True) for i, x in enumerate(stand_ins)
+            ]
+            plan = Plan(settings, members, grads, states, scaling, self.process_group)
+            if plan.buckets:
+                self._move_reports(plan.home)
+            if not capturing:
+                self.plan, self._plan_key = plan, key
+        assert plan
+        plan.run(grads, states, scaling)
+        self._report(plan)
+
+    def _stand_ins_for(self, groups: int, params: Sequence[Tensor]) -> list[Tensor]:
+        """An empty tensor in each group, so that a rank without gradients joins the collectives."""
+        while self.process_group is not None and len(self._stand_ins) < groups:
+            self._stand_ins.append(torch.empty(0, device=params[0].device if params else "cpu"))
+        return self._stand_ins[:groups]
+
+    def _move_reports(self, device: torch.device) -> None:
+        if self._norm is not None and self._norm.device == device:
+            return
+        if is_capturing():
+            raise ValueError(f"{self.rule.__name__}: step once before capturing a CUDA graph")
+        with torch.inference_mode(False):
+            self._norm = torch.zeros((), dtype=F64, device=device)
+            self.skipped_steps = self.skipped_steps.to(device, non_blocking=device.type != "cpu")
+
+    def _report(self, plan: Plan) -> None:
+        totals = plan.lockstep.totals
+        squared = next((totals[name] for name in SQUARED_NORMS if name in totals), None)
+        self.grad_norm = None if squared is None else torch.sqrt(squared, out=self._norm)
+        reasons = [plan.inputs[plan.home].vetoed] if plan.vetoable else []
+        reasons += [totals[NONFINITE]] if NONFINITE in totals else []
+        if reasons:
+            self.skipped_steps += sum(reasons[1:], reasons[0]) != 0

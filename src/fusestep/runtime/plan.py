@@ -1,0 +1,245 @@
+"""Everything that a step needs, checked and compiled before its first write."""
+
+from __future__ import annotations
+
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusestep import torch_private
+from fusestep.backends.choice import launcher_for
+from fusestep.backends.transfer import is_capturing
+from fusestep.compiler import settings as settings_module
+from fusestep.compiler.settings import Settings, slot_of
+from fusestep.language.graph import INPUTS, Extent, in_order
+from fusestep.runtime.bucket import Bucket, Kind
+from fusestep.runtime.inputs import Inputs
+from fusestep.runtime.lockstep import Lockstep
+from fusestep.runtime.members import Member
+from fusestep.runtime.memory import Written, subclass_among
+from fusestep.runtime.shards import local
+from fusestep.runtime.state import Conformer, Entry
+
+States = MutableMapping[Tensor, Entry]
+
+
+class Scaling(NamedTuple):
+    """What `GradScaler` leaves to the step."""
+
+    grad_scale: Tensor | None = None
+    found_inf: Tensor | None = None
+
+
+class Plan:
+    """Holds for as long as the tensors, their layouts and the groups' structure do."""
+
+    def __init__(
+        self,
+        settings: Sequence[Settings],
+        members: Sequence[Member],
+        grads: Sequence[Tensor | None],
+        states: States,
+        scaling: Scaling,
+        process_group: Any | None,
+    ) -> None:
+        self._settings, self._rule_name = list(settings), settings[0].rule.__name__
+        self._params = [member.param for member in members]
+        self._absent = [i for i, grad in enumerate(grads) if grad is None]
+        present = {m: grad for m, grad in zip(members, grads, strict=True) if grad is not None}
+        self.vetoable = (
+            scaling.found_inf is not None
+            or any(one.remote for one in settings)
+            or any(x.is_sparse and not settings_module.host_can_read(x) for x in present.values())
+        )
+        flags = {
+            "scaled": scaling.grad_scale is not None,
+            "vetoable": self.vetoable,
+            "watched": any(one["skip_nonfinite"] for one in settings),
+        }
+        self._conformer = Conformer(states.values())
+        self._entries: dict[Member, Entry] = {}
+        kinds: dict[Kind, list[Member]] = defaultdict(list)
+        for member, grad in present.items():
+            kinds[self._classify(member, grad, states, flags)].append(member)
+        self._uses = {(m.group, kind.variant) for kind, some in kinds.items() for m in some}
+        self._check_shared_state()
+        if process_group is None and any(kind.variant.program.terms for kind in kinds):
+            self._refuse_hidden_shards(list(present))
+
+        devices = list(dict.fromkeys(kind.device for kind in kinds))
+        self.home = next((x for x in devices if x.type != "cpu"), torch.device("cpu"))
+        with self._named_in_errors():
+            self.inputs = {x: Inputs(settings, x) for x in dict.fromkeys([self.home, *devices])}
+            self.buckets = [
+                Bucket(
+                    kind,
+                    some,
+                    [present[member] for member in some],
+                    [self._entries[member] for member in some],
+                    self.inputs[kind.device],
+                )
+                for kind, some in kinds.items()
+            ]
+            self._written = {device: self._written_on(device) for device in devices}
+            self.lockstep = Lockstep(self.buckets, self.home, process_group)
+        self._pickers = [_picker([m.ordinal for m in bucket.members]) for bucket in self.buckets]
+        self._adopted: tuple[list[Any], list[list[Entry]]] | None = None
+
+    def _classify(
+        self, member: Member, grad: Tensor, states: States, flags: Mapping[str, bool]
+    ) -> Kind:
+        settings, found = self._settings[member.group], states.get(member.param, {})
+        with member.named_in_errors(settings):
+            member.check()
+            member.check_gradient(grad)
+        variant = member.variant(settings, grad, **flags)
+        with member.named_in_errors(settings):
+            entry = self._entries[member] = self._conformer.conform(
+                found, member, variant, settings
+            )
+            if is_capturing() and any(value is not found.get(key) for key, value in entry.items()):
+                raise ValueError(
+                    "a CUDA graph would reset its state at each replay: step once first"
+                )
+        tensors = [member.param, grad, *(entry[buffer.name] for buffer in variant.state_buffers)]
+        subclass = subclass_among(map(local, tensors))
+        sharding = member.sharding
+        return Kind(
+            variant,
+            member.device,
+            launcher_for(local(member.param).device, subclass),
+            subclass is None,
+            sharding is not None,
+            sharding.groups(from_dim=0) if sharding else (),
+            sharding.groups(from_dim=1) if sharding else (),
+            member.is_stand_in,
+        )
+
+    def _refuse_hidden_shards(self, members: Sequence[Member]) -> None:
+        if any(torch_private.is_fsdp1_shard(member.param) for member in members):
+            raise ValueError(
+                f"{self._rule_name}: FSDP1 hides the other ranks' shards, so a global norm would "
+                "be local: pass process_group=, the group over which the model is sharded"
+            )
+
+    def _check_shared_state(self) -> None:
+        """One state for all tensors can follow only one set of hyper-parameters."""
+        uses = sorted((use for use in self._uses if use[1].shared_stores), key=lambda use: use[0])
+        if len({group for group, _ in uses}) < 2:
+            return
+        first, stores = self._settings[uses[0][0]], uses[0][1].shared_stores
+        nodes = in_order(store.value for store in stores)
+        slots = {x.attr[1] for x in nodes if x.op == "load" and x.attr[0] == INPUTS}
+        for group, variant in uses[1:]:
+            other = self._settings[group]
+            names = [
+                name
+                for name, field in first.rule._fields.items()
+                for slot in slots.intersection(
+                    range(slot_of(field), slot_of(field) + len(field.parts))
+                )
+                if not first.agrees_with(other, slot)
+            ]
+            if names or variant.shared_stores != stores:
+                raise ValueError(
+                    f"{self._rule_name} keeps one state for all tensors, so groups {uses[0][0]} and "
+                    f"{group} must agree on {', '.join(names) or 'the fields that shape it'}"
+                )
+
+    def _written_on(self, device: torch.device) -> Written:
+        return Written(
+            [
+                (tensor, label, f"state {buffer.name!r} of " if buffer.name else "")
+                for bucket in self.buckets
+                if bucket.kind.device == device and bucket.kind.is_plain
+                for buffer, tensors in bucket.columns.items()
+                if buffer.extent != Extent.SHARED
+                for tensor, label in zip(tensors, bucket.labels, strict=True)
+            ]
+        )
+
+    @contextmanager
+    def _named_in_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            raise ValueError(f"{self._rule_name}: {error}") from None
+
+    def is_current(
+        self,
+        settings: Sequence[Settings],
+        params: Sequence[Tensor],
+        grads: Sequence[Tensor | None],
+        states: States,
+    ) -> bool:
+        if self._adopted is None:
+            return False
+        seen, entries = self._adopted
+        return (
+            _same_objects(params, self._params)
+            and _same_objects([*states, *states.values()], seen)
+            and all(grads[i] is None for i in self._absent)
+            and self._takes(settings)
+            and all(
+                bucket.is_current(pick(grads), its_entries)
+                for bucket, pick, its_entries in zip(
+                    self.buckets, self._pickers, entries, strict=True
+                )
+            )
+        )
+
+    def _takes(self, settings: Sequence[Settings]) -> bool:
+        """Moves on to these settings if they differ from the last only in their floats."""
+        if _same_objects(settings, self._settings):
+            return True
+        for new, old in zip(settings, self._settings, strict=True):
+            if new.structure != old.structure or new.remote.keys() != old.remote.keys():
+                return False
+        if not all(settings[group].satisfies(variant.guards) for group, variant in self._uses):
+            return False
+        previous, self._settings = self._settings, list(settings)
+        try:
+            self._check_shared_state()
+        except ValueError:
+            self._settings = previous
+            raise
+        return True
+
+    def run(self, grads: Sequence[Tensor | None], states: States, scaling: Scaling) -> None:
+        try:
+            vetoes = [] if scaling.found_inf is None else [scaling.found_inf]
+            try:
+                for bucket, pick in zip(self.buckets, self._pickers, strict=True):
+                    vetoes += bucket.load(pick(grads), self._written[bucket.kind.device])
+            except ValueError as error:
+                raise ValueError(f"{self._rule_name}: {error}") from None
+            for inputs in self.inputs.values():
+                inputs.write(self._settings, scaling.grad_scale, vetoes)
+            if self._adopted is None:  # nothing can be refused from here on
+                self._adopt(states)
+            self.lockstep.run()
+            for bucket in self.buckets:
+                bucket.store()
+        finally:
+            for bucket in self.buckets:
+                bucket.release()
+
+    def _adopt(self, states: States) -> None:
+        self._conformer.install({m.param: x for m, x in self._entries.items()}, states)
+        entries = [[states.get(m.param, {}) for m in bucket.members] for bucket in self.buckets]
+        self._adopted = [*states, *states.values()], entries
+
+
+def _same_objects(these: Sequence[object], those: Sequence[object]) -> bool:
+    return len(these) == len(those) and all(map(operator.is_, these, those))
+
+
+def _picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    if indices[-1] - indices[0] == len(indices) - 1:
+        return operator.itemgetter(slice(indices[0], indices[-1] + 1))
+    return operator.itemgetter(*indices)

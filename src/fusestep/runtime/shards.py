@@ -1,0 +1,122 @@
+"""DTensors: their local shards, and reductions across the ranks that hold the rest."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fusestep import torch_private
+
+
+def _dtensor_module() -> Any:
+    """None until someone else has imported it, which they must have to own a DTensor."""
+    return sys.modules.get("torch.distributed.tensor")
+
+
+def is_sharded(tensor: object) -> bool:
+    module = _dtensor_module()
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local(tensor: Tensor) -> Tensor:
+    if not is_sharded(tensor):
+        return tensor
+    shard: Any = torch_private.local_shard(tensor)
+    # The result of a collective may still be on its way.
+    return shard.wait() if type(shard).__name__ == "AsyncCollectiveTensor" else shard  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True)
+class Sharding:
+    mesh: Any
+    placements: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, tensor: Any) -> Sharding | None:
+        return cls(tensor.device_mesh, tuple(tensor.placements)) if is_sharded(tensor) else None
+
+    @property
+    def splits(self) -> list[tuple[int, int]]:
+        """Each mesh dimension that splits the tensor, with the tensor dimension that it splits."""
+        return [(i, x.dim) for i, x in enumerate(self.placements) if hasattr(x, "dim")]
+
+    def check(self) -> None:
+        if any(not (x.is_replicate() or hasattr(x, "dim")) for x in self.placements):
+            raise ValueError(f"its placements {self.placements} are not all Shard or Replicate")
+        if self.mesh.get_coordinate() is None:
+            raise ValueError("this rank is not in its mesh; give each rank only its own parameters")
+
+    def groups(self, from_dim: int) -> tuple[Any, ...]:
+        """The process groups over which the dimensions from this one on are spread."""
+        dims = [i for i, dim in self.splits if dim >= from_dim and self.mesh.size(i) > 1]
+        return tuple(self.mesh.get_group(i) for i in dims)
+
+    def offset(self, shape: Sequence[int]) -> int:
+        """Numbers the shards' elements apart. Split by rows, that is their place in the whole."""
+        sizes, offset = list(shape), 0
+        for i, dim in self.splits:
+            chunk = -(-sizes[dim] // self.mesh.size(i))
+            start = min(chunk * self.mesh.get_coordinate()[i], sizes[dim])
+            offset += start * math.prod(sizes[:dim] + sizes[dim + 1 :])
+            sizes[dim] = min(chunk, sizes[dim] - start)
+        return offset
+
+    def by_rows(self) -> Sharding:
+        """For a state with one entry per row, which all shards of a row hold alike."""
+        whole = _dtensor_module().Replicate()
+        kept = (x if getattr(x, "dim", 0) == 0 else whole for x in self.placements)
+        return Sharding(self.mesh, tuple(kept))
+
+    def wrap(self, shard: Tensor, shape: Sequence[int]) -> Tensor:
+        whole = torch.empty(shape, device="meta")
+        wrapped: Tensor = _dtensor_module().DTensor.from_local(
+            shard, self.mesh, self.placements, shape=whole.shape, stride=whole.stride()
+        )
+        # from_local moves a shard to the mesh's device, which would undo CPU offload.
+        return wrapped if wrapped.device == shard.device else wrapped.to(shard.device)
+
+    def shard_of(self, tensor: Tensor) -> Tensor:
+        """This rank's part of a DTensor placed like this one, or of a whole plain tensor."""
+        if not is_sharded(tensor):
+            split = _dtensor_module().distribute_tensor
+            return local(split(tensor, self.mesh, self.placements, src_data_rank=None))
+        found = Sharding.of(tensor)
+        if found != self:
+            raise ValueError(f"it is placed as {found}, and needs to be {self}")
+        return local(tensor)
+
+    def __str__(self) -> str:
+        return f"{self.placements} on {self.mesh}"
+
+
+class Partial(NamedTuple):
+    """This rank's part of some reductions, and the groups that have the other parts."""
+
+    values: Tensor
+    fold: str | None
+    groups: tuple[Any, ...]
+
+
+def complete(partials: Sequence[Partial]) -> None:
+    """Reduces in place, with one collective for each process group.
+
+    A gather serves sums and maxima at once, keeps NaN, and leaves every rank the same bits.
+    """
+    for group in dict.fromkeys(group for partial in partials for group in partial.groups):
+        mine = [partial for partial in partials if group in partial.groups]
+        device = next((x.values.device for x in mine if not x.values.is_cpu), torch.device("cpu"))
+        if device.type not in dist.get_backend_config(group):
+            device = torch.device("cuda" if device.type == "cpu" else "cpu")
+        packed = torch.cat([partial.values.to(device) for partial in mine])
+        gathered = packed.new_empty(group.size(), len(packed))
+        dist.all_gather(list(gathered), packed, group)
+        parts = gathered.split([len(partial.values) for partial in mine], 1)
+        for partial, part in zip(mine, parts, strict=True):
+            partial.values.copy_(part.sum(0) if partial.fold == "sum" else part.amax(0))
