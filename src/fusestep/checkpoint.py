@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
-import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -108,7 +107,7 @@ def _checked_header(rule: type[Options], saved: Any) -> Mapping[str, Any]:
         raise ValueError("an optimizer's state_dict has the keys 'state' and 'param_groups'")
     header: Mapping[str, Any] = saved.get(HEADER, {})
     version = header.get("format", FORMAT)
-    if not isinstance(version, numbers.Integral) or version > FORMAT:
+    if not isinstance(version, int) or version > FORMAT:
         raise ValueError(f"its format {version!r} is newer than format {FORMAT}: upgrade fusestep")
     writer = header.get("optimizer", rule.__name__)
     if writer not in (ancestor.__name__ for ancestor in rule.__mro__):

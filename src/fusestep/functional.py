@@ -165,6 +165,6 @@ def _count_before(step: Any) -> Tensor:
     if isinstance(step, Tensor) and not host_can_read(step):
         return step.reshape(()).double() - 1
     number = step.item() if isinstance(step, Tensor | np.ndarray) else step
-    if not isinstance(number, numbers.Real) or not (number >= 1 and number % 1 == 0):
+    if not isinstance(number, numbers.Real) or not (float(number) >= 1 and number % 1 == 0):
         raise ValueError(f"step counts from 1, and must be a whole number, got {step!r}")
     return torch.tensor(float(number) - 1, dtype=torch.float64)

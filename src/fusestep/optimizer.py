@@ -66,7 +66,7 @@ class Optimizer(Options, torch.optim.Optimizer):
             vars(__init__).update(
                 __wrapped__=Optimizer.__init__, __signature__=constructor.signature(cls)
             )
-            cls.__init__ = __init__  # type: ignore[method-assign]
+            cls.__init__ = __init__  # type: ignore[assignment, method-assign]
 
     def __init__(self, params: ParamsT, *args: Any, process_group: Any = None, **kwargs: Any):
         defaults = constructor.bind(type(self), args, kwargs)

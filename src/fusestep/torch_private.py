@@ -34,7 +34,7 @@ def metadata_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 
 def hidden_from_dynamo(function: F) -> F:
     """`torch.compiler.disable`, without the second that importing the compiler takes."""
-    return torch._disable_dynamo(function)  # type: ignore[return-value]
+    return torch._disable_dynamo(function)  # type: ignore[attr-defined, return-value]
 
 
 def hooks(optimizer: torch.optim.Optimizer, kind: str) -> Iterable[Callable[..., Any]]:

@@ -21,7 +21,7 @@ def _shift_zeros_in(x: Tensor, bits: Tensor) -> Tensor:
 
 
 def _block_max(x: Tensor) -> Tensor:
-    blocks = torch.nn.functional.pad(x, (0, -x.shape[1] % BLOCK)).unflatten(1, (-1, BLOCK))
+    blocks = torch.nn.functional.pad(x, (0, -x.shape[1] % BLOCK)).reshape(len(x), -1, BLOCK)
     return blocks.amax(2).repeat_interleave(BLOCK, 1)[:, : x.shape[1]]
 
 
@@ -121,7 +121,9 @@ class EagerLauncher(Launcher):
                 case "const":
                     value = self._constant(node)
                 case "load":
-                    value = self._load(*node.attr, tensor, piece).to(node.dtype, copy=True)
+                    value = self._load(node.attr[0], node.attr[1], tensor, piece).to(
+                        node.dtype, copy=True
+                    )
                 case "cast":
                     value = args[0].to(node.dtype)
                 case "bitcast":

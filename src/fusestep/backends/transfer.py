@@ -12,7 +12,7 @@ _captured_sources: list[Tensor] = []
 
 
 def is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # type: ignore[no-untyped-call]
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def upload(values: NDArray[np.generic], target: Tensor) -> Tensor:

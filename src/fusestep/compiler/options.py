@@ -69,8 +69,8 @@ def check_options(self: Options) -> None:
 class Surroundings:
     """What the step as a whole asks of one group's program."""
 
-    grad_scale: Symbolic | None  # GradScaler's, still to be divided out
-    veto: Symbolic | None  # non-zero: the runtime has found a reason to skip
+    grad_scale: Any  # GradScaler's, still to be divided out
+    veto: Any  # non-zero: the runtime has found a reason to skip
     watched: bool  # some group has skip_nonfinite
 
 
@@ -80,7 +80,7 @@ def prepare_gradient(
     """The gradient as the rule sees it, and the condition on which the step is skipped."""
     factors: list[Any] = [-1.0] if self.maximize else []
     if around.grad_scale is not None:
-        factors.append(1 / around.grad_scale)  # type: ignore[operator]
+        factors.append(1 / around.grad_scale)
     if self.rescale_grad != 1:
         factors.append(self.rescale_grad)
     scale: Any = lift(1.0)

@@ -112,11 +112,10 @@ class Symbolic(Traced):
         known = current_trace().decide(self.node)
         return super().__bool__() if known is None else known
 
-    def __getitem__(self, key: Any) -> NoReturn:
+    def __getitem__(self, *key: Any) -> NoReturn:
         raise TypeError("only a window can be indexed: write torch.where(mask, new, old)")
 
-    def __setitem__(self, key: Any, value: Any) -> NoReturn:
-        self[key]
+    __setitem__ = __getitem__
 
 
 class Window(Traced):

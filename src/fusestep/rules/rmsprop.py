@@ -32,7 +32,7 @@ def clip(x: Tensor, limit: Float | None) -> Tensor:
 class RMSprop(Optimizer):
     """RMSprop, as `torch.optim.RMSprop`, with eps outside the root.
 
-        d = g + weight_decay·p;  v ← α·v + (1 − α)·d²;  a ← α·a + (1 − α)·d   (a = 0 unless centered)
+        d = g + weight_decay·p;  v ← α·v + (1 − α)·d²;  a ← α·a + (1 − α)·d   (if centered)
         b ← momentum·b + d / (√(v − a²) + eps);  p ← p − lr·b
 
     Tieleman and Hinton, "Neural networks for machine learning", lecture 6.5 (2012); centered in
@@ -104,7 +104,7 @@ class RMSpropMX(Optimizer):
 class RMSpropTF(Optimizer):
     """TensorFlow's RMSprop, in the form that timm's recipes use: v starts at 1.
 
-        d = g + weight_decay·p;  v ← α·v + (1 − α)·d²;  a ← α·a + (1 − α)·d   (a = 0 unless centered)
+        d = g + weight_decay·p;  v ← α·v + (1 − α)·d²;  a ← α·a + (1 − α)·d   (if centered)
         b ← momentum·b + lr·d / √(v − a² + eps);  p ← p − b
 
     With `lr_in_momentum=False` the rate multiplies b instead. Tieleman and Hinton, lecture 6.5

@@ -40,7 +40,7 @@ class YellowFin(Optimizer):
     """Caffe2's YellowFin: momentum SGD with a tuner for each tensor, which moves and then tunes.
 
         moment ← μ·moment + lr·α·g;  p ← p − moment
-        h = the range of ‖g‖² over a window;  C = the variance of g;  D = ‖g‖ / ‖g‖²   (all averaged)
+        h = the range of ‖g‖² over a window;  C = the variance of g;  D = ‖g‖ / ‖g‖²  (averaged)
         √μ* = max(x, (√(hmax/hmin) − 1) / (√(hmax/hmin) + 1)), where (D·hmin)² / (2C)·x = (1 − x)³
         α* = (1 − √μ*)² / hmin;  from step 2 on, α and μ are running averages of α* and μ*
 

@@ -19,7 +19,8 @@ def as_matrix(shape: Sequence[int], is_complex: bool, row_dims: int = 1) -> Matr
 
 def subclass_among(tensors: Iterable[Tensor]) -> type | None:
     """A subclass that redefines operations, so that its memory may not be its value."""
-    for kind in map(type, tensors):
+    for tensor in tensors:
+        kind = type(tensor)
         if kind is not Tensor and (
             kind.__torch_function__ is not torch.nn.Parameter.__torch_function__
             or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
@@ -73,7 +74,7 @@ def _repeats_elements(tensor: Tensor) -> bool:
 
 def _share_elements(a: Tensor, b: Tensor) -> bool:
     """Exact, so that interleaved slices of one matrix pass. NumPy never reads the addresses."""
-    arrays = [
+    first, second = [
         np.asarray(
             SimpleNamespace(
                 __array_interface__={
@@ -87,7 +88,7 @@ def _share_elements(a: Tensor, b: Tensor) -> bool:
         )
         for x in (a, b)
     ]
-    return bool(np.may_share_memory(*arrays, max_work=1 << 16))
+    return bool(np.may_share_memory(first, second, max_work=1 << 16))  # type: ignore[arg-type]
 
 
 class Written:
@@ -123,7 +124,7 @@ class Written:
                 raise ValueError(f"the gradient of {owner}: {error}") from None
         starts = np.array(list(map(Tensor.data_ptr, grads)), np.int64)
         before = np.searchsorted(self._starts, starts + spans)
-        for i in np.flatnonzero((starts < self._reach[before]) & (np.array(spans) > 0)):
+        for i in np.flatnonzero((starts < self._reach[before]) & (np.array(spans) > 0)).tolist():
             self._refuse_overlap(grads[i], owners[i], _GRADIENT, among=int(before[i]))
 
     def _refuse_overlap(self, tensor: Tensor, owner: str, what: str, among: int) -> None:

@@ -147,8 +147,8 @@ class Plan:
             ]
             if names or variant.shared_stores != stores:
                 raise ValueError(
-                    f"{self._rule_name} keeps one state for all tensors, so groups {uses[0][0]} and "
-                    f"{group} must agree on {', '.join(names) or 'the fields that shape it'}"
+                    f"{self._rule_name} keeps one state for all tensors, so groups "
+                    f"{uses[0][0]} and {group} must agree on {', '.join(names) or 'its structure'}"
                 )
 
     def _written_on(self, device: torch.device) -> Written:

@@ -100,7 +100,11 @@ class _Writer:
             unsigned = type.replace("int", "uint")
             return f"({args[0]}.to({unsigned}) >> {args[1]}.to({unsigned})).to({type})"
         template = _FLOAT32_TEMPLATES.get(node.op) if node.dtype == F32 else None
-        return (template or _TEMPLATES[node.op]).format(*args)
+        expression = (template or _TEMPLATES[node.op]).format(*args)
+        if node.dtype == BOOL and node.extent <= Extent.TENSOR:
+            # The interpreter would spread a scalar comparison in the type of its operands.
+            return f"tl.where({expression}, True, False)"
+        return expression
 
 
 class _ScalarStage(_Writer):
