@@ -1,0 +1,153 @@
+"""The reference: a rule's own `update`, run by PyTorch on float64 tensors.
+
+It knows nothing of graphs or kernels. The options are written out again here, in plain PyTorch.
+"""
+
+import math
+
+import torch
+
+import fusestep
+
+
+def wide(tensor):
+    tensor = tensor.detach().cpu()
+    tensor = tensor.to_dense() if tensor.is_sparse else tensor.resolve_conj()
+    return (
+        (torch.view_as_real(tensor) if tensor.is_complex() else tensor)
+        .double()
+        .contiguous()
+        .clone()
+    )
+
+
+def _number(value):
+    if isinstance(value, tuple | list):
+        return tuple(map(_number, value))
+    return value.item() if torch.is_tensor(value) else value
+
+
+class Oracle:
+    """Follows an optimizer: call `step()` just before each of its steps.
+
+    Rules that use `fusestep.total` are followed only on a single tensor, where it is the identity.
+    """
+
+    def __init__(self, optimizer):
+        self.optimizer, self.rule = optimizer, type(optimizer)
+        self.params, self.states = {}, {}
+        self.grad_norm = None
+
+    def __getitem__(self, param):
+        if param not in self.params:
+            self.params[param] = wide(param)
+        return self.params[param]
+
+    def step(self, lazy_rows=None):
+        """`lazy_rows` maps a parameter to the only rows that are to change."""
+        work = []
+        for group in self.optimizer.param_groups:
+            values = {name: _number(group[name]) for name in self.rule._fields}
+            sign = -1 if values["maximize"] else 1
+            for param in group["params"]:
+                self[param]
+                if param.grad is not None:
+                    work.append((param, values, wide(param.grad) * sign * values["rescale_grad"]))
+        watched = any(group["skip_nonfinite"] for group in self.optimizer.param_groups)
+        if watched and not all(grad.isfinite().all() for _, _, grad in work):
+            return
+        clipped = [g for _, x, g in work if x["max_grad_norm"] and x["norm_scope"] == "global"]
+        self.grad_norm = math.sqrt(sum(grad.square().sum() for grad in clipped))
+        for param, values, grad in work:
+            self._update(param, values, grad, (lazy_rows or {}).get(param))
+
+    def _update(self, param, values, g, rows):
+        width = math.prod(param.shape[1:]) * (1 + param.is_complex())
+        p = self[param].view(math.prod(param.shape[:1]), width)
+        g = g.reshape(p.shape)
+        state = self._state(param, p, values)
+        before = {key: x.clone() for key, x in {**state, "p": p}.items() if x.dim() == 2}
+        if values["max_grad_norm"]:
+            norm = self.grad_norm if values["norm_scope"] == "global" else g.norm().item()
+            g = g * torch.tensor(values["max_grad_norm"] / (norm + 1e-6), dtype=g.dtype).clamp(
+                max=1
+            )
+        g = _clamp(g, values["grad_bounds"]) + values["l1_penalty"] * p.sign()
+        if "lr" in values:
+            values = values | {"lr": values["lr"] * values["lr_factor"]}
+        if values["decoupled_decay"]:
+            p *= 1 - values["decoupled_decay"] * (values["lr"] if values["decay_with_lr"] else 1)
+        if "step" in state:
+            state["step"] += 1
+        self.rule._bind(values).update(p, g, **state)
+        p.copy_(_clamp(p, values["param_bounds"]))
+        if rows is not None:
+            resting = torch.ones(len(p), dtype=torch.bool).index_fill(0, rows.cpu(), False)
+            for key, old in before.items():
+                {**state, "p": p}[key][resting] = old[resting]
+
+    def _state(self, param, p, values):
+        def resolve(reference):
+            return values[reference] if isinstance(reference, str) else reference
+
+        def shape(marker):
+            if marker.window is not None:
+                return (resolve(marker.window),)
+            return {"element": p.shape, "row": (len(p), 1)}.get(marker.per, ())
+
+        if param not in self.states:
+            self.states[param] = {
+                name: torch.full(shape(marker), resolve(marker.start), dtype=torch.float64)
+                for name, marker in self.rule._states.items()
+            }
+        return self.states[param]
+
+    def check(self, tolerance=2e-5):
+        """Each parameter is within `tolerance` of the oracle's, relative to its largest value."""
+        for param, expected in self.params.items():
+            scale = expected.abs().max().item() if expected.numel() else 0
+            torch.testing.assert_close(wide(param), expected, rtol=0, atol=tolerance * scale)
+
+
+def _clamp(x, bounds):
+    return x if bounds is None or bounds == (None, None) else x.clamp(*bounds)
+
+
+def follow(optimizer, steps=3, tolerance=2e-5, gradient=torch.randn_like):
+    """Steps with fresh gradients, and checks the result against the oracle."""
+    oracle = Oracle(optimizer)
+    for _ in range(steps):
+        for group in optimizer.param_groups:
+            for param in group["params"]:
+                param.grad = gradient(param)
+        oracle.step()
+        optimizer.step()
+    oracle.check(tolerance)
+    return oracle
+
+
+def parameter(*shape, dtype=torch.float32, device="cpu"):
+    return torch.randn(shape, dtype=dtype).to(device).requires_grad_()
+
+
+def snapshot(optimizer):
+    """Every bit that a step could change."""
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    states = [sorted(optimizer.state.get(param, {}).items()) for param in params]
+    return [bits(param) for param in params], [[(k, bits(x)) for k, x in s] for s in states]
+
+
+def bits(tensor):
+    return (
+        tensor.detach()
+        .cpu()
+        .resolve_conj()
+        .flatten()
+        .contiguous()
+        .view(torch.uint8)
+        .numpy()
+        .tobytes()
+    )
+
+
+RULES = fusestep.optimizers()
