@@ -95,6 +95,7 @@ class Bucket:
         misfits = {}
         for i, tensor in enumerate(tensors):
             own = strides[i] if buffer.extent == Extent.ELEMENT else dense_strides(tensor, True)
+            own = (*own, 1)[: tensor.dim()]  # int8 codes have one more dimension, of size 1
             if tensor.device != self.kind.device or not lies_like(tensor, own):
                 misfits[i] = own
         return misfits

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -33,7 +34,8 @@ def shape_of(buffer: Buffer, shape: Sequence[int], window: int | None = None) ->
     if buffer.extent == Extent.BLOCK:
         rows = tuple(shape[:1]) if len(shape) > 1 else ()
         return (*rows, -(-math.prod(shape[len(rows) :]) // BLOCK))
-    return tuple(shape)
+    # Loaders that compare shapes but not dtypes then refuse to take codes for numbers.
+    return (*shape, 1) if buffer.dtype == torch.int8 else tuple(shape)
 
 
 def dtype_of(buffer: Buffer, param: Tensor) -> torch.dtype:
@@ -43,7 +45,7 @@ def dtype_of(buffer: Buffer, param: Tensor) -> torch.dtype:
 
 def transcode(source: Format, old: Sequence[Tensor], target: Format, new: Sequence[Tensor]) -> None:
     """Rewrites contiguous tensors in another format, rounding to nearest."""
-    first = old[0]
+    first = old[0].squeeze(-1) if old[0].dtype == torch.int8 else old[0]
     shape = as_matrix(first.shape, False) if first.dim() > 1 else Matrix(1, first.numel())
     stage = Stage(True, tuple(target.store(source.load().cast(F32), None)))
     launcher = EagerLauncher(Program((stage,), Walk.ROWS), first.device, [shape])
@@ -116,7 +118,7 @@ class _Maker:
             old = self._shard(given, buffer)
             if old.dtype not in (torch.int8, torch.int16):
                 raise ValueError(f"state {LOW_BITS!r} must be int8 or int16, got {old.dtype}")
-            low.copy_(old.int() << 8 * low.itemsize >> 8 * old.itemsize)
+            low.copy_((old.int() << 8 * low.itemsize >> 8 * old.itemsize).reshape(low.shape))
         return self._wrapped(low, buffer)
 
     def _sharding(self, buffer: Buffer) -> Sharding | None:
@@ -144,7 +146,9 @@ class _Maker:
         if buffer.extent != Extent.ELEMENT or self.member.sharding:
             return torch.zeros(shape, dtype=dtype, device=device)
         strides = dense_strides(self.shard, self.variant.needs_logical_order)
-        return torch.empty_strided(shape, strides, dtype=dtype, device=device).zero_()
+        return torch.empty_strided(
+            shape, (*strides, 1)[: len(shape)], dtype=dtype, device=device
+        ).zero_()
 
     def _wrapped(self, shard: Tensor, buffer: Buffer) -> Tensor:
         sharding = self._sharding(buffer)
@@ -185,7 +189,7 @@ class _Maker:
         if not is_coded:
             transcode(source, [old[0].float()], state.format, new)
             return new
-        wide = torch.empty_like(old[0], dtype=F32)
+        wide = self.shard.new_empty(self.shard.shape, dtype=F32)
         transcode(source, old, self._format(state, F32), [wide])
         return [new[0].copy_(wide)]
 
@@ -194,11 +198,11 @@ class _Maker:
 
     def _shard(self, given: Any, buffer: Buffer, window: int | None = None) -> Tensor:
         """This rank's part of a state, in whatever dtype and on whatever device it came."""
-        shape = shape_of(buffer, self.member.param.shape, window)
         if isinstance(given, numbers.Real):
             given = torch.tensor(float(given), dtype=torch.float64)
         if not isinstance(given, Tensor) or given.is_meta or given.layout != torch.strided:
             raise ValueError(f"state {buffer.name!r} must be a dense tensor, got {given!r}")
+        shape = shape_of(replace(buffer, dtype=given.dtype), self.member.param.shape, window)
         if given.shape != shape and not (shape == () and given.numel() == 1):
             raise ValueError(f"state {buffer.name!r} has shape {tuple(given.shape)}, not {shape}")
         sharding = self._sharding(buffer)

@@ -41,17 +41,21 @@ def _stage_kernels(program: Program) -> list[Any]:
     return [jitted(kernels.source(program, stage)) for stage in program.stages]
 
 
+def check_device(device: torch.device) -> None:
+    if device.type != ("cpu" if library.INTERPRETED else "cuda"):
+        raise RuntimeError(
+            "the gpu back end takes CUDA tensors, or CPU tensors with TRITON_INTERPRET=1; "
+            f"got {device} with TRITON_INTERPRET={int(bool(library.INTERPRETED))}"
+        )
+
+
 class GpuLauncher(TableLauncher):
     name = "gpu"
     chunk_elements = kernels.LINES * BLOCK
     chunk_rows = kernels.LINES
 
     def __init__(self, program: Program, device: torch.device, shapes: Sequence[Matrix]) -> None:
-        if (device.type == "cpu") != bool(library.INTERPRETED):
-            raise RuntimeError(
-                "the gpu back end takes CUDA tensors, or CPU tensors with TRITON_INTERPRET=1; "
-                f"got {device} with TRITON_INTERPRET={int(bool(library.INTERPRETED))}"
-            )
+        check_device(device)
         self._kernels = _stage_kernels(program)
         self._folds = [stage.folds(Extent.TENSOR) for stage in program.stages]
         super().__init__(program, device, shapes)
