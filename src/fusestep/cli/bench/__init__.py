@@ -1,0 +1,1 @@
+"""The benchmark: checks each contender, times them in turns, and compares with the targets."""

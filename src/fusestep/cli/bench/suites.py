@@ -1,0 +1,284 @@
+"""Every trial and its target, in named suites."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import torch
+
+from fusestep.cli.arguments import dtype_name
+from fusestep.cli.bench import contenders, goals, models
+from fusestep.cli.bench.contenders import DEFAULT, FOREACH, FUSED, FUSESTEP, Contender, Work
+from fusestep.cli.bench.entrant import Entry
+from fusestep.cli.bench.results import OURS
+from fusestep.cli.bench.session import Session
+from fusestep.cli.bench.trials import ColdStart, LongRun, Race, Trial
+from fusestep.optimizer import Optimizer
+from fusestep.registry import optimizers
+from fusestep.rules.adam import AdamW, SparseAdam
+from fusestep.rules.rmsprop import RMSprop
+
+T = TypeVar("T")
+
+HEADLINE = ("adamw", "rmsprop", "clipping", "bfloat16", "sparse", "memory", "first-step")
+_INT8 = {"state_dtype": torch.int8}
+_INT8_WITH_MASTER = _INT8 | {"master_bits": 24}
+
+
+@dataclass
+class Setup:
+    """The models and bounds that depend on the device and the scale."""
+
+    session: Session
+    rules: Mapping[str, type[Optimizer]]
+
+    def by_device(self, cpu: T, gpu: T) -> T:
+        return gpu if self.session.on_gpu else cpu
+
+    def scaled(self, count: int) -> int:
+        return models.scaled(count, self.session.scale)
+
+    def gpt(self, name: str) -> models.Model:
+        return models.gpt(name, self.session.scale)
+
+    @property
+    def large(self) -> models.Model:
+        return self.gpt(self.by_device("distilgpt2", "gpt2"))
+
+    @property
+    def largest(self) -> models.Model:
+        return self.gpt(self.by_device("distilgpt2", "gpt2-xl"))
+
+    @property
+    def many(self) -> models.Model:
+        return models.alike(self.scaled(2000), 256, "many")
+
+    def table(self, rows: int, skewed: bool) -> models.Model:
+        return models.table(self.scaled(rows), self.scaled(self.by_device(65536, 262144)), skewed)
+
+    @property
+    def at_the_roof(self) -> goals.Goal:
+        return goals.figure(
+            "share of the roof", "share_of_roof", at_least=self.by_device(0.9, 0.95)
+        )
+
+
+def _beside(work: Work, *rivals: Contender) -> dict[str, Entry]:
+    return {contender.name: Entry(contender, work) for contender in (FUSESTEP, *rivals)}
+
+
+def _adamw(setup: Setup) -> Iterator[Trial]:
+    """float32 AdamW against torch.optim, on a large, a small and a many-tensor model"""
+    for model, bound in (
+        (setup.large, setup.by_device(1.0, 1.12)),
+        (setup.gpt("small"), setup.by_device(2, None)),
+        (setup.many, setup.by_device(4, 2)),
+    ):
+        targets = [goals.speedup(FUSED.name, at_least=bound)]
+        targets += [setup.at_the_roof] if model.name == "distilgpt2" else []
+        entries = _beside(Work(AdamW, model), FUSED, FOREACH, DEFAULT)
+        yield Race(f"AdamW, {model.name}", entries, targets)
+
+
+def _centered_rmsprop(setup: Setup) -> Work:
+    return Work(RMSprop, setup.large, arguments={"centered": True})
+
+
+def _rmsprop(setup: Setup) -> Iterator[Trial]:
+    """centered RMSprop, which torch.optim does not fuse"""
+    goal = goals.speedup(FOREACH.name, DEFAULT.name, at_least=setup.by_device(3, 2.8))
+    entries = _beside(_centered_rmsprop(setup), FOREACH, DEFAULT)
+    yield Race(f"centered RMSprop, {setup.large.name}", entries, [goal])
+
+
+def _clipping(setup: Setup) -> Iterator[Trial]:
+    """AdamW with max_grad_norm against clip_grad_norm_ and fused AdamW"""
+    goal = goals.speedup(FUSED.name, at_least=setup.by_device(1.25, 1.4))
+    entries = _beside(Work(AdamW, setup.large, max_grad_norm=1.0), FUSED)
+    yield Race(f"AdamW with clipping, {setup.large.name}", entries, [goal])
+
+
+def _bfloat16(setup: Setup) -> Iterator[Trial]:
+    """stochastic bfloat16 against our float32 and fused bfloat16"""
+    wide = f"{OURS} float32"
+    entries = _beside(Work(AdamW, setup.large, torch.bfloat16), FUSED)
+    entries[wide] = Entry(FUSESTEP, Work(AdamW, setup.large))
+    targets = [
+        goals.speedup(wide, at_least=setup.by_device(1.5, None)),
+        goals.speedup(FUSED.name, at_least=setup.by_device(None, 1.3)),
+    ]
+    yield Race(f"AdamW in bfloat16, {setup.large.name}", entries, targets)
+
+
+def _sparse(setup: Setup) -> Iterator[Trial]:
+    """lazy Adam on an embedding table against SparseAdam, at uniform and skewed ids"""
+    for skewed in (False, True):
+        table = setup.table(setup.by_device(10**6, 10**7), skewed)
+        goal = goals.speedup(DEFAULT.name, at_least=setup.by_device(4, 5))
+        entries = _beside(Work(SparseAdam, table), DEFAULT)
+        yield Race(f"lazy Adam, {table.name}", entries, [goal], with_roof=False)
+
+
+def _memory(setup: Setup) -> Iterator[Trial]:
+    """AdamW's bytes a parameter and temporaries in each storage format"""
+    narrow = Work(AdamW, setup.large, torch.bfloat16)
+    formats = {
+        "float32": (Work(AdamW, setup.large), 16),
+        "bfloat16": (narrow, 8),
+        "int8, master_bits=24": (replace(narrow, storage=_INT8_WITH_MASTER), 7.2),
+        "int8": (replace(narrow, storage=_INT8), 6.2),
+    }
+    entries = {label: Entry(FUSESTEP, work) for label, (work, _) in formats.items()}
+    targets = [x for label, (_, most) in formats.items() for x in goals.footprint(label, most)]
+    yield Race(f"AdamW's storage formats, {setup.large.name}", entries, targets, with_roof=False)
+
+
+def _first_step(setup: Setup) -> Iterator[Trial]:
+    """each rule's first step on `small`, in a new process with cold caches"""
+    goal = goals.figure("seconds", "first_step_seconds", at_most=setup.by_device(0.3, 2))
+    for name, rule in setup.rules.items():
+        entries = _beside(Work(rule, setup.gpt("small")))
+        yield ColdStart(f"first step of {rule.__name__}", entries, [goal], rule_name=name)
+
+
+def _rules(setup: Setup) -> Iterator[Trial]:
+    """each rule against the roof, in float32 and bfloat16, without and with clipping"""
+    for rule in setup.rules.values():
+        for dtype in (torch.float32, torch.bfloat16):
+            work = Work(rule, setup.largest, dtype)
+            title = f"{rule.__name__}, {dtype_name(dtype)}, {work.model.name}"
+            states: list[dict[str, Any]] = [{} for _ in work.model.shapes]
+            yield Race(title, _beside(work), [setup.at_the_roof], states=states, keeps_states=True)
+            clipped = _beside(replace(work, max_grad_norm=1.0))
+            yield Race(f"{title}, with clipping", clipped, [setup.at_the_roof], states=states)
+
+
+def _int8(setup: Setup) -> Iterator[Trial]:
+    """int8 state with master_bits=24 against the roof and FlashOptim"""
+    work = Work(AdamW, setup.largest, torch.bfloat16, storage=_INT8_WITH_MASTER)
+    targets = (
+        [goals.speedup(contenders.FLASHOPTIM.name, at_least=3)] if setup.session.on_gpu else []
+    )
+    entries = _beside(work, contenders.FLASHOPTIM)
+    yield Race(f"AdamW with int8 state, {work.model.name}", entries, targets)
+
+
+def _training(setup: Setup) -> Iterator[Trial]:
+    """AdamW as in training: new gradient tensors and a new rate at every step"""
+    for model in (setup.large, setup.gpt("small"), setup.many):
+        entries = _beside(Work(AdamW, model, churn=True), FUSED)
+        title = f"AdamW with new gradients and rates, {model.name}"
+        yield Race(title, entries, [goals.speedup(FUSED.name)])
+
+
+def _growth(setup: Setup) -> Iterator[Trial]:
+    """time at ten times the elements, ten times the tensors and ten times a table's rows"""
+    size, count = setup.scaled(setup.by_device(80_000, 800_000)), setup.scaled(2000)
+    for what, base, grown in (
+        ("elements", models.alike(100, size), models.alike(100, 10 * size)),
+        ("tensors", models.alike(count, 256), models.alike(10 * count, 256)),
+    ):
+        entries, targets = {}, []
+        for contender in (FUSESTEP, FUSED):
+            before, after = (f"{contender.name}, {model.name}" for model in (base, grown))
+            entries[before] = Entry(contender, Work(AdamW, base))
+            entries[after] = Entry(contender, Work(AdamW, grown))
+            targets.append(goals.ratio(f"growth in time, {contender.name}", after, before))
+        yield Race(f"AdamW at ten times the {what}", entries, targets, with_roof=False)
+
+    tables = [setup.table(rows, skewed=True) for rows in (10**6, 10**7)]
+    entries = {table.name: Entry(FUSESTEP, Work(SparseAdam, table)) for table in tables}
+    before, after = (table.name for table in tables)
+    targets = [
+        goals.ratio("growth in time", after, before, at_most=2),
+        goals.ratio("growth in temporaries", after, before, "extra_bytes", at_most=1.1),
+    ]
+    yield Race("lazy Adam at ten times the rows", entries, targets, with_roof=False)
+
+
+def _sharded(setup: Setup) -> Iterator[Trial]:
+    """1,000 small DTensors against plain tensors, and memory over 1,000 steps"""
+    plain, label = Work(AdamW, models.alike(setup.scaled(1000), 256)), f"{OURS}, plain tensors"
+    sharded, title = replace(plain, sharded=True), f"AdamW on DTensors, {plain.model.name}"
+    entries = _beside(sharded, FUSED) | {label: Entry(FUSESTEP, plain)}
+    targets = [goals.ratio("time over plain tensors", OURS, label, at_most=2)]
+    yield Race(title, entries, [*targets, goals.speedup(FUSED.name)], with_roof=False)
+    flat = [
+        goals.figure("bytes gained", "grown_bytes", at_most=1e6),
+        goals.figure("Python objects gained", "grown_objects", at_most=100),
+    ]
+    steps = setup.scaled(1000)
+    yield LongRun(f"{title}, {steps:,} steps", _beside(sharded), flat, steps)
+
+
+def _peers(setup: Setup) -> Iterator[Trial]:
+    """AdamW against optimi, FlashOptim and pytorch-optimizer"""
+    peers = [FUSED, contenders.OPTIMI, contenders.PYTORCH_OPTIMIZER]
+    yield Race(f"AdamW and peers, {setup.large.name}", _beside(Work(AdamW, setup.large), *peers))
+    narrow = _beside(Work(AdamW, setup.large, torch.bfloat16), *peers, contenders.FLASHOPTIM)
+    yield Race(f"AdamW and peers in bfloat16, {setup.large.name}", narrow)
+
+
+def _compiled(setup: Setup) -> Iterator[Trial]:
+    """against torch.compile, HeavyBall and torchao, which take minutes to compile"""
+    compiled, name = contenders.COMPILED, setup.large.name
+    entries = _beside(Work(AdamW, setup.large), compiled, contenders.HEAVYBALL, contenders.TORCHAO)
+    yield Race(f"AdamW and compiled peers, {name}", entries)
+    goal = goals.speedup(compiled.name, at_least=setup.by_device(None, 1.0))
+    entries = _beside(_centered_rmsprop(setup), compiled)
+    yield Race(f"centered RMSprop and torch.compile, {name}", entries, [goal])
+
+
+def _compiled_first_step(setup: Setup) -> Iterator[Trial]:
+    """the cold first step of those three on `small`"""
+    peers = contenders.COMPILED, contenders.HEAVYBALL, contenders.TORCHAO
+    yield ColdStart(
+        "first step of AdamW and peers", _beside(Work(AdamW, setup.gpt("small")), *peers)
+    )
+
+
+SUITES: dict[str, Callable[[Setup], Iterable[Trial]]] = {
+    "adamw": _adamw,
+    "rmsprop": _rmsprop,
+    "clipping": _clipping,
+    "bfloat16": _bfloat16,
+    "sparse": _sparse,
+    "memory": _memory,
+    "first-step": _first_step,
+    "rules": _rules,
+    "int8": _int8,
+    "training": _training,
+    "growth": _growth,
+    "sharded": _sharded,
+    "peers": _peers,
+    "compiled": _compiled,
+    "compiled-first-step": _compiled_first_step,
+}
+
+
+def overview() -> str:
+    lines = [f"  {name:<21}{inspect.getdoc(suite)}" for name, suite in SUITES.items()]
+    default = f"With none: {', '.join(HEADLINE)} (of AdamW only). With `all`: every suite."
+    return "\n".join(["\b", "Suites:", *lines, "", default])  # \b keeps the lines apart
+
+
+def named(names: Iterable[str]) -> list[str]:
+    chosen: list[str] = []
+    for name in names:
+        if name.lower() not in (*SUITES, "all"):
+            raise ValueError(f"no suite is called {name!r}; there are {', '.join(SUITES)} and all")
+        chosen += SUITES if name.lower() == "all" else [name.lower()]
+    return list(dict.fromkeys(chosen))
+
+
+def trials(
+    names: Sequence[str], session: Session, rules: Mapping[str, type[Optimizer]]
+) -> list[tuple[str, Trial]]:
+    """Each with its suite's name. Nothing is allocated before a trial runs."""
+    by_rule = ("rules", "first-step")
+    if rules and names and not set(names) & set(by_rule):
+        raise ValueError(f"--rule applies only to the suites {' and '.join(by_rule)}")
+    setup = Setup(session, rules or (optimizers() if names else {"AdamW": AdamW}))
+    names = names or (by_rule if rules else HEADLINE)
+    return [(name, trial) for name in names for trial in SUITES[name](setup)]
