@@ -46,15 +46,17 @@ class Plain:
 class Blocks:
     """int8 codes with one bfloat16 scale for each block: |x| = (level * scale)**2.
 
-    The square spends the codes where most values are, near zero. A state that is never negative
-    has twice the levels, and only zero gets level 0, since rules divide by such states.
+    The square spends the levels where most values are, near zero. A state that is never negative
+    is coded in this way through its square root, and uses the sign's codes for more levels. Rules
+    divide by such a root, so its levels start at a floor, 1/64 of the block's largest root.
     """
 
     buffer: Buffer
     nonnegative: bool
 
     is_narrow: ClassVar[bool] = True
-    TOP: ClassVar[int] = 126  # the code of a block's largest value; 127 is inf, and -128 NaN
+    LAST_CODE: ClassVar[int] = 126  # 127 is inf, and -128 NaN
+    FLOOR: ClassVar[int] = 36  # the level of code -125; code -126 is zero
 
     @property
     def scales(self) -> Buffer:
@@ -65,34 +67,49 @@ class Blocks:
         return self.buffer, self.scales
 
     @property
-    def _zero(self) -> int:
-        return -self.TOP if self.nonnegative else 0
+    def _level_of_code_zero(self) -> int:
+        return self.FLOOR + self.LAST_CODE - 1 if self.nonnegative else 0
+
+    def _power(self, x: Node) -> Node:
+        return (x * x) * (x * x) if self.nonnegative else x * abs(x)
+
+    def _root(self, x: Node) -> Node:
+        return x.sqrt().sqrt() if self.nonnegative else x.sqrt()
 
     def load(self, slot: int = 0) -> Node:
-        code = load(self.buffer).cast(F32)
-        root = (code - self._zero) * rounding.from_bfloat16(load(self.scales))
+        code = level = load(self.buffer).cast(F32)
+        if self.nonnegative:
+            level = select(code > -self.LAST_CODE, code + self._level_of_code_zero, 0)
+        value = self._power(level * rounding.from_bfloat16(load(self.scales)))
         special = select(code.eq(-128), math.nan, code * math.inf)
-        return select(abs(code) > self.TOP, special, root * abs(root))
+        return select(abs(code) > self.LAST_CODE, special, value)
 
     def store(self, value: Node, noise: Noise | None, slot: int = 0) -> list[Store]:
-        value = rounding.flushed(value.cast(F32), F32)
-        finite, top = value.is_finite(), self.TOP - self._zero
-        size = select(finite, value.maximum(0) if self.nonnegative else abs(value), 0)
-        exact_scale = reduce("block_max", size, Extent.BLOCK).sqrt() / top
-        scale_bits = (exact_scale.bits() + 0xFFFF) >> 16  # upwards, so that no level overflows
-        scale = rounding.from_bfloat16(scale_bits)
+        value = value.cast(F32)
+        finite, top = value.is_finite(), self.LAST_CODE + self._level_of_code_zero
+        size = value if self.nonnegative else abs(value)
+        size = select(finite & (size >= torch.finfo(F32).tiny), size, 0)
+        # Upwards, so that no level overflows. A new scale rounds the whole block again, and a slow
+        # average would gather that noise: coarse scales change seldom.
+        spare = 0x7FFFF if self.nonnegative else 0xFFFF
+        exact = self._root(reduce("block_max", size, Extent.BLOCK)) * (1 / top)
+        scale = ((exact.bits() + spare) & ~spare).bitcast(F32)
         inverse = select(scale > 0, scale.like(1) / scale, 0)
-        square = size * inverse * inverse
-        below = square.sqrt().cast(I32).cast(F32)
-        # Choosing between the two squares, not their roots, keeps the rounding unbiased.
+        inverse_square = inverse * inverse if self.nonnegative else inverse
+        scaled = size * inverse_square * inverse_square
+        # Choosing between the two values, not between their levels, keeps the rounding unbiased.
+        level = self._root(scaled).cast(I32).cast(F32)
+        below, above = self._power(level), self._power(level + 1)
         chance = (noise.draw().cast(F32) + 0.5) * 2.0**-16 if noise else value.like(0.5)
-        level = below + (square - below * below > (below + below + 1) * chance).cast(F32)
-        level = level.minimum(top)
-        level = select(size > 0, level.maximum(1), 0) if self.nonnegative else level
-        code = level + self._zero if self.nonnegative else level.copysign(value)
-        special = select(value.is_nan(), -128, value.like(self.TOP + 1).copysign(value))
+        level = (level + (scaled - below > (above - below) * chance).cast(F32)).minimum(top)
+        if self.nonnegative:
+            floored = level.maximum(self.FLOOR) - self._level_of_code_zero
+            code = select(size > 0, floored, -self.LAST_CODE)
+        else:
+            code = level.copysign(value)
+        special = select(value.is_nan(), -128, value.like(self.LAST_CODE + 1).copysign(value))
         codes = select(finite, code, special).cast(I32)
-        return [Store(self.buffer, codes), Store(self.scales, scale_bits)]
+        return [Store(self.buffer, codes), Store(self.scales, scale.bits() >> 16)]
 
 
 @dataclass(frozen=True)
@@ -122,7 +139,9 @@ class Split:
     def load(self, slot: int = 0) -> Node:
         weight, low = Plain(self.buffer).load(), load(self.low)
         if self.buffer.dtype == torch.float16:
-            rest = low.cast(F32) * 2.0**-self.extra_bits * rounding.half_spacing(weight)
+            # Below a power of two the spacing is half as wide.
+            side = select(low < 0, weight * (1 - 2.0**-20), weight)
+            rest = low.cast(F32) * 2.0**-self.extra_bits * rounding.half_spacing(side)
             joined = (abs(weight) + rest).maximum(0).copysign(weight)
             return select(weight.is_finite(), joined, weight)
         low = low << 8 if self.extra_bits == 8 else low
@@ -146,7 +165,7 @@ class Split:
     def _split_half(self, value: Node, noise: Noise | None) -> tuple[Node, Node]:
         weight = rounding.to_half_grid(value, 0x1000)
         half = 2 ** (self.extra_bits - 1)
-        rest = (abs(value) - abs(weight)) / rounding.half_spacing(weight) * (2 * half)
+        rest = (abs(value) - abs(weight)) / rounding.half_spacing(value) * (2 * half)
         chance = noise.draw().cast(F32) * 2.0**-16 if noise else 0.5
         above = (select(rest.is_finite(), rest, 0) + half + chance).maximum(0).minimum(2 * half - 1)
         return weight, above.cast(I32) - half
