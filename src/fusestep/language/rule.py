@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Self, dataclass_transform, get_origin
 
 from fusestep.language.fields import Field, declare
-from fusestep.language.states import TYPING_NAMES, State, declared_states
+from fusestep.language.states import State, declared_states, evaluated
 
 REQUIRED: Any = inspect.Parameter.empty
 
@@ -79,36 +79,42 @@ class Rule:
 def _collect_fields(cls: type[Rule]) -> dict[str, Field]:
     fields: dict[str, Field] = {}
     for ancestor in reversed(cls.__mro__[1:]):
-        fields |= vars(ancestor).get("_own_fields", {})
+        fields = _overridden(fields, vars(ancestor).get("_own_fields", {}))
     own = _own_fields(cls, fields)
     cls._own_fields = own  # type: ignore[attr-defined]
-    slot = 0
-    for name, field in (fields | own).items():
-        fields[name] = dataclasses.replace(field, slot=slot)
+    slot, slotted = 0, {}
+    for name, field in _overridden(fields, own).items():
+        slotted[name] = dataclasses.replace(field, slot=slot)
         slot += len(field.parts)
-    return fields
+    return slotted
+
+
+def _overridden(inherited: Mapping[str, Field], own: Mapping[str, Field]) -> dict[str, Field]:
+    """A field keeps its place, unless it has just become positional and so needs a new one."""
+    moved = {name for name, field in own.items() if not field.keyword_only}
+    kept = {name: x for name, x in inherited.items() if not (x.keyword_only and name in moved)}
+    return kept | dict(own)
 
 
 def _own_fields(cls: type[Rule], inherited: Mapping[str, Field]) -> dict[str, Field]:
     module = sys.modules.get(cls.__module__)
-    scope = {**TYPING_NAMES, **(vars(module) if module else {})}
+    scope, annotations = vars(module) if module else {}, inspect.get_annotations(cls)
     # An assignment without an annotation gives an inherited field another default.
     own = {
         name: dataclasses.replace(field, default=vars(cls)[name])
         for name, field in inherited.items()
-        if name in vars(cls)
+        if name in vars(cls) and name not in annotations
     }
     keyword_only = False
-    for name, annotation in inspect.get_annotations(cls).items():
-        if isinstance(annotation, str):
-            annotation = eval(annotation, scope)
+    for name, written in annotations.items():
+        annotation = evaluated(written, scope, f"{cls.__name__}: field {name!r}")
         keyword_only |= annotation is dataclasses.KW_ONLY
         if name == "params" or name[0] == "_" or ClassVar in (annotation, get_origin(annotation)):
             continue
         default, fixed = vars(cls).get(name, REQUIRED), False
         by_keyword = keyword_only or (name in inherited and inherited[name].keyword_only)
         if isinstance(default, dataclasses.Field):
-            by_keyword |= default.kw_only is True
+            by_keyword = default.kw_only if isinstance(default.kw_only, bool) else by_keyword
             fixed = not default.init
             default = REQUIRED if default.default is dataclasses.MISSING else default.default
         field = declare(name, annotation, default)

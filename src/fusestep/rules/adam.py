@@ -1,7 +1,7 @@
 """Adam and its relatives."""
 
 from dataclasses import field
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch import Tensor
 from fusestep.language.fields import Decay, Float, NonNegative, Positive
 from fusestep.language.states import State
 from fusestep.optimizer import Optimizer
-from fusestep.rules.markers import Squares
+from fusestep.rules.markers import Squares, Wide
 
 Betas = tuple[Float, Float]
 
@@ -90,6 +90,8 @@ class SparseAdam(Optimizer):
     lr: Float = 1e-3
     betas: Betas = (0.9, 0.999)
     eps: Positive = 1e-8
+    if not TYPE_CHECKING:  # where an inherited option made positional would come before params
+        maximize: bool = field(default=False, kw_only=False)
 
     def update(
         self, p: Tensor, g: Tensor, step: Tensor, exp_avg: Tensor, exp_avg_sq: Squares
@@ -107,7 +109,8 @@ class Adamax(Optimizer):
         p ← p − lr / (1 − β1^t)·m / u
 
     Kingma and Ba, "Adam: a method for stochastic optimization" (2015), section 7. Use it where
-    rare large gradients should not cause large steps.
+    rare large gradients should not cause large steps. u stays in float32 or wider, since a
+    maximum does not average its rounding errors away.
     """
 
     lr: Float = 2e-3
@@ -115,7 +118,7 @@ class Adamax(Optimizer):
     eps: Float = 1e-8
     weight_decay: Float = 0
 
-    def update(self, p: Tensor, g: Tensor, step: Tensor, exp_avg: Tensor, exp_inf: Squares) -> None:
+    def update(self, p: Tensor, g: Tensor, step: Tensor, exp_avg: Tensor, exp_inf: Wide) -> None:
         beta1, beta2 = self.betas
         if self.weight_decay:
             g = g + self.weight_decay * p

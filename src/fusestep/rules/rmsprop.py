@@ -8,7 +8,7 @@ from torch import Tensor
 from fusestep.language.fields import Float, Fraction, NonNegative
 from fusestep.language.states import State
 from fusestep.optimizer import Optimizer
-from fusestep.rules.markers import CenteredSquares, Squares, Wide
+from fusestep.rules.markers import CenteredSquares, Wide
 
 
 def running_variance(g: Tensor, square: Tensor, mean: Tensor, rho: Float, centered: bool) -> Tensor:
@@ -148,6 +148,7 @@ class Adadelta(Optimizer):
 
     Zeiler, "ADADELTA: an adaptive learning rate method" (2012). Use it when you cannot tune a
     rate: its steps have the parameter's units, and eps sets the size of the first ones.
+    Both states stay in float32 or wider, since their rounding errors would feed back and compound.
     """
 
     lr: Float = 1.0
@@ -155,9 +156,7 @@ class Adadelta(Optimizer):
     eps: Float = 1e-6
     weight_decay: Float = 0
 
-    def update(
-        self, p: Tensor, g: Tensor, step: Tensor, square_avg: Squares, acc_delta: Squares
-    ) -> None:
+    def update(self, p: Tensor, g: Tensor, step: Tensor, square_avg: Wide, acc_delta: Wide) -> None:
         if self.weight_decay:
             g = g + self.weight_decay * p
         square_avg.mul_(self.rho).add_((1 - self.rho) * g * g)
