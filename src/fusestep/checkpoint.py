@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fusestep.compiler.options import STORAGE_OPTIONS, SWITCHES, Options
 from fusestep.compiler.settings import Settings
-from fusestep.compiler.storage import LOW_BITS, SCALE_SUFFIX
+from fusestep.compiler.storage import LOW_BITS
 from fusestep.runtime.engine import Engine
 from fusestep.runtime.members import Member, members_of
 from fusestep.runtime.plan import States
@@ -45,17 +45,30 @@ def fill_in(engine: Engine, groups: Groups, states: States) -> None:
     conformer.install(entries, states)
 
 
-def save(engine: Engine, groups: Groups, states: States, defaults: Mapping[str, Any]) -> Entry:
+def options_set_in(rule: type[Options], group: Mapping[str, Any]) -> set[str]:
+    """The options whose clean values in this group are not the rule's defaults."""
+    return {
+        key
+        for key in Options._fields
+        if isinstance(group[key], Tensor) or group[key] != rule._fields[key].default
+    }
+
+
+def save(engine: Engine, groups: Groups, states: States, options_given: Set[str]) -> Entry:
+    """`options_given` are saved even at their defaults, lest the same constructor revive them."""
     fill_in(engine, groups, states)
     members = members_of(groups)
     saved_groups = []
     for index, (group, settings) in enumerate(zip(groups, engine.settings(groups), strict=True)):
         # Distributed checkpoints refuse to load a key that was not saved, so save few.
+        wanted = {*options_given, *options_set_in(engine.rule, settings.values), *_ALWAYS_SAVED}
         kept = {
-            key: value.item() if isinstance(value, np.generic) else value
+            key: _without_numpy(value)
             for key, value in (group | settings.values).items()
-            if not _is_unset_option(engine.rule, key, value, defaults)
+            if key in wanted or key not in Options._fields
         }
+        if kept.get("state_dtype"):  # never loaded, and a distributed checkpoint takes no dtype
+            kept["state_dtype"] = str(kept["state_dtype"])
         saved_groups.append(kept | {"params": [m.ordinal for m in members if m.group == index]})
     state: dict[Any, Any] = {
         member.ordinal: dict(states.get(member.param, {}))
@@ -68,54 +81,74 @@ def save(engine: Engine, groups: Groups, states: States, defaults: Mapping[str, 
     return {"state": state, "param_groups": saved_groups, HEADER: header}
 
 
-def _is_unset_option(
-    rule: type[Options], key: str, value: Any, defaults: Mapping[str, Any]
-) -> bool:
-    if key not in Options._fields or key in _ALWAYS_SAVED or isinstance(value, Tensor):
-        return False
-    given = defaults[key]
-    return not isinstance(given, Tensor) and value == rule._fields[key].default == given
+def _without_numpy(value: Any) -> Any:
+    """`weights_only=True` refuses NumPy's numbers, which schedulers and searches leave behind."""
+    if type(value) in (list, tuple):
+        return type(value)(map(_without_numpy, value))
+    return value.item() if isinstance(value, np.generic | np.ndarray) and not value.ndim else value
 
 
 def load(engine: Engine, groups: Groups, states: States, saved: Mapping[str, Any]) -> None:
     """Checks and converts everything first, so that a refusal changes nothing."""
-    name = engine.rule.__name__
+    rule = engine.rule
     try:
-        header = _checked_header(engine.rule, saved)
-        merged = _merged_groups(engine.rule, groups, saved["param_groups"], is_own=bool(header))
+        _check_layout(saved)
+        header = saved.get(HEADER, {})
+        _check_header(rule, header)
+        skipped_steps = _count("skipped_steps", header.get("skipped_steps", 0))
+        merged = _merged_groups(rule, groups, saved["param_groups"], is_own=bool(header))
+        settings = [Settings(rule, group) for group in merged]
+        conformer = Conformer(saved["state"].values())
+        entries = _loaded_entries(groups, states, saved, settings, conformer)
     except ValueError as error:
-        raise ValueError(f"{name} cannot load this checkpoint: {error}") from None
-    settings = [Settings(engine.rule, group) for group in merged]
-    keys = [key for group in saved["param_groups"] for key in group["params"]]
-    conformer, entries = Conformer(saved["state"].values()), {}
-    for member, key in zip(members_of(groups), keys, strict=True):
-        its, found = settings[member.group], saved["state"].get(key, {})
-        if found or states.get(member.param):
-            with member.named_in_errors(its):
-                entries[member.param] = _loaded_entry(found, member, its, conformer)
+        cause = str(error).removeprefix(f"{rule.__name__}: ")
+        raise ValueError(f"{rule.__name__} cannot load this checkpoint: {cause}") from None
 
     _assign_groups(groups, merged, settings)
     _assign_states(states, entries, conformer.shared)
-    known = set(keys)
+    known = set(_parameter_keys(saved))
     states.update({k: copy.deepcopy(v) for k, v in saved["state"].items() if k not in known})
-    engine.skipped_steps.copy_(torch.as_tensor(header.get("skipped_steps", 0)))
+    engine.skipped_steps.fill_(skipped_steps)
     engine.plan = None
 
 
-def _checked_header(rule: type[Options], saved: Any) -> Mapping[str, Any]:
-    if not isinstance(saved, Mapping) or not {"state", "param_groups"} <= saved.keys():
+def _check_layout(saved: Mapping[str, Any]) -> None:
+    if not {"state", "param_groups"} <= saved.keys():
         raise ValueError("an optimizer's state_dict has the keys 'state' and 'param_groups'")
-    header: Mapping[str, Any] = saved.get(HEADER, {})
+    for key in ("state", HEADER):
+        if not isinstance(saved.get(key, {}), Mapping):
+            raise ValueError(f"{key!r} must be a dict, got {type(saved[key]).__name__}")
+    groups = saved["param_groups"]
+    if not isinstance(groups, Sequence) or not all(
+        isinstance(group, Mapping) and isinstance(group.get("params"), Sequence) for group in groups
+    ):
+        raise ValueError("'param_groups' must be a list of dicts, each with a list of 'params'")
+
+
+def _check_header(rule: type[Options], header: Mapping[str, Any]) -> None:
     version = header.get("format", FORMAT)
-    if not isinstance(version, int) or version > FORMAT:
-        raise ValueError(f"its format {version!r} is newer than format {FORMAT}: upgrade fusestep")
+    if not isinstance(version, int):
+        raise ValueError(f"its format must be an integer, got {version!r}")
+    if version > FORMAT:
+        raise ValueError(f"its format {version} is newer than format {FORMAT}: upgrade fusestep")
     writer = header.get("optimizer", rule.__name__)
     if writer not in (ancestor.__name__ for ancestor in rule.__mro__):
         raise ValueError(
             f"another optimizer, {writer}, wrote it. If that is this rule under an earlier name, "
             f"set checkpoint[{HEADER!r}]['optimizer'] = {rule.__name__!r}"
         )
-    return header
+
+
+def _count(what: str, given: Any) -> int:
+    is_scalar = isinstance(given, Tensor) and given.numel() == 1 and not given.is_meta
+    value = local(given).item() if is_scalar else given
+    if not isinstance(value, int | float | np.integer | np.floating) or value < 0 or value % 1:
+        raise ValueError(f"{what} must be a count, got {value!r}")
+    return int(value)
+
+
+def _parameter_keys(saved: Mapping[str, Any]) -> list[Any]:
+    return [key for group in saved["param_groups"] for key in group["params"]]
 
 
 @functools.cache
@@ -151,6 +184,30 @@ def _merged_groups(
     ]
 
 
+def _loaded_entries(
+    groups: Groups,
+    states: States,
+    saved: Mapping[str, Any],
+    settings: Sequence[Settings],
+    conformer: Conformer,
+) -> dict[Tensor, Entry]:
+    # A flattened distributed checkpoint brings, by name, only the states that exist already.
+    is_emptied = HEADER not in saved and all(
+        isinstance(key, str) and entry == {} for key, entry in saved["state"].items()
+    )
+    entries = {}
+    for member, key in zip(members_of(groups), _parameter_keys(saved), strict=True):
+        its, found = settings[member.group], saved["state"].get(key, {})
+        with member.named_in_errors(its):
+            if not isinstance(found, Mapping):
+                raise ValueError(f"its state must be a dict, got {type(found).__name__}")
+            if is_emptied and key in saved["state"] and member.variant(its).state_buffers:
+                raise ValueError("its state is empty: call get_optimizer_state_dict first")
+            if found or states.get(member.param):
+                entries[member.param] = _loaded_entry(found, member, its, conformer)
+    return entries
+
+
 def _loaded_entry(
     found: Mapping[str, Any], member: Member, settings: Settings, conformer: Conformer
 ) -> Entry:
@@ -158,12 +215,13 @@ def _loaded_entry(
         raise ValueError("it has no shape yet: load the model's weights first")
     variant = member.variant(settings, member.param.grad)
     found = {key: value for key, value in found.items() if value is not None}
-    if found.keys() - {"step", LOW_BITS}:
-        if "step" in settings.rule._states:
-            found.setdefault("step", 1)  # torch.optim.SGD keeps none; its momentum has begun
-        needed = [x.name for x in variant.state_buffers if not x.name.endswith(SCALE_SUFFIX)]
-        if lacks := [key for key in needed if key not in (*found, "step", LOW_BITS)]:
-            raise ValueError(f"the checkpoint has {sorted(found)} for it, but not {lacks}")
+    if found.keys() == {"momentum_buffer"} and "step" in settings.rule._states:
+        found["step"] = 1  # torch.optim.SGD keeps no count; its momentum has begun
+    if "step" in found:
+        _count("its step", found["step"])
+    lacks = [state.name for state in variant.states if state.name not in found]
+    if lacks and found.keys() - {LOW_BITS}:
+        raise ValueError(f"the checkpoint has {sorted(found)} for it, but not {lacks}")
     return conformer.conform(found, member, variant, settings)
 
 

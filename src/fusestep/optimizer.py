@@ -73,6 +73,7 @@ class Optimizer(Options, torch.optim.Optimizer):
         if process_group is None:
             process_group = torch_private.enclosing_zero_group()
         self._engine = Engine(type(self), process_group)
+        self._options_given: set[str] = set()
         torch.optim.Optimizer.__init__(self, params, defaults)
         self.state = _States(dict)
 
@@ -92,6 +93,7 @@ class Optimizer(Options, torch.optim.Optimizer):
             self.param_groups.pop()
             raise
         param_group.update(settings.values)
+        self._options_given |= checkpoint.options_set_in(rule, param_group)
 
     def _check_new_members(self, settings: Settings) -> None:
         seen: dict[int, Member] = {}
@@ -146,7 +148,9 @@ class Optimizer(Options, torch.optim.Optimizer):
         for hook in torch_private.hooks(self, "state_dict_pre"):
             hook(self)
         with torch.no_grad():
-            saved = checkpoint.save(self._engine, self.param_groups, self.state, self.defaults)
+            saved = checkpoint.save(
+                self._engine, self.param_groups, self.state, self._options_given
+            )
         return self._through_hooks("state_dict_post", saved)
 
     @torch_private.hidden_from_dynamo
@@ -165,8 +169,8 @@ class Optimizer(Options, torch.optim.Optimizer):
         return saved
 
     def __getstate__(self) -> dict[str, Any]:
-        engine = self._engine
-        return super().__getstate__() | {"_kept": (engine.process_group, engine.skipped_steps)}
+        kept = (self._engine.process_group, self._engine.skipped_steps)
+        return super().__getstate__() | {"_kept": kept, "_options_given": self._options_given}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
