@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import difflib
+import dis
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 from torch.optim.optimizer import ParamsT
@@ -32,6 +34,15 @@ def only_in_torch(name: str) -> str | None:
         if name.lower() == known.lower():
             return f"{known} is not in fusestep: use torch.optim.{known}"
     return None
+
+
+def missing_attribute(name: str, caller: FrameType) -> Exception:
+    """The error for a name that the package lacks."""
+    refusal = only_in_torch(name)
+    # An import statement drops an AttributeError's message, and hasattr needs that type.
+    if refusal and dis.opname[caller.f_code.co_code[caller.f_lasti]] == "IMPORT_FROM":
+        return ImportError(refusal, name="fusestep")
+    return AttributeError(refusal or f"module 'fusestep' has no attribute {name!r}")
 
 
 def find(name: str) -> type[Optimizer]:
