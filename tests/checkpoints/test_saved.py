@@ -1,0 +1,41 @@
+"""Every release opens the checkpoints of earlier ones."""
+
+import pytest
+import torch
+from checkpoints.record import AFTER, CASES, FOLDER
+from checkpoints.runs import train
+from torch.testing import assert_close
+
+import fusestep
+
+
+def test_every_rule_has_a_saved_checkpoint():
+    assert {path.stem for path in FOLDER.glob("*.pt")} == CASES.keys()
+    assert CASES.keys() >= fusestep.optimizers().keys()
+
+
+@pytest.mark.parametrize("backend", ["cpu", "eager"])
+@pytest.mark.parametrize("case", CASES)
+def test_it_opens_whole_and_continues_to_the_recorded_result(case, backend):
+    name, dtype, _, storage = CASES[case]
+    saved = torch.load(FOLDER / f"{case}.pt", weights_only=True)
+    checkpoint = saved["optimizer"]
+    assert checkpoint["fusestep"]["format"] == 1
+
+    optimizer = fusestep.create(name, saved["params"], **storage)
+    optimizer.load_state_dict(checkpoint)
+    assert_close(optimizer.state_dict()["state"], checkpoint["state"], rtol=0, atol=0)
+    assert_close(optimizer.master_weights(), saved["master_weights"], rtol=0, atol=0)
+    (group,) = checkpoint["param_groups"]
+    assert group.items() <= optimizer.state_dict()["param_groups"][0].items()
+
+    with fusestep.backend(backend):
+        train(optimizer, AFTER)
+    # Another CPU may round a last bit differently, and in narrow storage that can flip a code.
+    # So the error is measured against the distance moved, over all elements together.
+    start, recorded, result = (
+        torch.cat([weight.flatten() for weight in weights])
+        for weights in (saved["master_weights"], saved["result"], optimizer.master_weights())
+    )
+    share = 1e-2 if storage or dtype != torch.float32 else 1e-4
+    assert (result - recorded).norm() < share * (recorded - start).norm() + 1e-7 * start.norm()
