@@ -3,6 +3,7 @@
 The names in `__all__` are the public interface. Every other module is private.
 """
 
+import sys
 from typing import TYPE_CHECKING, NoReturn
 
 from fusestep import functional, schedules
@@ -14,7 +15,7 @@ from fusestep.language.states import State
 from fusestep.language.trace import RuleError
 from fusestep.optimizer import Optimizer
 from fusestep.registry import create, optimizers
-from fusestep.registry import only_in_torch as _only_in_torch
+from fusestep.registry import missing_attribute as _missing_attribute
 from fusestep.rules.adagrad import Adagrad, BoundedAdagrad, RowwiseAdagrad
 from fusestep.rules.adam import AdaBelief, Adam, Adamax, AdamW, AdEMAMix, NAdam, RAdam, SparseAdam
 from fusestep.rules.averaged import ASGD
@@ -73,4 +74,4 @@ __all__ = [
 if not TYPE_CHECKING:  # where it would make every misspelled name pass
 
     def __getattr__(name: str) -> NoReturn:
-        raise AttributeError(_only_in_torch(name) or f"module 'fusestep' has no attribute {name!r}")
+        raise _missing_attribute(name, sys._getframe(1))

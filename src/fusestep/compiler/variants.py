@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -13,12 +12,13 @@ from weakref import WeakKeyDictionary
 import torch
 
 from fusestep.compiler import options, storage
-from fusestep.compiler.options import Options, Surroundings
+from fusestep.compiler.options import Surroundings
 from fusestep.compiler.program import Program, Store, Walk
 from fusestep.compiler.rounding import Noise
 from fusestep.compiler.settings import GRAD_SCALE, VETO, Settings, slot_of
 from fusestep.compiler.stages import split
 from fusestep.compiler.storage import Blocks, Format, Plain
+from fusestep.language.calling import call_update, nodes_of
 from fusestep.language.graph import (
     F32,
     F64,
@@ -31,12 +31,9 @@ from fusestep.language.graph import (
     load,
     select,
 )
-from fusestep.language.operations import Factories
 from fusestep.language.states import MAX_WINDOW, STEP, State
 from fusestep.language.symbolic import Symbolic, Window
 from fusestep.language.trace import Input, RuleError, Trace, tracing
-
-MAX_NODES = 10_000
 
 
 @dataclass(frozen=True)
@@ -139,16 +136,16 @@ class _Compilation:
         count = self.step.format.load() + 1
         if "step" in values:
             values["step"] = Symbolic(count, Extent.TENSOR)
-        loaded = {name: _nodes(value) for name, value in values.items()}
+        loaded = {name: nodes_of(value) for name, value in values.items()}
         first_p = p.node
 
         skip, lazy = self._run(p, g, values)
-        if "step" in values and _nodes(values["step"]) != [count]:
+        if "step" in values and nodes_of(values["step"]) != [count]:
             raise RuleError(f"{self.name}: step is counted for you; update() must not change it")
 
         changes = [(self.param, 0, p.node)] if p.node is not first_p else []
         for state in self.states:
-            pairs = zip(loaded[state.name], _nodes(values[state.name]), strict=True)
+            pairs = zip(loaded[state.name], nodes_of(values[state.name]), strict=True)
             changes += [(state.format, i, x) for i, (old, x) in enumerate(pairs) if x is not old]
         stochastic = self.settings["rounding"] == "stochastic"
         noise = Noise(self.settings["seed"], count) if stochastic else None
@@ -159,7 +156,8 @@ class _Compilation:
         if skip is not None:
             stores = [_unless(skip, store) for store in stores]
 
-        program = split(stores, self.trace.totals, skip, self._walk(states))
+        with tracing(self.trace, self.name):
+            program = split(stores, self.trace.totals, skip, self._walk(states))
         shared = tuple(store for store in stores if store.buffer.extent == Extent.SHARED)
         return Variant(program, self.param, grad, states, lazy, self.trace.guards, shared)
 
@@ -198,7 +196,7 @@ class _Compilation:
         with tracing(trace, self.name):
             g, skip = options.prepare_gradient(rule, p, g, around)
             trace.reduces_tensor = False  # the options' norms are right for lazy rows too
-            options.run_update(rule, p, lambda rule: _call_update(rule, p, g, values))
+            options.run_update(rule, p, lambda rule: call_update(rule, p, g, values))
             lazy = rule.lazy
             if lazy is None:
                 lazy = case.sparse and not trace.reduces_tensor and bool(rule.lazy_by_default())
@@ -216,8 +214,6 @@ class _Compilation:
 
     def _touched(self, stores: list[Store]) -> tuple[StoredState, ...]:
         nodes = in_order([*(store.value for store in stores), *self.trace.totals.values()])
-        if len(nodes) > MAX_NODES:
-            raise RuleError(f"{self.name}: {len(nodes)} operations; the limit is {MAX_NODES}")
         used = {node.attr[0] for node in nodes if node.op == "load"} | {x.buffer for x in stores}
         touched = [state for state in self.states if state.format.buffer in used]
         # Rounding noise needs the count. A declared count stays beside any other state, as in
@@ -234,29 +230,8 @@ class _Compilation:
         return Walk.ROWS if has_rows or (has_blocks and self.case.ragged) else Walk.FLAT
 
 
-def _call_update(rule: Options, p: Symbolic, g: Symbolic, states: dict[str, Any]) -> None:
-    update = getattr(rule, "update", None)
-    if update is None:
-        raise TypeError("a rule needs a method update(self, p, g, ...)")
-    kinds = {argument.kind for argument in inspect.signature(update).parameters.values()}
-    by_position = inspect.Parameter.VAR_POSITIONAL in kinds
-    with Factories():
-        result = update(p, g, *states.values()) if by_position else update(p, g, **states)
-    if result is not None and result is not p:
-        raise TypeError("update() must change p in place (p -= ...); what it returns is not used")
-    if stray := set(vars(rule)) - {"_values"}:
-        raise TypeError(
-            f"update() runs once, to be compiled, so it cannot keep anything in self.{min(stray)}: "
-            "make that a state"
-        )
-
-
 def _input(slot: int) -> Symbolic:
     return Symbolic(load(INPUTS, slot), Extent.SHARED, is_number=True)
-
-
-def _nodes(value: Symbolic | Window) -> list[Node]:
-    return [cell.node for cell in value] if isinstance(value, Window) else [value.node]
 
 
 def _unless(skip: Node, store: Store) -> Store:

@@ -1,0 +1,79 @@
+"""How the source is arranged, and the private PyTorch names that it relies on."""
+
+import ast
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from oracle import RULES
+
+import fusestep
+from fusestep import torch_private
+
+SOURCE = Path(fusestep.__file__).parent
+LAYERS = [
+    "torch_private",
+    "language",
+    "compiler",
+    "backends",
+    "runtime",
+    "interface",
+    "rules",
+    "cli",
+]
+
+
+def layer(module):
+    return LAYERS.index(module if module in LAYERS else "interface")
+
+
+def imported_by(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("fusestep"):
+            yield from (f"{node.module}.{alias.name}".split(".")[1] for alias in node.names)
+
+
+def test_imports_point_one_way():
+    for path in SOURCE.rglob("*.py"):
+        own = path.relative_to(SOURCE).parts[0].removesuffix(".py")
+        upwards = [name for name in imported_by(path) if layer(name) > layer(own)]
+        assert own.startswith("__") or not upwards, path
+
+
+def test_back_ends_know_no_rule_option_or_format():
+    words = [*RULES, "max_grad_norm", "master_bits", "state_dtype", "compiler.storage"]
+    for path in (SOURCE / "backends").rglob("*.py"):
+        assert not re.findall(rf"\b({'|'.join(words)})\b", path.read_text(encoding="utf-8")), path
+
+
+def test_private_pytorch_names_stay_in_one_module():
+    for path in set(SOURCE.rglob("*.py")) - {SOURCE / "torch_private.py"}:
+        assert not re.findall(r"\btorch(?:\.\w+)*\._[a-zA-Z]", path.read_text(encoding="utf-8")), (
+            path
+        )
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        None,
+        torch.ones(3, 2),
+        torch.ones(3, 2).t(),
+        torch.ones(2, 3, dtype=torch.int32),
+        torch.ones(2, 3, device="meta"),
+        torch.ones(2, 3).to_sparse(),
+        torch.ones(2, 3)._neg_view(),
+        torch.ones(2, 3).as_subclass(type("Other", (torch.Tensor,), {})),
+    ],
+    ids=lambda _: "",
+)
+def test_the_metadata_check_sees_every_difference(other):
+    check = torch_private.metadata_check([torch.ones(2, 3)])
+    assert check(torch.zeros(2, 3))
+    assert not check(other)
+
+
+def test_entries_are_read_without_coalescing():
+    sparse = torch.sparse_coo_tensor([[1, 0, 1]], [4.0, 5.0, 6.0], check_invariants=True)
+    assert [x.tolist() for x in torch_private.entries(sparse)] == [[[1, 0, 1]], [4, 5, 6]]
