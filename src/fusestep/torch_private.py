@@ -18,6 +18,30 @@ local_shard: Callable[[Tensor], Tensor] = operator.attrgetter("_local_tensor")
 shard_layout: Callable[[Tensor], object] = operator.attrgetter("_spec")
 
 
+def arrived(shard: Tensor) -> Tensor:
+    """Waits for a shard that is the result of a collective still on its way."""
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    return shard.wait() if isinstance(shard, AsyncCollectiveTensor) else shard
+
+
+def as_dtensor(shard: Tensor, mesh: Any, placements: tuple[Any, ...], whole: Tensor) -> Tensor:
+    """`DTensor.from_local` would move the shard to the mesh's device, undoing CPU offload."""
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    layout = DTensorSpec(mesh, placements, TensorMeta(whole.shape, whole.stride(), shard.dtype))
+    return DTensor(shard, layout, requires_grad=False)
+
+
+def split(tensor: Tensor, placement: Any, ranks: int) -> list[Tensor]:
+    """Every rank's part, where the tensor is. `distribute_tensor` would move it first."""
+    parts: list[Tensor] = placement._split_tensor(
+        tensor, ranks, with_padding=False, contiguous=False
+    )[0]
+    return parts
+
+
 def entries(sparse: Tensor) -> tuple[Tensor, Tensor]:
     """A COO tensor's indices and values. The public accessors need it coalesced, which syncs."""
     return sparse._indices(), sparse._values()
@@ -26,10 +50,23 @@ def entries(sparse: Tensor) -> tuple[Tensor, Tensor]:
 def metadata_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
     """One C++ call that tells whether tensors have these types, devices, sizes and strides."""
     guards: Any = torch._C._dynamo.guards.TensorGuards
+    distinct = {id(tensor): place for place, tensor in enumerate(tensors)}
     check: Callable[..., bool] = guards(
-        *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+        *(tensors[place] for place in distinct.values()),
+        dynamic_dims_sizes=None,
+        dynamic_dims_strides=None,
     ).check
-    return check
+    if len(distinct) == len(tensors):
+        return check
+
+    # The guards fail on a tensor that comes twice, as shared state does.
+    places = [distinct[id(tensor)] for tensor in tensors]
+
+    def check_with_repeats(*found: Tensor) -> bool:
+        at = found.__getitem__
+        return all(map(operator.is_, found, map(at, places))) and check(*map(at, distinct.values()))
+
+    return check_with_repeats
 
 
 def hidden_from_dynamo(function: F) -> F:

@@ -15,6 +15,7 @@ from fusestep.backends.transfer import is_capturing
 from fusestep.compiler.options import NONFINITE, SQUARED_NORMS, Options
 from fusestep.compiler.settings import Settings
 from fusestep.language.graph import F64, I64
+from fusestep.runtime import shards
 from fusestep.runtime.members import Member, members_of
 from fusestep.runtime.plan import Plan, Scaling, States
 
@@ -61,6 +62,7 @@ class Engine:
         if capturing or not (
             plan and key == self._plan_key and plan.is_current(settings, params, grads, states)
         ):
+            _put_last(stand_ins, states)
             members = members_of(groups)
             members += [
                 Member(x, i, len(members) + i, is_stand_in=True) for i, x in enumerate(stand_ins)
@@ -77,7 +79,8 @@ class Engine:
     def _stand_ins_for(self, groups: int, params: Sequence[Tensor]) -> list[Tensor]:
         """An empty tensor in each group, so that a rank without gradients joins the collectives."""
         while self.process_group is not None and len(self._stand_ins) < groups:
-            self._stand_ins.append(torch.empty(0, device=params[0].device if params else "cpu"))
+            device = params[0].device if params else shards.usual_device(self.process_group)
+            self._stand_ins.append(torch.empty(0, device=device))
         return self._stand_ins[:groups]
 
     def _move_reports(self, device: torch.device) -> None:
@@ -97,3 +100,10 @@ class Engine:
         reasons += [totals[NONFINITE]] if NONFINITE in totals else []
         if reasons:
             self.skipped_steps += sum(reasons[1:], reasons[0]) != 0
+
+
+def _put_last(stand_ins: Sequence[Tensor], states: States) -> None:
+    """The first copy of shared state counts, and a checkpoint fills only the parameters' copies."""
+    for stand_in in stand_ins:
+        if stand_in in states:
+            states[stand_in] = states.pop(stand_in)

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusestep.language.graph import F64, Buffer, Extent
+from fusestep import torch_private
+from fusestep.compiler.program import Program
+from fusestep.language.graph import F64, Buffer, Extent, Role, in_order
 from fusestep.runtime import shards
 from fusestep.runtime.bucket import Bucket
 
@@ -18,6 +20,8 @@ class Lockstep:
     """Works out the order of launches and collectives once, and repeats it at every step."""
 
     def __init__(self, buckets: Sequence[Bucket], home: torch.device, group: Any | None) -> None:
+        for bucket in buckets:
+            _check_reach(bucket, group)
         self._buckets, self._home, self._group = buckets, home, group
         self.totals: dict[str, Tensor] = {}
         self._actions: list[Callable[[], object]] = []
@@ -81,6 +85,34 @@ class Lockstep:
             for bucket in self._buckets
             if total in bucket.program.terms
         )
+
+
+def _check_reach(bucket: Bucket, group: Any | None) -> None:
+    """Refuses reductions that would miss some elements, or count some twice."""
+    sums_over_group = group is not None and bucket.program.terms
+    if sums_over_group and any(shards.shares_ranks(group, x) for x in bucket.kind.tensor_groups):
+        raise ValueError(
+            f"{bucket.labels[0]} is a DTensor sharded over ranks of process_group, so a global "
+            "norm would count it twice: name only ranks that hold other parameters"
+        )
+    flattened = (x for x in bucket.members if torch_private.is_fsdp1_shard(x.param))
+    if (member := next(flattened, None)) and _needs_whole_tensors(bucket.program):
+        raise ValueError(
+            f"FSDP1 has flattened and cut {member.label}, so a reduction over the tensor or its "
+            "rows would cover one piece: use FSDP2 (fully_shard)"
+        )
+
+
+def _needs_whole_tensors(program: Program) -> bool:
+    """Whether a reduction reaches a parameter or state by another way than through a total."""
+    reduced: set[tuple[Buffer, int]] = set()
+    for store in (store for stage in program.stages for store in stage.stores):
+        loads = {node.attr for node in in_order([store.value]) if node.op == "load"}
+        if loads & reduced and (store.fold or store.buffer.role != Role.SCRATCH):
+            return True
+        if loads & reduced or store.fold:
+            reduced.add((store.buffer, store.slot))
+    return False
 
 
 def _add_up(terms: Sequence[Tensor], total: Tensor) -> None:

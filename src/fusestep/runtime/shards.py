@@ -28,9 +28,8 @@ def is_sharded(tensor: object) -> bool:
 def local(tensor: Tensor) -> Tensor:
     if not is_sharded(tensor):
         return tensor
-    shard: Any = torch_private.local_shard(tensor)
-    # The result of a collective may still be on its way.
-    return shard.wait() if type(shard).__name__ == "AsyncCollectiveTensor" else shard  # type: ignore[no-any-return]
+    shard = torch_private.local_shard(tensor)
+    return shard if type(shard) is Tensor else torch_private.arrived(shard)
 
 
 @dataclass(frozen=True)
@@ -76,21 +75,18 @@ class Sharding:
 
     def wrap(self, shard: Tensor, shape: Sequence[int]) -> Tensor:
         whole = torch.empty(shape, device="meta")
-        wrapped: Tensor = _dtensor_module().DTensor.from_local(
-            shard, self.mesh, self.placements, shape=whole.shape, stride=whole.stride()
-        )
-        # from_local moves a shard to the mesh's device, which would undo CPU offload.
-        return wrapped if wrapped.device == shard.device else wrapped.to(shard.device)
+        return torch_private.as_dtensor(shard, self.mesh, self.placements, whole)
 
     def shard_of(self, tensor: Tensor) -> Tensor:
         """This rank's part of a DTensor placed like this one, or of a whole plain tensor."""
-        if not is_sharded(tensor):
-            split = _dtensor_module().distribute_tensor
-            return local(split(tensor, self.mesh, self.placements, src_data_rank=None))
-        found = Sharding.of(tensor)
-        if found != self:
-            raise ValueError(f"it is placed as {found}, and needs to be {self}")
-        return local(tensor)
+        if is_sharded(tensor):
+            if (found := Sharding.of(tensor)) != self:
+                raise ValueError(f"it is placed as {found}, and needs to be {self}")
+            return local(tensor)
+        for i, _ in self.splits:
+            parts = torch_private.split(tensor, self.placements[i], self.mesh.size(i))
+            tensor = parts[self.mesh.get_coordinate()[i]]
+        return tensor
 
     def __str__(self) -> str:
         return f"{self.placements} on {self.mesh}"
@@ -104,6 +100,17 @@ class Partial(NamedTuple):
     groups: tuple[Any, ...]
 
 
+def shares_ranks(group: Any, other: Any) -> bool:
+    """Whether two of this rank's process groups have another rank in common."""
+    mine, others = map(dist.get_process_group_ranks, (group, other))
+    return len(set(mine) & set(others)) > 1
+
+
+def usual_device(group: Any) -> torch.device:
+    """Where the other ranks' tensors are, as far as a rank without any can tell."""
+    return torch.device("cuda" if "nccl" in dist.get_backend_config(group) else "cpu")
+
+
 def complete(partials: Sequence[Partial]) -> None:
     """Reduces in place, with one collective for each process group.
 
@@ -113,7 +120,7 @@ def complete(partials: Sequence[Partial]) -> None:
         mine = [partial for partial in partials if group in partial.groups]
         device = next((x.values.device for x in mine if not x.values.is_cpu), torch.device("cpu"))
         if device.type not in dist.get_backend_config(group):
-            device = torch.device("cuda" if device.type == "cpu" else "cpu")
+            device = usual_device(group)
         packed = torch.cat([partial.values.to(device) for partial in mine])
         gathered = packed.new_empty(group.size(), len(packed))
         dist.all_gather(list(gathered), packed, group)
