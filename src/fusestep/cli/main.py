@@ -42,7 +42,7 @@ def _console(stderr: bool = False) -> Console:
     """One that prints text as it is, whatever brackets and colons it holds."""
     console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
-        console.width = 120
+        console.width = 200  # a file or a pipe needs no wrapping
     return console
 
 

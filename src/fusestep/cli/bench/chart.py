@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 _BLUE, _PALE_BLUE, _ORANGE, _GREY, _INK = "#1769d2", "#8fb8ee", "#e07b1a", "#b9bfc7", "#24292f"
-_BAR_INCHES, _TITLE_INCHES, _RULES_INCHES = 0.27, 0.55, 3.4
+_FAINT = "#57606a"
+_BAR_INCHES, _TITLE_INCHES, _RULES_INCHES = 0.27, 0.65, 3.4
 
 
 def check_possible(file: Path) -> None:
@@ -42,19 +43,22 @@ def draw(report: Report, file: Path) -> None:
         rules
     )
 
-    figure = Figure(figsize=(11, sum(heights) + 0.7), layout="constrained")
+    figure = Figure(figsize=(11, sum(heights) + 0.8), layout="constrained")
     strips = figure.subfigures(len(heights), squeeze=False, height_ratios=heights)[:, 0]
     for strip, pair, count in zip(strips, pairs, bars, strict=False):
         halves = strip.subfigures(1, min(len(races), 2), squeeze=False)[0]
         for half, race in zip(halves, pair, strict=False):
             half.suptitle(race["title"], x=0.02, ha="left", size=10.5, weight="bold", color=_INK)
-            _draw_race(half.add_axes((0.32, 0.08, 0.66, 0.68)), race, count)
+            height = count * _BAR_INCHES + _TITLE_INCHES
+            area = (0.36, 0.15 / height, 0.62, count * _BAR_INCHES / height)
+            _draw_race(half.add_axes(area), race, count)
     if rules:
         _draw_rules(strips[-1].subplots(), rules)
-    figure.suptitle("Time of one optimizer step (shorter is better)", size=13, weight="bold")
+    heading = "Time of one optimizer step (shorter is better)" if races else "One optimizer step"
+    figure.suptitle(heading + "\n", size=13, weight="bold", linespacing=0.6)
     version = report["machine"]["versions"]["torch"]
     footer = f"{hardware(report)}; PyTorch {version}. Roof: the time to move the step's bytes."
-    figure.supxlabel(footer, size=8.5, color="#57606a")
+    figure.supxlabel(footer, size=8.5, color=_FAINT)
     figure.savefig(file, dpi=150, facecolor="white")
 
 
@@ -77,7 +81,11 @@ def _draw_race(axes: Axes, result: Result, slots: int) -> None:
     for roof in (row["seconds"] for row in result["rows"] if row["contender"] == ROOF):
         axes.vlines(roof, -0.5, len(rows) - 0.5, color=_INK, linewidth=0.9, linestyle=(0, (3, 2)))
         axes.text(roof, -0.55, "roof", ha="center", va="bottom", size=7.5, color=_INK)
-    labels = [textwrap.fill(row["label"], 26) for row in rows]
+    size = f"{ours['elements']:,} in {ours['tensors']:,} tensors"
+    if ours["tensors"] > 1 and all(row["model"] == ours["model"] for row in rows):
+        place_of_size = axes.get_yaxis_transform()
+        axes.text(-0.548, -0.6, size, transform=place_of_size, va="bottom", size=7.5, color=_FAINT)
+    labels = [textwrap.fill(row["label"], 28) for row in rows]
     axes.set_yticks(range(len(rows)), labels, size=9, color=_INK, linespacing=0.9)
     axes.set(xlim=(0, longest * 1.45), ylim=(slots - 0.5, -0.5), xticks=[])
     axes.tick_params(length=0)
@@ -103,11 +111,11 @@ def _draw_rules(axes: Axes, results: list[Result]) -> None:
         )
     axes.axhline(100, color=_INK, linewidth=0.9, linestyle=(0, (3, 2)))
     title = f"Every rule's speed as a share of the roof, {rows[0]['model']} (higher is better)"
-    axes.set_title(title, loc="left", size=10.5, weight="bold", color=_INK)
+    axes.set_title(title, loc="left", pad=22, size=10.5, weight="bold", color=_INK)
     axes.set_xticks(range(len(names)), names, rotation=40, ha="right", rotation_mode="anchor")
     axes.set(xlim=(-0.6, len(names) - 0.4), ylim=(0, max(110, axes.get_ylim()[1])))
     axes.yaxis.set_major_formatter("{x:.0f}%")
     axes.tick_params(length=0, labelsize=9)
     axes.grid(axis="y", color="#e6e8eb")
-    axes.legend(ncols=4, loc="lower center", frameon=False, fontsize=9)
+    axes.legend(ncols=4, loc="lower left", bbox_to_anchor=(0, 0.97), frameon=False, fontsize=9)
     axes.spines[:].set_visible(False)

@@ -103,7 +103,9 @@ def _reference(work: Work, start: list[Tensor], steps: list[list[Tensor]]) -> li
 def _reference_stepper(work: Work, params: list[Tensor]) -> Stepper:
     """The plain loop of `torch.optim` where it has the rule, or else our eager back end."""
     is_shipped = work.rule.__module__.startswith("fusestep.")
-    if is_shipped and hasattr(torch.optim, work.rule.__name__):
+    namesake = getattr(torch.optim, work.rule.__name__, None)
+    refuses_gradients = namesake is torch.optim.SparseAdam and not work.model.ids
+    if is_shipped and namesake and not refuses_gradients:
         return DEFAULT.build(work, params)
     return with_clipping(work, params, work.rule(params, **work.arguments))
 

@@ -62,7 +62,7 @@ class Entrant:
     ) -> None:
         self._work, self._tensors, self._habits, self._place = entry.work, tensors, habits, place
         # Parameters of its own on the shared memory, since peers may change their attributes.
-        self.params = [torch.nn.Parameter(place(x)) for x in tensors.weights]
+        self.params: list[torch.Tensor] = [torch.nn.Parameter(place(x)) for x in tensors.weights]
         self._hand_out_gradients()
         self.optimizer, step = entry.contender.build(entry.work, self.params)
         self.timed = Timed(step, self._ready_next_step)

@@ -44,4 +44,4 @@ def _add_bandwidth(session: Session) -> float:
     a, b = torch.ones(2, elements, device=session.device)
     add = {"add": timing.Timed(lambda: a.add_(b))}
     median = timing.take_turns(add, session.repeats, session.device)["add"].median
-    return 3 * a.nbytes / median / 1e9
+    return 3 * elements * torch.float32.itemsize / median / 1e9

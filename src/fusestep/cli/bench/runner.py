@@ -43,4 +43,6 @@ def run(trials: Sequence[tuple[str, Trial]], session: Session, console: Console)
                 Result(suite=suite, title=trial.title, rows=rows, targets=targets)
             )
             gc.collect()  # an optimizer's cycles would keep its state through the next trial
+            gc.freeze()  # so that the next collection need not walk through all of PyTorch again
+    gc.unfreeze()
     return report

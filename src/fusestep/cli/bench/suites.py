@@ -94,8 +94,9 @@ def _rmsprop(setup: Setup) -> Iterator[Trial]:
 
 def _clipping(setup: Setup) -> Iterator[Trial]:
     """AdamW with max_grad_norm against clip_grad_norm_ and fused AdamW"""
-    goal = goals.speedup(FUSED.name, at_least=setup.by_device(1.25, 1.4))
-    entries = _beside(Work(AdamW, setup.large, max_grad_norm=1.0), FUSED)
+    rival = replace(FUSED, name="torch.optim clip, then fused")
+    goal = goals.speedup(rival.name, at_least=setup.by_device(1.25, 1.4))
+    entries = _beside(Work(AdamW, setup.large, max_grad_norm=1.0), rival)
     yield Race(f"AdamW with clipping, {setup.large.name}", entries, [goal])
 
 
@@ -113,10 +114,11 @@ def _bfloat16(setup: Setup) -> Iterator[Trial]:
 
 def _sparse(setup: Setup) -> Iterator[Trial]:
     """lazy Adam on an embedding table against SparseAdam, at uniform and skewed ids"""
+    rival = replace(DEFAULT, name="torch.optim.SparseAdam")
     for skewed in (False, True):
         table = setup.table(setup.by_device(10**6, 10**7), skewed)
-        goal = goals.speedup(DEFAULT.name, at_least=setup.by_device(4, 5))
-        entries = _beside(Work(SparseAdam, table), DEFAULT)
+        goal = goals.speedup(rival.name, at_least=setup.by_device(4, 5))
+        entries = _beside(Work(SparseAdam, table), rival)
         yield Race(f"lazy Adam, {table.name}", entries, [goal], with_roof=False)
 
 

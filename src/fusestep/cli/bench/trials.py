@@ -32,7 +32,7 @@ class Trial(ABC):
     def run(self, session: Session) -> list[Row]:
         with ExitStack() as stack:
             stack.callback(session.drop_tables)
-            places = dict.fromkeys(self.entries, sharding.unsharded)
+            places: dict[str, sharding.Placer] = dict.fromkeys(self.entries, sharding.unsharded)
             if sharded := [label for label, x in self.entries.items() if x.work.sharded]:
                 shard = stack.enter_context(sharding.one_rank(session.device))
                 places.update(dict.fromkeys(sharded, shard))
