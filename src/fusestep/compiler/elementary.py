@@ -46,19 +46,20 @@ def _power_of_two(exponent: Node) -> Node:
     return (biased.bits() << form.mantissa).bitcast(exponent.dtype)
 
 
-def _reduced_exp(x: Node) -> tuple[Node, Node]:
-    """n and q for which exp(x) = 2**n * (1 + q)."""
+def _reduced_exp(x: Node, tail: Node | None = None) -> tuple[Node, Node]:
+    """n and q for which exp(x + tail) = 2**n * (1 + q)."""
     form = _FORMATS[x.dtype]
     n = _nearest_integer(x * (1 / math.log(2)))
     rest = x - n * form.ln2_high - n * form.ln2_low
+    rest = rest + tail if tail else rest
     series = [1 / math.factorial(k + 1) for k in range(form.exp_terms)]
     return n, rest * _polynomial(rest, series)
 
 
-def _exp(x: Node) -> Node:
+def _exp(x: Node, tail: Node | None = None) -> Node:
     form = _FORMATS[x.dtype]
     limit = (form.bias + form.mantissa + 2) * math.log(2)
-    n, q = _reduced_exp(x.maximum(-limit).minimum(limit))
+    n, q = _reduced_exp(x.maximum(-limit).minimum(limit), tail)
     half = _nearest_integer(n * 0.5)  # in two factors, so that the ends of the range are reached
     return (q + 1) * _power_of_two(half) * _power_of_two(n - half)
 
@@ -70,19 +71,30 @@ def _tanh(x: Node) -> Node:
     return (expm1 / (expm1 + 2)).copysign(x)
 
 
-def _log(x: Node) -> Node:
+def _exponent_and_mantissa(x: Node) -> tuple[Node, Node]:
+    """e and m for which x = 2**e * m, with m between the roots of a half and of two."""
     form = _FORMATS[x.dtype]
     subnormal = x < 2.0 ** (1 - form.bias)
     normal = x * select(subnormal, x.like(2.0**form.mantissa), 1)
-    # Split into 2**exponent * m, with m between the roots of a half and of two.
     one = form.bias << form.mantissa
     root_half = one - round((2 - math.sqrt(2)) * 2**form.mantissa)
     moved = normal.bits() + (one - root_half)
     m = ((moved & (2**form.mantissa - 1)) + root_half).bitcast(x.dtype)
     exponent = (moved >> form.mantissa).cast(I32).cast(x.dtype)
-    exponent -= select(subnormal, x.like(form.bias + form.mantissa), form.bias)
+    return exponent - select(subnormal, x.like(form.bias + form.mantissa), form.bias), m
+
+
+def _log_series(s: Node, first_term: int) -> Node:
+    """The terms of log((1 + s) / (1 - s)) from one on, divided by that one's power of s."""
+    terms = range(first_term, _FORMATS[s.dtype].log_terms)
+    return _polynomial(s * s, [2 / (2 * k + 1) for k in terms])
+
+
+def _log(x: Node) -> Node:
+    form = _FORMATS[x.dtype]
+    exponent, m = _exponent_and_mantissa(x)
     s = (m - 1) / (m + 1)
-    log_m = s * _polynomial(s * s, [2 / (2 * k + 1) for k in range(form.log_terms)])
+    log_m = s * _log_series(s, 0)
     result = exponent * form.ln2_high + (log_m + exponent * form.ln2_low)
     special = select(x.eq(0), -math.inf, select(x < 0, math.nan, x))
     return select((x > 0) & (x < math.inf), result, special)
@@ -93,10 +105,39 @@ def _is_integer(x: Node) -> Node:
     return (size >= 2.0**52) | (size + 2.0**52 - 2.0**52).eq(size)
 
 
+def _halves(x: Node) -> tuple[Node, Node]:
+    """A float64 as a sum, whose first part is short enough for exact products."""
+    high = (x.bits() & -(1 << 27)).bitcast(F64)
+    return high, x - high
+
+
+def _long_log(x: Node) -> tuple[Node, Node]:
+    """The logarithm of a positive float64, as a short number and a correction."""
+    form = _FORMATS[F64]
+    exponent, m = _exponent_and_mantissa(x)
+    f = m - 1
+    s = f / (m + 1)
+    (s_high, _), (f_high, f_low) = _halves(s), _halves(f)
+    s_low = (f - s_high * 2 - s_high * f_high - s_high * f_low) / (m + 1)
+    whole = exponent * form.ln2_high
+    small = s * s * s * _log_series(s, 1) + s_low * 2 + exponent * form.ln2_low
+    high, _ = _halves(whole + s_high * 2 + small)
+    return high, whole - high + s_high * 2 + small
+
+
+def _long_power(x: Node, y: Node) -> Node:
+    (log_high, log_low), (y_high, y_low) = _long_log(x), _halves(y)
+    rough = y * _log(x)
+    in_range = abs(rough) < 750
+    tail = y_low * log_high + y * log_low
+    return _exp(select(in_range, y_high * log_high, rough), select(in_range, tail, 0))
+
+
 def _pow(base: Node, exponent: Node) -> Node:
-    # In float64, because exp magnifies the rounding of its argument.
+    # exp magnifies the rounding of its argument, so that needs more bits than the result.
     x, y = base.cast(F64), exponent.cast(F64)
-    size = select(y.eq(0) | (abs(x).eq(1) & ~y.is_nan()) | x.eq(1), 1, _exp(y * _log(abs(x))))
+    size = _long_power(abs(x), y) if base.dtype == F64 else _exp(y * _log(abs(x)))
+    size = select(y.eq(0) | (abs(x).eq(1) & ~y.is_nan()) | x.eq(1), 1, size)
     whole = _is_integer(y)
     signed = select(whole & ~_is_integer(y * 0.5), size.copysign(x), size)
     return select((x < 0) & x.is_finite() & ~whole, math.nan, signed).cast(base.dtype)

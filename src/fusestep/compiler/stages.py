@@ -10,6 +10,9 @@ from collections.abc import Mapping, Sequence
 
 from fusestep.compiler.program import SCRATCH, Program, Stage, Store, Walk
 from fusestep.language.graph import F64, Buffer, Extent, Node, Role, in_order, load, with_args
+from fusestep.language.trace import RuleError
+
+MAX_CHAIN = 32  # each link is another launch, and a pass repeats the work of all before it
 
 
 def split(
@@ -39,8 +42,14 @@ class _Splitter:
         self.kept: dict[Node, Node] = {}  # how later stages read a value back
 
     def program(self, walk: Walk) -> Program:
+        links = 0
         while self._add_scalar_stage() or self._add_pass():
-            pass
+            links += 1
+            if links > MAX_CHAIN + 1:  # the pass that stores is no link
+                raise RuleError(
+                    f"too many reductions and totals that each wait for the one before; the limit "
+                    f"is {MAX_CHAIN}"
+                )
         # Every tensor reads shared state at the start, so it is written in a stage of its own.
         self.stages.append(self.stores)
         # From the back, since a stage adds stores to the earlier ones whose scalars it reads.

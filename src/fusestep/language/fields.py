@@ -34,12 +34,12 @@ class Range:
     @property
     def lowest(self) -> float:
         above = -math.inf if self.gt is None else self.gt
-        return math.nextafter(above, math.inf) if self.ge is None else self.ge
+        return max(math.nextafter(above, math.inf), -math.inf if self.ge is None else self.ge)
 
     @property
     def highest(self) -> float:
         below = math.inf if self.lt is None else self.lt
-        return math.nextafter(below, -math.inf) if self.le is None else self.le
+        return min(math.nextafter(below, -math.inf), math.inf if self.le is None else self.le)
 
     def __str__(self) -> str:
         limits = {">=": self.ge, ">": self.gt, "<=": self.le, "<": self.lt}

@@ -18,7 +18,9 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from enum import Enum, IntEnum
 from typing import Any, TypeAlias
+from weakref import WeakValueDictionary
 
+import numpy as np
 import torch
 
 BOOL, I32, I64, F32, F64 = torch.bool, torch.int32, torch.int64, torch.float32, torch.float64
@@ -199,7 +201,7 @@ class Node:
         return self.bitcast(BITS_OF[self.dtype])
 
 
-_interned: dict[Hashable, Node] = {}
+_interned: WeakValueDictionary[Hashable, Node] = WeakValueDictionary()
 
 
 def node(
@@ -220,7 +222,8 @@ def const(value: float, dtype: torch.dtype = F64) -> Node:
     if dtype == BOOL:
         value = bool(value)
     elif dtype.is_floating_point:
-        value = torch.scalar_tensor(value, dtype=F64, device="cpu").to(dtype).item()
+        with np.errstate(all="ignore"):
+            value = float(np.float32(value) if dtype == F32 else value)
     else:
         half = 1 << (8 * dtype.itemsize - 1)
         value = (int(value) + half) % (2 * half) - half

@@ -14,6 +14,7 @@ from fusestep.language.symbolic import (
     ELEMENTWISE,
     WHOLE,
     Symbolic,
+    Temporary,
     Traced,
     Window,
     call,
@@ -37,7 +38,7 @@ def _apply(build: Callable[..., Node], *values: Any, dtype: torch.dtype | None =
     operands = [lift(value) for value in values]
     extent = max(x.extent for x in operands)
     result = build(*(x.node.cast(dtype or dtype_at(extent)) for x in operands))
-    return Symbolic(result, extent, is_number=all(x.is_number for x in operands))
+    return Temporary(result, extent, is_number=all(x.is_number for x in operands))
 
 
 def _are_masks(*values: Any) -> bool:
@@ -68,7 +69,6 @@ _unary("sqrt", Node.sqrt)
 _unary("rsqrt", lambda x: x.like(1) / x.sqrt())
 _unary("reciprocal", lambda x: x.like(1) / x)
 _unary("square", lambda x: x * x)
-_unary("sign", lambda x: select(x < 0, -1, (x > 0).cast(x.dtype)))
 _unary("exp", lambda x: x.apply("exp"))
 _unary("log", lambda x: x.apply("log"))
 _unary("tanh", lambda x: x.apply("tanh"))
@@ -105,10 +105,17 @@ _logic("xor", Node.__xor__)
 _logic("not", Node.__invert__)
 
 
+@operation("sign")
+def _sign(x: Any) -> Any:
+    if _are_masks(x):
+        return _clone(x)
+    return _apply(lambda a: select(a < 0, -1, (a > 0).cast(a.dtype)), x)
+
+
 @operation("add")
 def _add(x: Any, other: Any, *, alpha: Any = 1) -> Any:
     if _are_masks(x, other):
-        return x | other
+        return call("logical_or", x, call("logical_and", other, alpha))
     return _apply(lambda a, b, scale: a + b * scale, x, other, alpha)
 
 
@@ -187,49 +194,57 @@ def _where(condition: Any, input: Any, other: Any) -> Any:
     return _clone(chosen)
 
 
-operation("masked_fill")(lambda x, mask, value: _where(mask, value, x))
-operation("copy")(lambda x, src, non_blocking=False: lift(src))
-operation("fill")(lambda x, value: lift(value))
-operation("zero")(lambda x: lift(0))
-operation("detach contiguous")(lift)
+operation("detach contiguous")(lambda x: lift(x))
 
 
 @operation("clone")
 def _clone(x: Any, *, memory_format: Any = None) -> Symbolic:
-    return Symbolic(lift(x).node, lift(x).extent)
+    return Temporary(lift(x).node, lift(x).extent)
 
 
 @operation("to")
-def _to(x: Any, dtype: Any = None) -> Any:
+def _to(x: Any, dtype: Any = None, *, device: None = None) -> Any:
     """Precision is the compiler's choice, so this only turns masks into numbers and back."""
     dtype = dtype.dtype if isinstance(dtype, Traced) else dtype
     if dtype not in (None, BOOL, F32, F64):
         raise TypeError(f"a rule cannot convert to {dtype}: set state_dtype to narrow its state")
     x = lift(x)
-    if dtype is None or (dtype == BOOL) == (x.dtype == BOOL):
+    if dtype in (None, x.dtype):
         return x
     return _apply(lambda a: a, x, dtype=BOOL if dtype == BOOL else None)
 
 
-operation("type_as")(_to)
-operation("float double")(lambda x: _to(x, F64))
+operation("type_as")(lambda x, other: _to(x, other))
+operation("float")(lambda x: _to(x, F32))
+operation("double")(lambda x: _to(x, F64))
 operation("bool")(lambda x: _to(x, BOOL))
 
 
 @operation("full_like")
-def _full_like(x: Any, fill_value: Any, *, dtype: Any = None, memory_format: Any = None) -> Any:
+def _full_like(
+    x: Any, fill_value: Any, *, dtype: Any = None, device: None = None, memory_format: Any = None
+) -> Any:
     filled = _to(_clone(x), dtype)
     filled.assign(fill_value)
     return filled
 
 
+operation("masked_fill")(lambda x, mask, value: _where(mask, _full_like(x, value), x))
+operation("copy")(lambda x, src, non_blocking=False: _full_like(x, src))
+operation("fill")(lambda x, value: _full_like(x, value))
+operation("zero")(lambda x: _full_like(x, 0))
 operation("zeros_like")(lambda x, **options: _full_like(x, 0, **options))
 operation("ones_like")(lambda x, **options: _full_like(x, 1, **options))
 
 
-@operation("tensor as_tensor")
+@operation("tensor")
 def _tensor(data: Any, dtype: Any = None, device: None = None) -> Any:
     return _to(_clone(data), dtype)
+
+
+@operation("as_tensor")
+def _as_tensor(data: Any, dtype: Any = None, device: None = None) -> Any:
+    return _tensor(data, dtype) if lift(data).is_number else _to(data, dtype)
 
 
 @operation("arange", WHOLE)
@@ -237,7 +252,7 @@ def _arange(*bounds: int, dtype: Any = None, device: None = None) -> Window:
     positions = range(*bounds)
     if not 0 < len(positions) <= MAX_WINDOW:
         raise ValueError(f"arange makes a window, of 1 to {MAX_WINDOW} values")
-    return Window([Symbolic(const(position), Extent.SHARED) for position in positions])
+    return Window([Temporary(const(position), Extent.SHARED) for position in positions])
 
 
 class Factories(TorchFunctionMode):

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 from fusestep.language.graph import F64, FACTS, Extent, Fact, Node, const, load, node, reduce
 from fusestep.language.operations import operation
-from fusestep.language.symbolic import WHOLE, Symbolic, Window, call, dtype_at, lift
-from fusestep.language.trace import current_trace
+from fusestep.language.symbolic import WHOLE, Symbolic, Temporary, Window, call, dtype_at, lift
+from fusestep.language.trace import current_trace, is_tracing
 
 T = TypeVar("T")
 _FACTOR = "factor"
@@ -22,14 +22,15 @@ def total(x: T) -> T:
 
     On a real tensor this is the identity, so a rule still runs as plain PyTorch on one tensor.
     """
-    if not isinstance(x, Symbolic | Window):
+    if not is_tracing():
         return x
     value = lift(x)
     if value.extent > Extent.TENSOR:
         raise TypeError("total needs one value per tensor: write total(x.sum())")
     trace = current_trace()
+    trace.count(1)
     trace.reduces_tensor = True
-    summed: Any = Symbolic(trace.total(value.node.cast(F64), trace.call_site()), Extent.SHARED)
+    summed: Any = Temporary(trace.total(value.node.cast(F64), trace.call_site()), Extent.SHARED)
     return summed  # type: ignore[no-any-return]
 
 
@@ -49,7 +50,8 @@ def _without_factor(value: Node) -> tuple[Node, Node]:
         return left, right.cast(F64)
     for marked, other in ((left, right), (right, left)):
         if marked.attr == _FACTOR and other.op == "load":
-            return marked.args[0] * other, marked.args[1].cast(F64)
+            unscaled, factor = (arg.cast(F64) for arg in marked.args)
+            return unscaled * other.cast(F64), factor  # in float32, this could overflow
     return value, const(1)
 
 
@@ -79,7 +81,7 @@ class _Span:
             return functools.reduce(Node.__add__, terms)
         summed = reduce("sum", terms[0], self.extent)
         # A kernel meets a row's value once for each element of the row.
-        return summed / load(FACTS, Fact.WIDTH) if self.source == Extent.ROW else summed
+        return summed / load(FACTS, Fact.WIDTH).maximum(1) if self.source == Extent.ROW else summed
 
     def max(self, term: Callable[[Node], Node] = lambda x: x) -> Node:
         terms = [term(value.cast(F64)) for value in self.values]
@@ -94,7 +96,7 @@ class _Span:
         return _Span([rest], self.extent, self.source), factor
 
     def result(self, value: Node) -> Symbolic:
-        return Symbolic(value.cast(dtype_at(self.extent)), self.extent)
+        return Temporary(value.cast(dtype_at(self.extent)), self.extent)
 
 
 def _span(x: Any, dim: Any, keepdim: bool) -> _Span:
@@ -102,6 +104,8 @@ def _span(x: Any, dim: Any, keepdim: bool) -> _Span:
     if isinstance(x, Window):
         if dims not in ([], [0], [-1]):
             raise ValueError(f"a window has one dimension, got dim={dim}")
+        if not x.cells:
+            raise ValueError("this slice of a window is empty, so there is nothing to reduce")
         extent = max(cell.extent for cell in x)
         return _Span([cell.node for cell in x], extent, extent)
     x = lift(x)
@@ -145,8 +149,10 @@ def _norm(
 
 
 @operation("linalg_vector_norm", WHOLE)
-def _vector_norm(x: Any, ord: Any = 2, *args: Any, **kwargs: Any) -> Symbolic:
-    return _norm(x, ord, *args, **kwargs)
+def _vector_norm(
+    x: Any, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> Symbolic:
+    return _norm(x, ord, dim, keepdim)
 
 
 @operation("amax", WHOLE)

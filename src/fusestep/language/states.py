@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import inspect
+import numbers
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import torch
 
@@ -43,6 +44,12 @@ class State:
     def __post_init__(self) -> None:
         if self.per not in _EXTENTS:
             raise ValueError(f"State: per must be one of {list(_EXTENTS)}, got {self.per!r}")
+        if not isinstance(self.start, numbers.Real | str):
+            raise ValueError(f"State: start must be a number or a field's name, got {self.start!r}")
+        if not isinstance(self.window, str | None) and self.window not in range(1, MAX_WINDOW + 1):
+            raise ValueError(
+                f"State: window must be 1 to {MAX_WINDOW} or a field's name, got {self.window!r}"
+            )
         if self.window is not None and self.per == "row":
             raise ValueError("State: a window is kept for each tensor or for all, not for each row")
 
@@ -62,14 +69,42 @@ def declared_states(update: Callable[..., Any], inherited: Mapping[str, State]) 
     """The arguments after `p` and `g`. `*args` or `**kwargs` stands for the parent's."""
     update = inspect.unwrap(update)
     states: dict[str, State] = {}
-    for argument in list(inspect.signature(update).parameters.values())[3:]:
+    for position, argument in enumerate(inspect.signature(update).parameters.values()):
+        name = argument.name
         if argument.kind in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD):
-            states |= {name: state for name, state in inherited.items() if name not in states}
-            continue
-        annotation = argument.annotation
-        if isinstance(annotation, str):
-            annotation = eval(annotation, {**TYPING_NAMES, **update.__globals__})
-        marks = [x for x in getattr(annotation, "__metadata__", ()) if isinstance(x, State)]
-        marker = marks[-1] if marks else inherited.get(argument.name, State())
-        states[argument.name] = STEP if argument.name == "step" else marker
+            states |= {key: state for key, state in inherited.items() if key not in states}
+        elif position >= len(("self", "p", "g")):
+            label = f"{update.__qualname__}: state {name!r}"
+            if argument.default is not argument.empty and argument.default is not None:
+                raise TypeError(
+                    f"{label} cannot have a default: write Annotated[Tensor, State(start=...)], "
+                    "or make it a field"
+                )
+            marks = _marks(argument.annotation, update.__globals__, label)
+            if name == "step" and marks not in ([], [STEP]):
+                raise TypeError(f"{label} is the tensor's count, and takes no marker")
+            usual = STEP if name == "step" else inherited.get(name, State())
+            states[name] = marks[-1] if marks else usual
     return states
+
+
+def evaluated(annotation: Any, scope: Mapping[str, Any], label: str) -> Any:
+    """An annotation that may have been postponed, or named by a `type` statement."""
+    try:
+        while isinstance(annotation, str):
+            annotation = eval(annotation, {**TYPING_NAMES, **scope})
+    except NameError as error:
+        raise TypeError(
+            f"{label}: {error}. A postponed annotation sees only its module's names: define or "
+            "import that one at the top of the module"
+        ) from None
+    return getattr(annotation, "__value__", annotation)
+
+
+def _marks(annotation: Any, scope: Mapping[str, Any], label: str) -> list[State]:
+    """The markers in an annotation, also those within `| None`."""
+    annotation = evaluated(annotation, scope, label)
+    if isinstance(annotation, State):
+        return [annotation]
+    parts = [part for part in get_args(annotation) if not isinstance(part, str)]
+    return [mark for part in parts for mark in _marks(part, scope, label)]

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import difflib
 import functools
 import numbers
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 
+from fusestep.language import advice
 from fusestep.language.graph import BOOL, F64, Extent, Node, const
 from fusestep.language.trace import current_trace
 
@@ -23,19 +24,16 @@ _EXTENT_WORDS = {
     Extent.ROW: "one value per row",
     Extent.ELEMENT: "one value per element",
 }
-_NO_SHAPES = "a rule sees no shapes: use numel(), or put such tensors in a group of their own"
-_NO_READS = "keep it a tensor: use torch functions or ** 0.5 in place of math, float() and item()"
-_ADVICE = {
-    **dict.fromkeys(("shape", "size", "dim", "ndim", "view", "reshape", "flatten"), _NO_SHAPES),
-    **dict.fromkeys(("item", "tolist", "numpy"), _NO_READS),
-    "grad": "the gradient is the argument after p",
-}
+_NUMPY_NAMES = {"power": "pow", "equal": "eq"}
 
 
 class Traced:
     """Sends methods, operators and `torch.` functions to the table of operations."""
 
-    __array_ufunc__ = None  # makes NumPy scalars defer to the reflected operators
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
+        """Reached when a NumPy scalar is to the left of an operator."""
+        name = _NUMPY_NAMES.get(ufunc.__name__, ufunc.__name__)
+        return call(name if method == "__call__" else f"{name}.{method}", *args, **kwargs)
 
     @classmethod
     def __torch_function__(
@@ -62,7 +60,8 @@ class Traced:
 
     @data.setter
     def data(self, value: Any) -> None:
-        self.assign(value)
+        if value is not self:  # as it is after `p.data -= x`
+            raise TypeError("a rule cannot swap a tensor's memory: write x.copy_(new)")
 
     @property
     def device(self) -> None:
@@ -72,16 +71,15 @@ class Traced:
         raise NotImplementedError
 
     def __bool__(self) -> bool:
-        raise TypeError(
-            "Python cannot branch on a value that is only known when the step runs: write "
-            "torch.where(condition, a, b), torch.maximum or torch.minimum. An `if` may test "
-            "bool, int and str fields, and whether a float field is zero"
-        )
+        raise TypeError(advice.NO_BRANCHES)
 
     def __float__(self) -> NoReturn:
-        raise TypeError(f"this value is only known when the step runs, so {_NO_READS}")
+        raise TypeError(f"this value is only known when the step runs, so {advice.NO_READS}")
 
-    __int__ = __index__ = __float__
+    __int__ = __index__ = __round__ = __float__
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return call("clone", self)
 
 
 class Symbolic(Traced):
@@ -112,10 +110,22 @@ class Symbolic(Traced):
         known = current_trace().decide(self.node)
         return super().__bool__() if known is None else known
 
+    def __len__(self) -> NoReturn:
+        raise TypeError(advice.NO_SHAPES)
+
     def __getitem__(self, *key: Any) -> NoReturn:
         raise TypeError("only a window can be indexed: write torch.where(mask, new, old)")
 
     __setitem__ = __getitem__
+
+
+class Temporary(Symbolic):
+    """The result of an operation, as opposed to a state."""
+
+    def assign(self, value: Any) -> None:
+        # To PyTorch, one value for all tensors and one for each are both just scalars.
+        self.extent = max(self.extent, min(lift(value).extent, Extent.TENSOR))
+        super().assign(value)
 
 
 class Window(Traced):
@@ -126,7 +136,7 @@ class Window(Traced):
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.cells[0].dtype
+        return self.cells[0].dtype if self.cells else F64
 
     def assign(self, value: Any) -> None:
         copies = call("clone", Window(_spread(value, len(self))))
@@ -154,6 +164,8 @@ class Window(Traced):
 def lift(value: Any) -> Symbolic:
     if isinstance(value, Symbolic):
         return value
+    if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
+        value = value.item()
     if isinstance(value, numbers.Real):
         constant = const(float(value), BOOL if isinstance(value, bool) else F64)
         return Symbolic(constant, Extent.SHARED, is_number=True)
@@ -177,19 +189,21 @@ def call(name: str, /, *args: Any, out: Traced | None = None, **kwargs: Any) -> 
         args = (kwargs.pop("input"), *args)
     if name.endswith("_") and not name.startswith("_"):
         name, out = name[:-1], args[0]
-        if not isinstance(out, Traced):
-            lift(out)
-    windows = [x for x in (*args, *kwargs.values()) if isinstance(x, Window)]
-    if name in WHOLE:
-        result = WHOLE[name](*args, **kwargs)
-    elif name not in ELEMENTWISE:
+    operation = WHOLE.get(name) or ELEMENTWISE.get(name)
+    if operation is None:
         raise TypeError(_unknown(name))
-    elif windows:
-        result = _for_each_cell(ELEMENTWISE[name], len(windows[0]), args, kwargs)
+    advice.check_arguments(name, operation, args, kwargs)
+    lengths = [len(x) for x in (*args, *kwargs.values()) if isinstance(x, Window)]
+    current_trace().count(max([1, *lengths]))
+    if lengths and name in ELEMENTWISE:
+        result: Any = _for_each_cell(operation, lengths[0], args, kwargs)
     else:
-        result = ELEMENTWISE[name](*args, **kwargs)
+        result = operation(*args, **kwargs)
     if out is None:
         return result
+    out = out if isinstance(out, Traced) else lift(out)
+    if out.dtype == BOOL and result.dtype != BOOL:
+        raise TypeError(f"a mask cannot hold the result of {name}: write mask.to(p.dtype) first")
     out.assign(result)
     return out
 
@@ -218,15 +232,16 @@ def _spread(value: Any, length: int) -> list[Any]:
 
 
 def _unknown(name: str) -> str:
-    known = sorted(ELEMENTWISE | WHOLE)
-    near = difflib.get_close_matches(name, known, n=1, cutoff=0.8)
-    advice = f"did you mean {near[0]}?" if near else f"write it with {', '.join(known)}"
-    return f"{name} is not an operation of the rule language: {_ADVICE.get(name, advice)}"
+    return advice.unknown_operation(name.removesuffix("_"), sorted(ELEMENTWISE | WHOLE))
 
 
 def _define_operators() -> None:
     def forward(name: str) -> Callable[..., Any]:
         return lambda *args: call(name, *args)
+
+    def equality(name: str) -> Callable[..., Any]:
+        # A field that may be None is sometimes tested with `==`.
+        return lambda self, other: NotImplemented if other is None else call(name, self, other)
 
     def reflected(name: str) -> Callable[..., Any]:
         return lambda self, other: call(name, other, self)
@@ -248,9 +263,11 @@ def _define_operators() -> None:
         setattr(Traced, f"__{dunder}__", forward(name))
         setattr(Traced, f"__r{dunder}__", reflected(name))
         setattr(Traced, f"__i{dunder}__", in_place(name))
-    others = {name: name for name in ("lt", "le", "gt", "ge", "eq", "ne", "neg", "abs")}
+    others = {name: name for name in ("lt", "le", "gt", "ge", "neg", "abs")}
     for dunder, name in (others | {"invert": "bitwise_not", "pos": "detach"}).items():
         setattr(Traced, f"__{dunder}__", forward(name))
+    for name in ("eq", "ne"):
+        setattr(Traced, f"__{name}__", equality(name))
 
 
 _define_operators()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 import traceback
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -11,15 +12,17 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 import torch
 
-from fusestep.language.graph import F64, Buffer, Extent, Node, Role, load
+from fusestep.language.graph import F64, Buffer, Extent, Node, Role, in_order, load
 
-_PACKAGE = Path(__file__).parent.parent
-_NOT_THE_RULE = tuple(
-    str(folder)
-    for folder in (_PACKAGE / "language", _PACKAGE / "compiler", Path(torch.__file__).parent)
-)
+MAX_OPERATIONS = 10_000
+
+_LANGUAGE = Path(__file__).parent
+_COMPILER = f"{_LANGUAGE.parent / 'compiler'}{os.sep}"
+_LIBRARIES = (_LANGUAGE, Path(torch.__file__).parent, Path(np.__file__).parent)
+_NOT_THE_RULE = (_COMPILER, *(f"{folder}{os.sep}" for folder in _LIBRARIES))
 
 
 class RuleError(ValueError):
@@ -45,32 +48,48 @@ class Trace:
     reduces_tensor: bool = False
     reduces_rows: bool = False
     _calls: Counter[str] = field(default_factory=Counter)
+    _operations: int = 0
+
+    def count(self, operations: int) -> None:
+        """Stops a runaway loop while it runs, long before its graph could be measured."""
+        self._operations += operations
+        if self._operations > MAX_OPERATIONS:
+            raise ValueError(
+                f"too many operations; the limit is {MAX_OPERATIONS}. Loops are unrolled, and an "
+                "operation on a window counts once for each of its values"
+            )
 
     def decide(self, condition: Node) -> bool | None:
         """The truth of a condition, if it only asks whether a field equals a constant."""
         if condition.op == "const":
             return bool(condition.attr)
-        if condition.op not in ("eq", "ne", "lt"):
+        if condition.op not in ("eq", "ne", "lt", "le"):
             return self._differs(condition, 0.0)
         left, right = condition.args
         if condition.op == "lt":
-            never_negative = all(x and x.lowest >= 0 for x in self._factors(right))
-            is_zero = left.op == "const" and left.attr == 0
-            return self._differs(right, 0.0) if is_zero and never_negative else None
+            return self._exceeds(right, left)
+        if condition.op == "le":
+            exceeds = self._exceeds(left, right)
+            return None if exceeds is None else not exceeds
         constant, other = (left, right) if left.op == "const" else (right, left)
         differs = self._differs(other, constant.attr) if constant.op == "const" else None
         return None if differs is None else differs == (condition.op == "ne")
 
+    def _exceeds(self, value: Node, bound: Node) -> bool | None:
+        """What is never negative exceeds zero whenever it differs from it."""
+        never_negative = all(x and x.lowest >= 0 for x in self._factors(value))
+        is_zero = bound.op == "const" and bound.attr == 0
+        return self._differs(value, 0.0) if is_zero and never_negative else None
+
     def _factors(self, value: Node) -> list[Input | None]:
         # `lr` reaches the rule as a product when `lr_factor` is set.
-        if value.op == "mul":
-            return [factor for arg in value.args for factor in self._factors(arg)]
-        return [self.inputs.get(value)]
+        nodes = in_order([value], stop=lambda node: node.op != "mul")
+        return [self.inputs.get(node) for node in nodes if node.op != "mul"]
 
     def _differs(self, value: Node, constant: float) -> bool | None:
         factors = self._factors(value)
         known = [factor for factor in factors if factor]
-        if len(known) < len(factors) or (len(known) > 1 and constant != 0):
+        if len(known) < len(factors) or (value.op == "mul" and constant != 0):
             return None
         self.guards |= {(x.slot, constant): x.value == constant for x in known}
         return all(x.value != constant for x in known)
@@ -84,9 +103,13 @@ class Trace:
         """A name for this call that is the same in every variant of the rule and on every rank."""
         places = []
         frame = inspect.currentframe()
-        while frame and not frame.f_code.co_filename.startswith(str(_PACKAGE / "compiler")):
+        while frame and not frame.f_code.co_filename.startswith(_COMPILER):
             if not frame.f_code.co_filename.startswith(_NOT_THE_RULE):
-                places.append(f"{frame.f_code.co_qualname}+{frame.f_lasti}")
+                # Not the bytecode offset, which moves as the interpreter specialises a call.
+                where = inspect.getframeinfo(frame, context=0).positions
+                assert where
+                line = frame.f_lineno - frame.f_code.co_firstlineno
+                places.append(f"{frame.f_code.co_qualname}+{line}:{where.end_col_offset}")
             frame = frame.f_back
         site = " ".join(places)
         self._calls[site] += 1
@@ -98,6 +121,10 @@ _current: ContextVar[Trace] = ContextVar("trace")
 
 def current_trace() -> Trace:
     return _current.get()
+
+
+def is_tracing() -> bool:
+    return _current.get(None) is not None
 
 
 @contextmanager

@@ -1,0 +1,56 @@
+"""What to write instead: the wording of the errors that a rule's author meets."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+NO_BRANCHES = (
+    "Python cannot branch on a value that is only known when the step runs: write "
+    "torch.where(condition, a, b), torch.maximum or torch.minimum. An `if` may test bool, int and "
+    "str fields, and whether a float field is zero (`> 0` needs its Range(ge=0))"
+)
+NO_SHAPES = "a rule sees no shapes: use numel(), or put such tensors in a group of their own"
+NO_READS = "keep it a tensor: use torch functions or ** 0.5 in place of math, float() and item()"
+
+_INSTEAD = {
+    "shape size dim ndim ndimension view reshape flatten unsqueeze squeeze t T": NO_SHAPES,
+    "item tolist numpy": NO_READS,
+    "matmul mm": "a rule cannot multiply matrices",
+    "grad": "the gradient is the argument after p",
+    "is_sparse is_complex is_cuda": "the same rule serves every layout, dtype and device",
+    "floor floordiv floor_divide": "write x - x % 1 for the floor of x",
+    "relu": "write x.clamp(min=0)",
+    "sigmoid": "write 1 / (1 + (-x).exp())",
+    "dot": "write (a * b).sum()",
+    "any all count_nonzero": "count with mask.sum()",
+    "linalg_norm": "write x.norm()",
+    "roll": "write window[1:] = window[:-1].clone()",
+    "type": "write x.to(dtype)",
+}
+
+
+def unknown_operation(name: str, known: Sequence[str]) -> str:
+    near = difflib.get_close_matches(name, known, n=1, cutoff=0.9)
+    usual = f"did you mean {near[0]}?" if near else f"write it with {', '.join(known)}"
+    instead = next((text for names, text in _INSTEAD.items() if name in names.split()), usual)
+    return f"{name} is not an operation of the rule language: {instead}"
+
+
+def check_arguments(
+    name: str, operation: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> None:
+    signature = _plain_signature(operation)
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise TypeError(f"{name}: {error}; write {name}{signature}") from None
+
+
+@functools.cache
+def _plain_signature(operation: Callable[..., Any]) -> inspect.Signature:
+    arguments = inspect.signature(operation).parameters.values()
+    return inspect.Signature([x.replace(annotation=x.empty) for x in arguments])
