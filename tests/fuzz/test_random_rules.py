@@ -1,0 +1,195 @@
+"""Random rules against PyTorch in float64.
+
+A random formula has no useful error bound: one rounding may flip a comparison. So each rule runs
+twice. Once it records every line, and each line is checked, to a few units in the last place,
+against PyTorch on the operands that the back end itself had. Then it runs as written, and must
+store the same values.
+"""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from campaign import lengths, one_of, run
+from expressions import PICK_EITHER_ZERO, Record, disagree, rule_of, special_values, ulp
+from hypothesis import strategies as st
+from oracle import bits
+from random_rules import MARKERS, REDUCTIONS, STATES, WIDTH, compute, draw_rule
+
+EXAMPLES = {"eager": 100, "cpu": 100, "gpu": 8}
+SMALL_SHAPES = [(3, 5), (1,), (37,), (2, 3, 4), (), (4, 32), (2, 33)]
+LARGE_SHAPES = [(33, 35), (300, 257)]
+F64 = torch.float64
+
+ULPS = {"exp": 2, "log": 3, "tanh": 4, "pow": 32, "rsqrt": 2, "sqrt": 1}  # the rest are exact
+COMPOUND = ("addcmul", "addcdiv", "lerp")
+
+
+def noise(shape, dtype, wildness):
+    """Ordinary numbers, of which a share is special or of any magnitude."""
+    specials = special_values(dtype)
+    special = specials[torch.randint(len(specials), shape)]
+    limit = math.log(torch.finfo(dtype).max)
+    magnitude = torch.empty(shape, dtype=dtype).uniform_(-limit, limit).exp()
+    extreme = torch.randn(shape, dtype=dtype) * magnitude
+    chance = torch.rand(shape)
+    wild = torch.where(chance < wildness / 2, special, extreme)
+    return torch.where(chance < wildness, wild, torch.randn(shape, dtype=dtype))
+
+
+def draw_tensors(draw, shapes):
+    """For each parameter, every input of a rule."""
+    torch.manual_seed(draw(st.integers(0, 2**16)))
+    tensors = []
+    for _ in range(draw(st.integers(1, 3))):
+        shape, dtype = one_of(draw, shapes), one_of(draw, [torch.float32, F64])
+        wildness = one_of(draw, [0.5, 0, 0.02])
+        inputs = {name: noise(shape, dtype, wildness) for name in ("p", "g", "elements")}
+        inputs["rows"] = noise((math.prod(shape[:1]), 1), dtype, wildness)
+        inputs["scalar"] = noise((), F64, wildness)
+        inputs["window"] = noise((WIDTH,), F64, wildness)
+        inputs["k"] = torch.tensor(one_of(draw, [0.75, 0.0, -3.0, 1e-40, 1e200]), dtype=F64)
+        tensors.append(inputs)
+    return tensors
+
+
+def step(rule, records, tensors, device):
+    """For each parameter, its value and its states after one step."""
+
+    def body(self, p, g, **states):
+        for record, result in zip(records, rule.run(self.k, p, g, states), strict=False):
+            record.write(states, result)
+
+    markers = STATES | {name: x for record in records for name, x in record.states.items()}
+    params = [inputs["p"].to(device, copy=True) for inputs in tensors]
+    pairs = list(zip(params, tensors, strict=True))
+    optimizer = rule_of(body, markers)([{"params": [p], "k": x["k"].item()} for p, x in pairs])
+    for param, inputs in pairs:
+        param.grad = inputs["g"].to(device, copy=True)
+        optimizer.state[param] = {name: inputs[name].to(device, copy=True) for name in STATES}
+    optimizer.step()
+    assert all(bits(param.grad) == bits(inputs["g"]) for param, inputs in pairs)
+    return [optimizer.state[param] | {"p": param} for param in params]
+
+
+def as_seen(tensor, extent):
+    """A rule sees a tensor as a matrix."""
+    return tensor.reshape(math.prod(tensor.shape[:1]), -1) if extent == "element" else tensor
+
+
+def read_lines(rule, records, states):
+    for value, record in zip(rule.values, records, strict=True):
+        line = as_seen(record.read(states), value.extent)
+        yield line.bool() if value.is_mask else line
+
+
+def is_extreme(x, dtype):
+    """Whether a product of three such numbers could leave the dtype's range."""
+    info, size = torch.finfo(dtype), x.abs()
+    return x.isfinite() & (x != 0) & ((size > info.max ** (1 / 3)) | (size < info.tiny ** (1 / 3)))
+
+
+def elementwise_bound(name, operands, expected, dtype):
+    """The error allowed, and the lanes where PyTorch's own result depends on its code path."""
+    allowance, open_lanes = ULPS.get(name, 0) * ulp(expected, dtype), torch.tensor(False)
+    if name in COMPOUND:
+        x, y, z = operands
+        terms = x.abs() + (y.abs() if name == "lerp" else 0) + (expected - x).abs()
+        allowance = 4 * ulp(terms, dtype)
+        open_lanes = is_extreme(x, dtype) | is_extreme(y, dtype) | is_extreme(z, dtype)
+    elif name == "pow":  # these exponents become roots and products, if they are constants
+        x, y = operands
+        open_lanes = (y.abs() == 0.5) & ((x == 0) | (x == -math.inf))
+        open_lanes = open_lanes | (((y == -2) | (y == 3)) & is_extreme(x, dtype))
+    elif name == "copysign":
+        open_lanes = operands[1].isnan()
+    elif name == "remainder":
+        x, y = operands
+        open_lanes = is_extreme(x, dtype) | is_extreme(y, dtype)
+    return allowance, open_lanes
+
+
+def sum_bound(name, sizes, count, expected, dtype):
+    """Likewise for a sum in any order of `count` terms, whose finite magnitudes add to `sizes`."""
+    allowance = ulp(expected, dtype) + (count + 2) * ulp(sizes, F64)
+    if name == "norm 2":  # squares may be subnormal
+        return allowance + math.sqrt(count * 5e-324), (sizes.square() * count).isinf()
+    return allowance, (sizes * count * 2).isinf()
+
+
+def finite_sizes(x):
+    return x.abs().nan_to_num(0, 0, 0)
+
+
+def reference(value, lines, all_lines, dtype):
+    """A line's value by PyTorch, the error allowed, and the lanes that have no one answer."""
+    operands = [lines[i] for i in value.operands]
+    if value.op == "total":
+        terms = torch.stack([each[value.operands[0]] for each in all_lines])
+        return terms.sum(), *sum_bound("sum", finite_sizes(terms).sum(), 3, terms.sum(), F64)
+    if value.op in REDUCTIONS:
+        x = operands[0].double()
+        expected = compute(value, [x]).to(dtype)
+        if value.op in ("amax", "amin", "norm inf"):
+            return expected, 0, torch.tensor(False)
+        sizes = compute(replace(value, op="sum"), [finite_sizes(x)])
+        return expected, *sum_bound(value.op, sizes, lines[0].numel() + WIDTH, expected, dtype)
+    operands = [x if x.dtype == torch.bool else x.to(dtype).double() for x in operands]
+    expected = compute(value, operands).to(dtype)
+    return expected, *elementwise_bound(value.op, operands, expected, dtype)
+
+
+def check_lines(rule, lines, all_lines, inputs, counts):
+    for number, (value, actual) in enumerate(zip(rule.values, lines, strict=True)):
+        if value.op == "input":
+            assert not disagree(actual, as_seen(inputs[value.detail], value.extent), 0).any()
+            continue
+        dtype = inputs["p"].dtype if value.extent in ("element", "row") else F64
+        expected, allowance, open_lanes = reference(value, lines, all_lines, dtype)
+        signed = value.op not in (*COMPOUND, *PICK_EITHER_ZERO, *REDUCTIONS, "total")
+        wrong = disagree(actual, expected, allowance, signed) & ~open_lanes
+        if wrong.any():
+            shown = [actual, expected, *(lines[i] for i in value.operands if signed)]
+            first = [x.expand_as(wrong)[wrong][0].item() for x in shown]
+            pytest.fail(f"line {number}, {value}: result, PyTorch's, operands: {first}")
+        left_open = int(open_lanes.expand_as(wrong).sum())
+        counts.update({"values checked": wrong.numel() - left_open, "left open": left_open})
+
+
+def check_writes(rule, lines, inputs, after):
+    for name in ("p", *STATES):
+        actual, expected = after[name].cpu(), inputs[name]
+        if name in rule.writes:
+            extent = "element" if name in ("p", "elements") else "other"
+            actual, expected = as_seen(actual, extent), lines[rule.writes[name]].to(actual.dtype)
+        flushable = name != "p" and torch.finfo(actual.dtype).tiny
+        allowance = torch.where(expected.abs() < flushable, expected.abs().double(), 0)
+        assert not disagree(actual, expected, allowance, name == "p").any(), name
+
+
+def check_random_rule(draw, device, counts, shapes, most_lines, seen):
+    rule, tensors = draw_rule(draw, most_lines), draw_tensors(draw, shapes)
+    records = [Record(f"line{i}", MARKERS[x.extent]) for i, x in enumerate(rule.values)]
+    recorded, plain = step(rule, records, tensors, device), step(rule, [], tensors, device)
+    all_lines = [list(read_lines(rule, records, states)) for states in recorded]
+    counts.update(rules=1, lines=len(rule.values), tensors=len(tensors))
+    for lines, inputs, *runs in zip(all_lines, tensors, recorded, plain, strict=True):
+        check_lines(rule, lines, all_lines, inputs, counts)
+        for after in runs:
+            check_writes(rule, lines, inputs, after)
+    seen |= {value.op for value in rule.values}
+    counts["distinct operations"] = len(seen)
+
+
+@lengths
+def test_random_rules(effort, device, request):
+    is_interpreted = request.node.callspec.params["device"] == "gpu" and device.type == "cpu"
+    shapes, most_lines = (SMALL_SHAPES, 10) if is_interpreted else (SMALL_SHAPES + LARGE_SHAPES, 20)
+    seen = set()
+    run(
+        lambda *given: check_random_rule(*given, shapes, most_lines, seen),
+        EXAMPLES,
+        request,
+        device,
+    )
