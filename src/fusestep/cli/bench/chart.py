@@ -55,7 +55,7 @@ def draw(report: Report, file: Path) -> None:
     if rules:
         _draw_rules(strips[-1].subplots(), rules)
     heading = "Time of one optimizer step (shorter is better)" if races else "One optimizer step"
-    figure.suptitle(heading + "\n", size=13, weight="bold", linespacing=0.6)
+    figure.suptitle(heading + "\n", size=13, weight="bold", linespacing=1.1)
     version = report["machine"]["versions"]["torch"]
     footer = f"{hardware(report)}; PyTorch {version}. Roof: the time to move the step's bytes."
     figure.supxlabel(footer, size=8.5, color=_FAINT)
@@ -81,13 +81,13 @@ def _draw_race(axes: Axes, result: Result, slots: int) -> None:
     for roof in (row["seconds"] for row in result["rows"] if row["contender"] == ROOF):
         axes.vlines(roof, -0.5, len(rows) - 0.5, color=_INK, linewidth=0.9, linestyle=(0, (3, 2)))
         axes.text(roof, -0.55, "roof", ha="center", va="bottom", size=7.5, color=_INK)
-    size = f"{ours['elements']:,} in {ours['tensors']:,} tensors"
+    size = f"{ours['elements']:,} parameters, {ours['tensors']:,} tensors"
     if ours["tensors"] > 1 and all(row["model"] == ours["model"] for row in rows):
         place_of_size = axes.get_yaxis_transform()
-        axes.text(-0.548, -0.6, size, transform=place_of_size, va="bottom", size=7.5, color=_FAINT)
+        axes.text(-0.548, -0.75, size, transform=place_of_size, va="bottom", size=7, color=_FAINT)
     labels = [textwrap.fill(row["label"], 28) for row in rows]
     axes.set_yticks(range(len(rows)), labels, size=9, color=_INK, linespacing=0.9)
-    axes.set(xlim=(0, longest * 1.45), ylim=(slots - 0.5, -0.5), xticks=[])
+    axes.set(xlim=(0, longest * 1.55), ylim=(slots - 0.5, -0.5), xticks=[])
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
 

@@ -68,6 +68,7 @@ class Footprint(NamedTuple):
 
 def footprint(device: torch.device) -> Footprint:
     gc.collect()
+    sys._clear_type_cache()  # it keeps up to 4,096 attribute names alive, which is no leak
     resident = int(_PAGES.read_text().split()[1]) * mmap.PAGESIZE if _PAGES.exists() else 0
     on_gpu = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
     return Footprint(resident + on_gpu, sys.getallocatedblocks())
