@@ -138,16 +138,8 @@ def snapshot(optimizer):
 
 
 def bits(tensor):
-    return (
-        tensor.detach()
-        .cpu()
-        .resolve_conj()
-        .flatten()
-        .contiguous()
-        .view(torch.uint8)
-        .numpy()
-        .tobytes()
-    )
+    flat = tensor.detach().cpu().resolve_conj().flatten()
+    return flat.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().tobytes()
 
 
 RULES = fusestep.optimizers()

@@ -255,8 +255,12 @@ def test_int8_is_close_and_keeps_bad_values_to_themselves(shape, device):
     _, optimizer = stored(values, torch.float32, device, state_dtype=torch.int8)
     assert optimizer.state_spec()[0].dtype == torch.int8
     state = widened(optimizer)
-    torch.testing.assert_close(state["signed"], values, rtol=0, atol=0.08, equal_nan=True)
-    torch.testing.assert_close(state["square"], values.abs(), rtol=0, atol=0.04, equal_nan=True)
+    # Within one level, at the top of the range: 126 levels of a square, or at least 270 of a
+    # fourth power.
+    largest = values.nan_to_num(0, 0, 0).abs().max()
+    for key, expected, level in (("signed", values, 2 / 126), ("square", values.abs(), 4 / 270)):
+        atol = level * largest
+        torch.testing.assert_close(state[key], expected, rtol=0, atol=atol, equal_nan=True)
 
 
 def test_int8_never_rounds_a_positive_divisor_to_zero(device):

@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
-from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fusestep import torch_private
 from fusestep.backends.launcher import Launcher, Listing
 from fusestep.backends.transfer import on_device
 from fusestep.compiler.variants import Variant
 from fusestep.language.graph import F64, FACTS, INPUTS, Buffer, Extent, Role
 from fusestep.runtime import sparse
+from fusestep.runtime.errors import prefixed
 from fusestep.runtime.inputs import Inputs
 from fusestep.runtime.members import Member
 from fusestep.runtime.memory import Written, as_matrix, byte_span, dense_strides, lies_like
 from fusestep.runtime.shards import Partial, local
 from fusestep.runtime.state import Entry
+from fusestep.runtime.watch import Watch
+
+Strides = tuple[int, ...]
 
 
 class Kind(NamedTuple):
@@ -38,6 +39,8 @@ class Kind(NamedTuple):
 
 
 class Bucket:
+    """A step calls `load`, runs the launcher's stages, and calls `store` and then `release`."""
+
     def __init__(
         self,
         kind: Kind,
@@ -46,14 +49,16 @@ class Bucket:
         entries: Sequence[Entry],
         inputs: Inputs,
     ) -> None:
-        self.kind, self.members, self.program = kind, members, kind.variant.program
-        self.labels = [member.label for member in members]
         variant = kind.variant
-        self._given = {
+        self.kind, self.members, self.program = kind, members, variant.program
+        self.labels = [member.label for member in members]
+        given = {
             variant.param.buffer: [member.param for member in members],
             **{x: [entry[x.name] for entry in entries] for x in variant.state_buffers},
         }
-        self.columns = {x: list(map(local, tensors)) for x, tensors in self._given.items()}
+        self.columns = {x: list(map(local, tensors)) for x, tensors in given.items()}
+        self.watch = Watch(given, grads) if kind.is_plain else None
+
         params = self.columns[variant.param.buffer]
         shapes = [
             as_matrix(param.shape, param.is_complex(), sparse.row_dims(grad, variant))
@@ -68,29 +73,20 @@ class Bucket:
         self._row_results: dict[Buffer, Tensor] = {}
         self._make_row_results([shape.rows for shape in shapes])
 
-        self._is_sparse = self.program.walk.is_sparse
-        self._grad = variant.grad
-        shards = [] if self._is_sparse else list(map(local, grads))
-        self._grad_spans = list(map(byte_span, shards))
+        dense_grads = [] if self.program.walk.is_sparse else list(map(local, grads))
+        self._grad_spans = np.array(list(map(byte_span, dense_grads)), np.int64)
         strides = [dense_strides(param, variant.needs_logical_order) for param in params]
         self._awkward = {
-            buffer: rows
-            for buffer, tensors in (self.columns | {self._grad: shards}).items()
-            if (rows := self._misfits(buffer, tensors, strides))
+            buffer: misfits
+            for buffer, tensors in (self.columns | {variant.grad: dense_grads}).items()
+            if (misfits := self._misfits(buffer, tensors, strides))
         }
         self._held: list[Any] = []  # memory that lives for one step
         self._copies: list[tuple[Tensor, Tensor]] = []
 
-        self._flat = list(chain(*self.columns.values()))
-        self._wrappers = list(chain(*self._given.values())) if kind.is_sharded else []
-        if kind.is_plain:
-            self._same_metadata = torch_private.metadata_check(self._flat + shards)
-            self._addresses = list(map(Tensor.data_ptr, self._flat))
-        self._grad_forms = self._forms(grads)
-
     def _misfits(
-        self, buffer: Buffer, tensors: Sequence[Tensor], strides: Sequence[tuple[int, ...]]
-    ) -> dict[int, tuple[int, ...]]:
+        self, buffer: Buffer, tensors: Sequence[Tensor], strides: Sequence[Strides]
+    ) -> dict[int, Strides]:
         """The members whose tensor needs a copy before a kernel can use it, and its strides."""
         misfits = {}
         for i, tensor in enumerate(tensors):
@@ -107,57 +103,23 @@ class Bucket:
                 self._row_results[buffer] = results
                 self.launcher.attach(buffer, results.split(list(counts)))
 
-    def _forms(self, grads: Sequence[Tensor]) -> list[Any]:
-        """What must stay as it is in gradients that are more than a block of memory."""
-        if self._is_sparse:
-            return [(x.layout, x.dtype, x.device, x.shape, x.sparse_dim()) for x in grads]
-        return list(map(torch_private.shard_layout, grads)) if self.kind.is_sharded else []
-
-    def is_current(self, grads: Sequence[Any], entries: Sequence[Entry]) -> bool:
-        """Reads afresh everything that the kernels rely on."""
-        if not self.kind.is_plain:
-            return False
-        try:
-            for buffer in self.kind.variant.state_buffers:
-                found = map(operator.itemgetter(buffer.name), entries)
-                if not all(map(operator.is_, found, self._given[buffer])):
-                    return False
-            if self._forms(grads) != self._grad_forms:
-                return False
-        except (KeyError, AttributeError):
-            return False
-        if self.kind.is_sharded:
-            grads = list(map(local, grads))
-            sharded = [x for x in self._given if x.extent > Extent.TENSOR]
-            for buffer in sharded:
-                shards = map(torch_private.local_shard, self._given[buffer])
-                if not all(map(operator.is_, shards, self.columns[buffer])):
-                    return False
-        return (
-            self._same_metadata(*self._flat, *(() if self._is_sparse else grads))
-            and list(map(Tensor.data_ptr, self._flat)) == self._addresses
-        )
-
     def load(self, grads: Sequence[Tensor], written: Written) -> list[Tensor]:
         """Readies one step without changing anything. Returns flags that would veto it."""
-        vetoes = self._list_rows(grads) if self._is_sparse else []
-        if not self._is_sparse:
+        vetoes, grad = [], self.kind.variant.grad
+        if self.program.walk.is_sparse:
+            vetoes = self._list_rows(grads)
+        else:
             grads = list(map(local, grads)) if self.kind.is_sharded else grads
-            moved = self.launcher.attach(self._grad, grads)
-            if moved and self.kind.is_plain:
-                try:
-                    written.check_gradients(grads, self._grad_spans, self.labels)
-                except ValueError:
-                    self._addresses = []  # so that the next step checks again
-                    raise
+            if self.launcher.attach(grad, grads) and self.kind.is_plain:
+                written.check_gradients(grads, self._grad_spans, self.labels)
         for buffer, misfits in self._awkward.items():
-            tensors = list(grads if buffer == self._grad else self.columns[buffer])
+            tensors = list(grads if buffer == grad else self.columns[buffer])
             for i, strides in misfits.items():
                 original = tensors[i].detach()
                 tensors[i] = torch.empty_strided(
                     original.shape, strides, dtype=original.dtype, device=self.kind.device
                 ).copy_(original)
-                if buffer != self._grad:
+                if buffer != grad:
                     self._copies.append((original, tensors[i]))
             self._held.append(tensors)
             self.launcher.attach(buffer, tensors)
@@ -167,10 +129,8 @@ class Bucket:
         listings: list[Listing] = []
         vetoes = []
         for label, grad in zip(self.labels, grads, strict=True):
-            try:
+            with prefixed(label):
                 listing, veto = sparse.list_rows(grad, self.kind.variant, self.launcher)
-            except ValueError as error:
-                raise ValueError(f"{label}: {error}") from None
             listings.append(listing)
             vetoes += [] if veto is None else [veto]
         self._held.append(listings)
@@ -193,14 +153,16 @@ class Bucket:
     def store(self) -> None:
         for original, copy in self._copies:
             original.copy_(copy)
-        torch.autograd.graph.increment_version(self._flat + self._wrappers)
+        if self.watch:  # the eager back end's own writes reach autograd
+            self.watch.tell_autograd()
 
     def release(self) -> None:
         self._held, self._copies = [], []
-        self.launcher.release([self._grad, *self._awkward])
+        self.launcher.release([self.kind.variant.grad, *self._awkward])
 
 
 def _facts(member: Member) -> tuple[int, int, int, int]:
+    """In the order of `Fact`."""
     param = member.param
     rows, width = as_matrix(param.shape, param.is_complex())
     offset = member.sharding.offset(param.shape) if member.sharding else 0

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import count
@@ -17,6 +17,7 @@ from fusestep.compiler.program import Walk
 from fusestep.compiler.settings import Settings
 from fusestep.compiler.variants import Case, Variant, variant_for
 from fusestep.language.graph import BLOCK, F32, F64
+from fusestep.runtime.errors import prefixed
 from fusestep.runtime.shards import Sharding, is_sharded, local
 
 _REAL_DTYPES = (F32, F64, torch.bfloat16, torch.float16)
@@ -49,12 +50,8 @@ class Member:
         device = local(self.param).device
         return torch.device("cpu") if device.type == "mps" else device
 
-    @contextmanager
-    def named_in_errors(self, settings: Settings) -> Iterator[None]:
-        try:
-            yield
-        except ValueError as error:
-            raise ValueError(f"{settings.rule.__name__}: {self.label}: {error}") from None
+    def named_in_errors(self, settings: Settings) -> AbstractContextManager[None]:
+        return prefixed(f"{settings.rule.__name__}: {self.label}")
 
     def check(self) -> None:
         param = self.param

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import SimpleNamespace
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fusestep.backends.launcher import Matrix
+
+_GRADIENT = "the gradient of "
 
 
 def as_matrix(shape: Sequence[int], is_complex: bool, row_dims: int = 1) -> Matrix:
@@ -53,14 +56,17 @@ def byte_span(tensor: Tensor) -> int:
     return (last + 1) * tensor.itemsize
 
 
-def check_backed(tensor: Tensor, span: int) -> None:
-    """A storage can be shrunk or freed under its tensors, as FSDP and offloading do."""
-    needed, has = (
-        tensor.storage_offset() * tensor.itemsize + span,
-        tensor.untyped_storage().nbytes(),
-    )
-    if span and has < needed:
-        raise ValueError(f"its storage has {has} bytes, and its shape needs {needed}")
+def _check_backed(
+    tensors: Sequence[Tensor], spans: NDArray[np.int64], name: Callable[[int], str]
+) -> NDArray[np.int64]:
+    """Returns the addresses. A storage can be shrunk or freed under its tensors, as FSDP does."""
+    storages = list(map(Tensor.untyped_storage, tensors))
+    starts = np.array(list(map(Tensor.data_ptr, tensors)), np.int64)
+    bases = np.array(list(map(torch.UntypedStorage.data_ptr, storages)), np.int64)
+    sizes = np.array(list(map(torch.UntypedStorage.nbytes, storages)), np.int64)
+    for i in np.flatnonzero((spans > 0) & (starts + spans > bases + sizes)).tolist():
+        raise ValueError(f"{name(i)}: its storage has {sizes[i]} bytes, too few for its shape")
+    return starts
 
 
 def _repeats_elements(tensor: Tensor) -> bool:
@@ -96,35 +102,24 @@ class Written:
 
     def __init__(self, tensors: Sequence[tuple[Tensor, str, str]]) -> None:
         """Each tensor comes with the name of its parameter, and what it is to that parameter."""
-        spans = []
+        tensors = sorted((x for x in tensors if x[0].numel()), key=lambda x: x[0].data_ptr())
         for tensor, owner, what in tensors:
-            spans.append(byte_span(tensor))
-            try:
-                check_backed(tensor, spans[-1])
-                if spans[-1] and not tensor.is_contiguous() and _repeats_elements(tensor):
-                    raise ValueError("several of its elements share memory; clone() it")
-            except ValueError as error:
-                raise ValueError(f"{what}{owner}: {error}") from None
-        starts = [tensor.data_ptr() for tensor, _, _ in tensors]
-        order = sorted((i for i, span in enumerate(spans) if span), key=starts.__getitem__)
-        self._tensors = [tensors[i] for i in order]
-        self._starts = np.array([starts[i] for i in order], np.int64)
-        self._ends = self._starts + np.array([spans[i] for i in order], np.int64)
+            if not tensor.is_contiguous() and _repeats_elements(tensor):
+                raise ValueError(f"{what}{owner}: several of its elements share memory; clone() it")
+        self._tensors, plain = tensors, [tensor for tensor, _, _ in tensors]
+        spans = np.array(list(map(byte_span, plain)), np.int64)
+        self._starts = _check_backed(plain, spans, lambda i: tensors[i][2] + tensors[i][1])
+        self._ends = self._starts + spans
         self._reach = np.concatenate([[0], np.maximum.accumulate(self._ends)])
         for i in np.flatnonzero(self._starts < self._reach[:-1]):
             self._refuse_overlap(*self._tensors[i], among=int(i))
 
     def check_gradients(
-        self, grads: Sequence[Tensor], spans: Sequence[int], owners: Sequence[str]
+        self, grads: Sequence[Tensor], spans: NDArray[np.int64], owners: Sequence[str]
     ) -> None:
-        for grad, span, owner in zip(grads, spans, owners, strict=True):
-            try:
-                check_backed(grad, span)
-            except ValueError as error:
-                raise ValueError(f"the gradient of {owner}: {error}") from None
-        starts = np.array(list(map(Tensor.data_ptr, grads)), np.int64)
+        starts = _check_backed(grads, spans, lambda i: _GRADIENT + owners[i])
         before = np.searchsorted(self._starts, starts + spans)
-        for i in np.flatnonzero((starts < self._reach[before]) & (np.array(spans) > 0)).tolist():
+        for i in np.flatnonzero((starts < self._reach[before]) & (spans > 0)).tolist():
             self._refuse_overlap(grads[i], owners[i], _GRADIENT, among=int(before[i]))
 
     def _refuse_overlap(self, tensor: Tensor, owner: str, what: str, among: int) -> None:
@@ -137,9 +132,6 @@ class Written:
                     f"{what}{owner} shares memory with {other_what}{other_owner}, so the result "
                     "would depend on the order of the writes; list it once, or clone() it"
                 )
-
-
-_GRADIENT = "the gradient of "
 
 
 def _same_view(a: Tensor, b: Tensor) -> bool:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,14 +14,16 @@ from fusestep import torch_private
 from fusestep.backends.choice import launcher_for
 from fusestep.backends.transfer import is_capturing
 from fusestep.compiler import settings as settings_module
-from fusestep.compiler.settings import Settings, slot_of
-from fusestep.language.graph import INPUTS, Extent, in_order
+from fusestep.compiler.settings import Settings
+from fusestep.language.graph import Extent
 from fusestep.runtime.bucket import Bucket, Kind
+from fusestep.runtime.errors import prefixed
 from fusestep.runtime.inputs import Inputs
 from fusestep.runtime.lockstep import Lockstep
 from fusestep.runtime.members import Member
 from fusestep.runtime.memory import Written, subclass_among
 from fusestep.runtime.shards import local
+from fusestep.runtime.shared_state import check_agreement
 from fusestep.runtime.state import Conformer, Entry
 
 States = MutableMapping[Tensor, Entry]
@@ -33,6 +34,13 @@ class Scaling(NamedTuple):
 
     grad_scale: Tensor | None = None
     found_inf: Tensor | None = None
+
+
+class _Adopted(NamedTuple):
+    """The optimizer's state as the plan's first step left it."""
+
+    keys_and_entries: list[Any]
+    entries_by_bucket: list[list[Entry]]
 
 
 class Plan:
@@ -67,13 +75,13 @@ class Plan:
         for member, grad in present.items():
             kinds[self._classify(member, grad, states, flags)].append(member)
         self._uses = {(m.group, kind.variant) for kind, some in kinds.items() for m in some}
-        self._check_shared_state()
+        check_agreement(self._uses, settings)
         if process_group is None and any(kind.variant.program.terms for kind in kinds):
             self._refuse_hidden_shards(list(present))
 
         devices = list(dict.fromkeys(kind.device for kind in kinds))
         self.home = next((x for x in devices if x.type != "cpu"), torch.device("cpu"))
-        with self._named_in_errors():
+        with prefixed(self._rule_name):
             self.inputs = {x: Inputs(settings, x) for x in dict.fromkeys([self.home, *devices])}
             self.buckets = [
                 Bucket(
@@ -88,7 +96,7 @@ class Plan:
             self._written = {device: self._written_on(device) for device in devices}
             self.lockstep = Lockstep(self.buckets, self.home, process_group)
         self._pickers = [_picker([m.ordinal for m in bucket.members]) for bucket in self.buckets]
-        self._adopted: tuple[list[Any], list[list[Entry]]] | None = None
+        self._adopted: _Adopted | None = None
 
     def _classify(
         self, member: Member, grad: Tensor, states: States, flags: Mapping[str, bool]
@@ -127,30 +135,6 @@ class Plan:
                 "be local: pass process_group=, the group over which the model is sharded"
             )
 
-    def _check_shared_state(self) -> None:
-        """One state for all tensors can follow only one set of hyper-parameters."""
-        uses = sorted((use for use in self._uses if use[1].shared_stores), key=lambda use: use[0])
-        if len({group for group, _ in uses}) < 2:
-            return
-        first, stores = self._settings[uses[0][0]], uses[0][1].shared_stores
-        nodes = in_order(store.value for store in stores)
-        slots = {x.attr[1] for x in nodes if x.op == "load" and x.attr[0] == INPUTS}
-        for group, variant in uses[1:]:
-            other = self._settings[group]
-            names = [
-                name
-                for name, field in first.rule._fields.items()
-                for slot in slots.intersection(
-                    range(slot_of(field), slot_of(field) + len(field.parts))
-                )
-                if not first.agrees_with(other, slot)
-            ]
-            if names or variant.shared_stores != stores:
-                raise ValueError(
-                    f"{self._rule_name} keeps one state for all tensors, so groups "
-                    f"{uses[0][0]} and {group} must agree on {', '.join(names) or 'its structure'}"
-                )
-
     def _written_on(self, device: torch.device) -> Written:
         return Written(
             [
@@ -162,13 +146,6 @@ class Plan:
                 for tensor, label in zip(tensors, bucket.labels, strict=True)
             ]
         )
-
-    @contextmanager
-    def _named_in_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except ValueError as error:
-            raise ValueError(f"{self._rule_name}: {error}") from None
 
     def is_current(
         self,
@@ -186,7 +163,7 @@ class Plan:
             and all(grads[i] is None for i in self._absent)
             and self._takes(settings)
             and all(
-                bucket.is_current(pick(grads), its_entries)
+                bucket.watch and bucket.watch.sees_no_change(pick(grads), its_entries)
                 for bucket, pick, its_entries in zip(
                     self.buckets, self._pickers, entries, strict=True
                 )
@@ -202,26 +179,20 @@ class Plan:
                 return False
         if not all(settings[group].satisfies(variant.guards) for group, variant in self._uses):
             return False
-        previous, self._settings = self._settings, list(settings)
-        try:
-            self._check_shared_state()
-        except ValueError:
-            self._settings = previous
-            raise
+        check_agreement(self._uses, settings)
+        self._settings = list(settings)
         return True
 
     def run(self, grads: Sequence[Tensor | None], states: States, scaling: Scaling) -> None:
+        adopted, self._adopted = self._adopted, None  # a plan that fails is not used again
         try:
             vetoes = [] if scaling.found_inf is None else [scaling.found_inf]
-            try:
+            with prefixed(self._rule_name):
                 for bucket, pick in zip(self.buckets, self._pickers, strict=True):
                     vetoes += bucket.load(pick(grads), self._written[bucket.kind.device])
-            except ValueError as error:
-                raise ValueError(f"{self._rule_name}: {error}") from None
             for inputs in self.inputs.values():
                 inputs.write(self._settings, scaling.grad_scale, vetoes)
-            if self._adopted is None:  # nothing can be refused from here on
-                self._adopt(states)
+            self._adopted = adopted or self._adopt(states)  # nothing can be refused from here on
             self.lockstep.run()
             for bucket in self.buckets:
                 bucket.store()
@@ -229,10 +200,10 @@ class Plan:
             for bucket in self.buckets:
                 bucket.release()
 
-    def _adopt(self, states: States) -> None:
+    def _adopt(self, states: States) -> _Adopted:
         self._conformer.install({m.param: x for m, x in self._entries.items()}, states)
         entries = [[states.get(m.param, {}) for m in bucket.members] for bucket in self.buckets]
-        self._adopted = [*states, *states.values()], entries
+        return _Adopted([*states, *states.values()], entries)
 
 
 def _same_objects(these: Sequence[object], those: Sequence[object]) -> bool:
