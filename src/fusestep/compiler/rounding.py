@@ -41,7 +41,7 @@ class Noise:
 def bfloat16_bits(x: Node, noise: Noise | None) -> Node:
     bits = x.bits()
     nudge = noise.draw() if noise else ((bits >> 16) & 1) + 0x7FFF
-    return select(x.is_nan(), 0x7FC0, (bits + nudge) >> 16)  # a NaN could carry into the sign
+    return select(x.is_nan(), -1, bits + nudge) >> 16  # a NaN could carry into the sign
 
 
 def from_bfloat16(bits: Node) -> Node:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import count
 from typing import NamedTuple
@@ -20,6 +20,10 @@ class Value(NamedTuple):
     def lanes(self) -> int:
         return int(self.type[1:].split()[0]) if self.type.startswith("<") else 0
 
+    @property
+    def element(self) -> str:
+        return self.type.split()[-1].removesuffix(">")
+
     def shaped(self, element: str) -> str:
         """The type with this value's lanes and another element."""
         return vector(element, self.lanes)
@@ -33,8 +37,9 @@ def word(value: Value | int) -> Value:
     return value if isinstance(value, Value) else Value("i64", str(int(value)))
 
 
-def lane_numbers(element: str, lanes: int) -> Value:
-    return Value(vector(element, lanes), f"<{', '.join(f'{element} {i}' for i in range(lanes))}>")
+def integers(values: Iterable[int]) -> Value:
+    members = [f"i32 {value}" for value in values]
+    return Value(vector("i32", len(members)), f"<{', '.join(members)}>")
 
 
 def mangled(type: str) -> str:
@@ -71,6 +76,7 @@ class Function:
 
     def binary(self, instruction: str, a: Value | int, b: Value | int) -> Value:
         a = word(a)
+        b = self.splat(Value(a.element, str(b)), a.lanes) if a.lanes and isinstance(b, int) else b
         type = a.shaped("i1") if "cmp" in instruction else a.type
         return self.emit(type, f"{instruction} {a}, {word(b).name}")
 
@@ -97,8 +103,12 @@ class Function:
         if not value.name.startswith("%"):
             return Value(type, f"splat ({value})")
         first = self.emit(type, f"insertelement {type} poison, {value}, i32 0")
-        zeros = f"{vector('i32', lanes)} zeroinitializer"
-        return self.emit(type, f"shufflevector {first}, {type} poison, {zeros}")
+        return self.pick([0] * lanes, first)
+
+    def pick(self, lanes: Iterable[int], first: Value, second: Value | None = None) -> Value:
+        """A vector of these lanes. Those of `second` are numbered after those of `first`."""
+        chosen, second = integers(lanes), second or Value(first.type, "poison")
+        return self.emit(chosen.shaped(first.element), f"shufflevector {first}, {second}, {chosen}")
 
     def call(self, type: str, name: str, *args: Value) -> Value:
         self._declarations[f"declare {type} @{name}({', '.join(x.type for x in args)})"] = None

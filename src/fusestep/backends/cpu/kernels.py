@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from enum import IntEnum
 
-from fusestep.backends.cpu.ir import Function, Value, lane_numbers, vector
+from fusestep.backends.cpu.ir import Function, Value, vector
 from fusestep.backends.cpu.values import IN_C_LIBRARY, TYPES, Values, literal
 from fusestep.backends.table import Column, column_of, row_length
 from fusestep.compiler.elementary import expanded
@@ -30,8 +30,7 @@ class Job(IntEnum):
 def source(program: Program, stage: Stage, lanes: int) -> str:
     if not stage.is_pass:
         return _scalar_stage(program, expanded(stage, IN_C_LIBRARY))
-    has_blocks = any(buffer.extent == Extent.BLOCK for buffer in stage.buffers)
-    return _Pass(program, expanded(stage), BLOCK if has_blocks else lanes).source()
+    return _Pass(program, expanded(stage), lanes).source()
 
 
 def _scalar_stage(program: Program, stage: Stage) -> str:
@@ -55,11 +54,13 @@ class _Pass:
     """Each node is computed in the outermost loop that its extent allows."""
 
     def __init__(self, program: Program, stage: Stage, lanes: int) -> None:
-        self.program, self.stage, self.lanes = program, stage, lanes
-        self.f = Function()
-        self.values = Values(self.f, lanes)
+        self.program, self.stage = program, stage
         self.elements = [x for x in stage.buffers if x.extent == Extent.ELEMENT]
         self.blocks = [x for x in stage.buffers if x.extent == Extent.BLOCK]
+        paired = all(TYPES[x.dtype] == "i16" for x in self.elements)
+        self.lanes = lanes = BLOCK if self.blocks else 2 * lanes
+        self.f = Function()
+        self.values = Values(self.f, lanes, paired)
         self.spare = {x: self.f.variable(vector(TYPES[x.dtype], lanes)) for x in self.elements}
         self.running = {x: self.f.variable(vector("double", lanes)) for x in stage.stores if x.fold}
 
@@ -168,7 +169,8 @@ class _Pass:
             bases = {x: f.select(is_tail, self.spare[x], starts[x]) for x in self.elements}
             done = f.select(is_tail, whole, 0)
             valid = f.splat(f.convert("trunc", f.select(is_tail, rest, lanes), "i32"), lanes)
-            self.mask = f.binary("icmp slt", lane_numbers("i32", lanes), valid)
+            self.mask = f.binary("icmp slt", self.values.positions, valid)
+            before = self._set_aside()
             with f.loop(0, f.select(is_tail, lanes, whole), lanes) as i:
                 column = f.add(done, i)
                 block = f.add(first_block, f.binary("udiv", column, BLOCK))
@@ -176,18 +178,31 @@ class _Pass:
                 places |= {x: self._address(x, block) for x in self.blocks}
                 self.first_index = f.add(first, column)
                 self._vector(places)
+            self._take_back(before)
             with f.when(is_tail):
                 for buffer in self.elements:
                     if buffer in self.stage.writes:
                         copy_tail(buffer, inwards=False)
+
+    def _set_aside(self) -> dict[Store, Value]:
+        """Each round folds on its own, so that the tail's mask stays out of the loop."""
+        before = {store: self._running(store) for store in self.running}
+        self._restart(Extent.TENSOR)
+        self._restart(Extent.ROW)
+        return before
+
+    def _take_back(self, before: dict[Store, Value]) -> None:
+        for store, running in self.running.items():
+            assert store.fold
+            valid = self.f.select(self.mask, self._running(store), self._neutral(store))
+            self.f.store(self.values.combine(store.fold, before[store], valid), running)
 
     def _vector(self, places: dict[Buffer, Value]) -> None:
         f, values = self.f, self.values
         self._compute((Extent.BLOCK, Extent.ELEMENT), lambda buffer, _: places[buffer])
         for store, running in self.running.items():
             assert store.fold
-            term = f.select(self.mask, values.spread(store.value), self._neutral(store))
-            f.store(values.combine(store.fold, f.load(term.type, running), term), running)
+            f.store(values.accumulate(store.fold, self._running(store), store.value), running)
         for store in self.stage.plain_stores(Extent.BLOCK, Extent.ELEMENT):
             values.store(store.buffer, store.value, places[store.buffer])
 
@@ -202,11 +217,11 @@ class _Pass:
             return self.values.load(node.attr[0], place(*node.attr))
         if node.op == "index":
             first = f.splat(f.convert("trunc", self.first_index, "i32"), self.lanes)
-            return f.add(first, lane_numbers("i32", self.lanes))
+            return f.add(first, self.values.positions)
         if node.op == "block_max":
             sizes = self.values.spread(node.args[0])
             sizes = f.select(self.mask, sizes, Value(sizes.type, "zeroinitializer"))
-            return self.values.fold_lanes(node.op, sizes, node.dtype)
+            return self.values.fold_lanes(node.op, sizes)
         return self.values.compute(node)
 
     def _address(self, buffer: Buffer, offset: Value | int) -> Value:
@@ -226,5 +241,7 @@ class _Pass:
 
     def _folded(self, store: Store) -> Value:
         assert store.fold
-        running = self.f.load(vector("double", self.lanes), self.running[store])
-        return self.values.fold_lanes(store.fold, running, F64)
+        return self.values.fold_lanes(store.fold, self._running(store))
+
+    def _running(self, store: Store) -> Value:
+        return self.f.load(vector("double", self.lanes), self.running[store])

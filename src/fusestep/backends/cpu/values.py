@@ -6,7 +6,7 @@ import struct
 
 import torch
 
-from fusestep.backends.cpu.ir import Function, Value, mangled, vector
+from fusestep.backends.cpu.ir import Function, Value, integers, mangled, vector
 from fusestep.language.graph import BOOL, F32, F64, I32, I64, Buffer, Extent, Node
 
 TYPES = {
@@ -39,8 +39,16 @@ def literal(value: float, dtype: torch.dtype) -> Value:
 
 
 class Values:
-    def __init__(self, function: Function, lanes: int) -> None:
-        self.f, self.lanes = function, lanes
+    """With `paired`, all elements are 16-bit integers in memory, and are read two to a word.
+
+    The even elements then take the first half of the lanes and the odd ones the second, which
+    spares the shuffles that widening and narrowing would cost.
+    """
+
+    def __init__(self, function: Function, lanes: int, paired: bool = False) -> None:
+        self.f, self.lanes, self.paired = function, lanes, paired
+        order = [*range(0, lanes, 2), *range(1, lanes, 2)] if paired else range(lanes)
+        self.positions = integers(order)  # of each lane's element, within the vector
         self._values: dict[Node, Value] = {}
         self._vectors: dict[Node, Value] = {}
 
@@ -50,16 +58,23 @@ class Values:
     def __setitem__(self, node: Node, value: Value) -> None:
         self._values[node] = value
         if self.lanes:  # spread at once, outside the loops below; LLVM drops what goes unused
+            if self._is_uniform_mask(node):
+                value = self.f.convert("sext", value, "i32")
             self._vectors[node] = value if value.lanes else self.f.splat(value, self.lanes)
 
+    @staticmethod
+    def _is_uniform_mask(node: Node) -> bool:
+        """Kept as words: LLVM would unpack a vector of bits again in every round of a loop."""
+        return node.dtype == BOOL and node.extent != Extent.ELEMENT
+
     def spread(self, node: Node) -> Value:
-        return self._vectors[node]
+        spread = self._vectors[node]
+        return self.f.binary("icmp slt", spread, 0) if self._is_uniform_mask(node) else spread
 
     def compute(self, node: Node) -> Value:
         if node.op == "const":
             return literal(node.attr, node.dtype)
-        source = self._vectors if node.extent == Extent.ELEMENT else self._values
-        args = [source[arg] for arg in node.args]
+        args = [self.spread(x) if node.extent == Extent.ELEMENT else self[x] for x in node.args]
         if node.op == "select":
             return self.f.select(*args)
         if node.op == "cast":
@@ -87,12 +102,35 @@ class Values:
 
     def load(self, buffer: Buffer, address: Value) -> Value:
         lanes = self.lanes if buffer.extent == Extent.ELEMENT else 0
+        if lanes and self.paired:
+            words = self.f.load(vector("i32", lanes // 2), address)
+            halves = (
+                self.f.binary("ashr", x, 16) for x in (self.f.binary("shl", words, 16), words)
+            )
+            return self.f.pick(range(lanes), *halves)
         stored = self.f.load(vector(TYPES[buffer.dtype], lanes), address)
         return self.convert(stored, buffer.dtype, buffer.loaded_dtype)
 
     def store(self, buffer: Buffer, node: Node, address: Value) -> None:
         value = self.spread(node) if buffer.extent == Extent.ELEMENT else self[node]
-        self.f.store(self.convert(value, node.dtype, buffer.dtype), address)
+        if value.lanes and self.paired:
+            even, odd = self._halves(value)
+            even, odd = self.f.binary("and", even, 0xFFFF), self.f.binary("shl", odd, 16)
+            self.f.store(self.f.binary("or", even, odd), address)
+        else:
+            self.f.store(self.convert(value, node.dtype, buffer.dtype), address)
+
+    def _halves(self, value: Value) -> tuple[Value, Value]:
+        half = value.lanes // 2
+        return self.f.pick(range(half), value), self.f.pick(range(half, 2 * half), value)
+
+    def accumulate(self, fold: str, running: Value, term: Node) -> Value:
+        """A product of two float32 is exact in float64, so fusing it changes no bit."""
+        widened = all(x.op == "cast" and x.args[0].dtype == F32 for x in term.args)
+        if fold == "sum" and term.op == "mul" and widened:
+            name = f"llvm.fmuladd.{mangled(running.type)}"
+            return self.f.call(running.type, name, *map(self.spread, term.args), running)
+        return self.combine(fold, running, self.spread(term))
 
     def combine(self, fold: str, a: Value, b: Value) -> Value:
         if fold == "sum":
@@ -102,16 +140,7 @@ class Values:
             keeps = self.f.binary("or", keeps, self.f.binary("fcmp uno", a, a))
         return self.f.select(keeps, a, b)
 
-    def fold_lanes(self, fold: str, value: Value, dtype: torch.dtype) -> Value:
+    def fold_lanes(self, fold: str, value: Value) -> Value:
         while value.lanes > 1:
-            half = value.lanes // 2
-            halves = [
-                self.f.emit(
-                    vector(TYPES[dtype], half),
-                    f"shufflevector {value}, {value.type} poison, {vector('i32', half)} "
-                    f"<{', '.join(f'i32 {first + i}' for i in range(half))}>",
-                )
-                for first in (0, half)
-            ]
-            value = self.combine(fold, *halves)
-        return self.f.emit(TYPES[dtype], f"extractelement {value}, i32 0")
+            value = self.combine(fold, *self._halves(value))
+        return self.f.emit(value.element, f"extractelement {value}, i32 0")
