@@ -15,7 +15,7 @@ import torch
 
 from fusestep.backends.table import Column, column_of, row_length
 from fusestep.compiler.elementary import expanded
-from fusestep.compiler.program import Program, Stage, Walk
+from fusestep.compiler.program import Program, Stage, Store, Walk
 from fusestep.language.graph import BITS_OF, BLOCK, BOOL, F32, Buffer, Extent, Node, Role
 
 LINES = 32
@@ -227,24 +227,7 @@ class _Pass(_Writer):
         self.line(f"blocks = (width + {BLOCK - 1}) // {BLOCK}")
         for whole in (True, False):
             with self.block(f"if {aligned}" if whole else "else"):
-                first = self.let(f"row * blocks * {BLOCK}" if whole else "row * width")
-                with self.block("for block in range(blocks)"):
-                    column = self.let(f"block * {BLOCK} + lane")
-                    mask = "active" if whole else self.let(f"active & ({column} < width)")
-                    places = {
-                        x: self.let(
-                            f"{self._pointer(x, whole, gradient)} + {column}"
-                            if self._is_listed(x)
-                            else f"{self._pointer(x, whole)} + {first} + {column}"
-                        )
-                        for x in self.elements
-                    }
-                    self._tile(
-                        places, mask, "active", f"{first} + {column}", "row * blocks + block"
-                    )
-                    for store, name in running.items():
-                        term = self._term(store.value, store.neutral, mask)
-                        self.line(f"{name} = combine({store.fold!r}, {name}, {term})")
+                self._columns(whole, gradient, running)
         if stores := self.stage.plain_stores(Extent.ROW):
             self.line("tl.debug_barrier()")  # many threads load a row's value, and one stores it
         for store in stores:
@@ -254,6 +237,27 @@ class _Pass(_Writer):
             self.line(f"tl.store({place(store.buffer)}, {folded}, active)")
         for i, store in enumerate(self.folds):
             self._leave_partial(i, running[store])
+
+    def _columns(self, whole: bool, gradient: str | None, running: dict[Store, str]) -> None:
+        """Goes along the rows, a block at a time. `whole` rows are aligned and end with a block."""
+        first = self.let(f"row * blocks * {BLOCK}" if whole else "row * width")
+        self.line("block = blocks * 0")  # Triton 3.6 cannot interpret a range up to a value
+        with self.block("while block < blocks"):
+            column = self.let(f"block * {BLOCK} + lane")
+            mask = "active" if whole else self.let(f"active & ({column} < width)")
+            places = {
+                x: self.let(
+                    f"{self._pointer(x, whole, gradient)} + {column}"
+                    if self._is_listed(x)
+                    else f"{self._pointer(x, whole)} + {first} + {column}"
+                )
+                for x in self.elements
+            }
+            self._tile(places, mask, "active", f"{first} + {column}", "row * blocks + block")
+            for store, name in running.items():
+                term = self._term(store.value, store.neutral, mask)
+                self.line(f"{name} = combine({store.fold!r}, {name}, {term})")
+            self.line("block += 1")
 
     def _tile(
         self, places: dict[Buffer, str], mask: str, lines: str, index: str, block: str
