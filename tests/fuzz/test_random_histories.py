@@ -86,6 +86,11 @@ EVENTS = [
 ]
 
 
+def set_gradients(gradients):
+    for param, gradient in gradients.items():
+        param.grad = gradient
+
+
 class History:
     def __init__(self, draw, device, shapes):
         self.draw, self.device, self.shapes, self.guards = draw, device, shapes, Guards()
@@ -177,8 +182,11 @@ class History:
         """Weights and states in float64, as the next step will read them."""
         groups = self.bare_groups(lambda x: x.detach().clone().requires_grad_())
         twin = self.rule(groups, **self.options)
-        saved = copy.deepcopy(self.optimizer).state_dict()  # which leaves the original unfilled
-        twin.load_state_dict(saved)
+        duplicate = copy.deepcopy(self.optimizer)  # since saving would fill in the original
+        for other in (twin, duplicate):
+            for mine, its in zip(self.params(), self.params(other), strict=True):
+                its.grad = mine.grad  # a vector's state is int8 only while its gradient is dense
+        twin.load_state_dict(duplicate.state_dict())
         for group in twin.param_groups:
             if group["state_dtype"] == torch.int8:
                 group["state_dtype"] = torch.float32
@@ -205,13 +213,14 @@ class History:
 
     def step(self):
         self.guard_states()
-        given, rows = {}, {}
+        given, dense, rows = {}, {}, {}
         for param in self.params():
-            given[param], param.grad, rows[param] = self.gradient(param)
+            given[param], dense[param], rows[param] = self.gradient(param)
+        set_gradients(given)
         oracle = self.oracle()
+        set_gradients(dense)
         oracle.step(rows if self.options.get("lazy") else None)
-        for param, grad in given.items():
-            param.grad = grad
+        set_gradients(given)
         self.optimizer.step()
         self.guards.check()
         groups = [group for group in self.optimizer.param_groups for _ in group["params"]]
@@ -222,7 +231,7 @@ class History:
             for name in expected.keys() & stored.keys():
                 actual, wanted = stored[name].flatten(), expected[name].flatten()
                 allowance = self.allowance(name, wanted, param.dtype, group)
-                assert ((actual - wanted).abs() <= allowance).all(), (name, actual - wanted)
+                assert ((actual - wanted).abs() <= allowance).all(), (name, param, group)
 
     def allowance(self, name, expected, dtype, group):
         largest = expected.abs().max().item() if expected.numel() else 0
@@ -260,18 +269,17 @@ class History:
 
 def check_random_history(draw, device, counts, shapes, most_steps):
     history = History(draw, device, shapes)
-    counts["histories"] += 1
     for _ in range(draw(st.integers(most_steps // 2, most_steps))):
         for event in draw(st.lists(st.sampled_from(EVENTS), max_size=2)):
             getattr(history, event)()
             counts[event] += 1
         history.step()
         counts["steps"] += 1
-    counts["guarded buffers"] += len(history.guards)
+    counts.update({"histories": 1, "guarded buffers": len(history.guards)})
 
 
 @lengths
 def test_random_histories(effort, device, request):
     is_interpreted = request.node.callspec.params["device"] == "gpu" and device.type == "cpu"
-    shapes, most_steps = (SMALL_SHAPES, 3) if is_interpreted else (SMALL_SHAPES + LARGE_SHAPES, 6)
+    shapes, most_steps = (SMALL_SHAPES, 4) if is_interpreted else (SMALL_SHAPES + LARGE_SHAPES, 6)
     run(lambda *given: check_random_history(*given, shapes, most_steps), EXAMPLES, request, device)
