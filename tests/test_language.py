@@ -160,6 +160,15 @@ def test_total_spans_groups_and_dtypes(device):
         torch.testing.assert_close(param.detach(), expected.to(param.dtype))
 
 
+def test_a_scalar_reaches_a_later_stage_with_all_its_bits(device):
+    def body(self, p, g):
+        p.copy_(torch.copysign(torch.tensor(self.k), g))
+
+    param = parameter(9, dtype=torch.float64, device=device)
+    stepped(rule_of(body, {})([param], k=math.pi))
+    assert param.abs().unique().tolist() == [math.pi]
+
+
 def test_total_is_the_identity_on_real_tensors():
     x = torch.ones(())
     assert fusestep.total(x) is x

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from fusestep.compiler.program import SCRATCH, Program, Stage, Store, Walk
-from fusestep.language.graph import F64, Buffer, Extent, Node, Role, in_order, load, with_args
+from fusestep.language.graph import F64, I64, Buffer, Extent, Node, Role, in_order, load, with_args
 from fusestep.language.trace import RuleError
 
 MAX_CHAIN = 32  # each link is another launch, and a pass repeats the work of all before it
@@ -133,6 +133,7 @@ class _Splitter:
     def _read_back(self, node: Node) -> Node:
         if node not in self.kept:
             slot = self._new_slot()
-            self.stages[self.home[node]].append(Store(SCRATCH, node.cast(F64), slot))
-            self.kept[node] = load(SCRATCH, slot).cast(node.dtype)
+            convert = Node.bitcast if node.dtype == I64 else Node.cast  # float64 has only 53 bits
+            self.stages[self.home[node]].append(Store(SCRATCH, convert(node, F64), slot))
+            self.kept[node] = convert(load(SCRATCH, slot), node.dtype)
         return self.kept[node]
