@@ -254,7 +254,9 @@ def test_the_roof_moves_the_same_bytes_and_changes_none(work):
     ours.timed.step()
     (bucket,) = ours.optimizer._engine.plan.buckets
     assert bytes_per_element(roof.bare_program(bucket.program)) == bytes_per_element(bucket.program)
-    tensors = [x for column in bucket.columns.values() for x in column]
+    tensors = [
+        x for m in bucket.members for x in (m.param, *ours.optimizer.state[m.param].values())
+    ]
     before = [x.clone() for x in tensors]
     roof.loop(ours.optimizer).run()
     assert all(map(torch.equal, tensors, before))
@@ -264,7 +266,7 @@ def test_the_roof_really_loads_and_stores():
     """With ones in place of its zero, each stored value must gain the gradient's bits."""
     ours = entrant(FUSESTEP, ADAMW)
     ours.timed.step()
-    launcher, _ = roof._launcher(ours.optimizer._engine.plan.buckets[0])
+    launcher, _ = roof._launcher(ours.optimizer._engine.plan.buckets[0], ours.optimizer)
     expected = [x.detach().view(torch.int32) + x.grad.view(torch.int32) for x in ours.params]
     launcher.scratch.fill_(-1)
     launcher.run(0)

@@ -121,7 +121,7 @@ def test_read_only_arrays_are_refused_in_place_and_fine_out_of_place(frozen):
 def test_state_that_is_missing_or_misshapen_is_refused():
     param = torch.ones(3)
     state = functional.init("Adam", param)
-    with pytest.raises(ValueError, match=r"has no \['max_exp_avg_sq'\]"):
+    with pytest.raises(ValueError, match=r"has no 'max_exp_avg_sq'"):
         functional.update_("Adam", param, torch.ones(3), state, amsgrad=True)
     with pytest.raises(ValueError, match=r"'exp_avg' has shape \(2,\)"):
         functional.update_("Adam", param, torch.ones(3), state | {"exp_avg": torch.ones(2)})
@@ -140,3 +140,18 @@ def test_sparse_gradients_and_storage_formats():
         optimizer.step()
         functional.update_("Adam", values, param.grad, state, **options)
     assert all_bits([values], [state]) == all_bits([param], [optimizer.state[param]])
+
+
+@pytest.mark.parametrize("options", [{"state_dtype": torch.float32}, {"master_bits": 32}])
+def test_a_storage_option_left_out_of_a_call_is_refused(options):
+    param = torch.ones(3, dtype=torch.bfloat16)
+    state = functional.init("Adam", param, **options)
+    with pytest.raises(ValueError, match="the same options"):
+        functional.update_("Adam", param, torch.ones_like(param), state)
+
+
+def test_counts_may_be_plain_numbers():
+    params = [torch.ones(2), torch.ones(3)]
+    states = [state | {"step": 0} for state in functional.init("Adam", params)]
+    functional.update_("Adam", params, [torch.ones(2), torch.ones(3)], states)
+    assert [state["step"] for state in states] == [1, 1]

@@ -15,6 +15,7 @@ from conftest import needs_triton
 from oracle import RULES, follow, parameter, snapshot
 
 import fusestep
+from fusestep.runtime import engine, plan
 
 HERE = Path(__file__).parent
 
@@ -158,3 +159,12 @@ def test_under_compute_sanitizer():
     ]
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     assert subprocess.run([*command, *tests], env=environment).returncode == 0
+
+
+def test_parameters_on_the_cpu_cannot_be_captured(monkeypatch):
+    optimizer = fusestep.AdamW([parameter(3)])
+    follow(optimizer)
+    for module in (engine, plan):
+        monkeypatch.setattr(module, "is_capturing", lambda: True)
+    with pytest.raises(ValueError, match="cannot replay the step of parameters on the CPU"):
+        optimizer.step()

@@ -354,3 +354,16 @@ def test_closures_and_hooks():
     with torch.no_grad():
         assert optimizer.step(closure) > 0
     assert calls == [start, bits(torch.zeros(3))]
+
+
+def test_a_refused_step_leaves_no_loss_scale_behind():
+    param = torch.ones(1, requires_grad=True)
+    optimizer = fusestep.SGD([param], lr=0.25, skip_nonfinite=True)
+    scaler = torch.amp.GradScaler("cpu", init_scale=1024)
+    scaler.scale(param.sum()).backward()
+    optimizer.param_groups[0]["lr"] = math.nan
+    with pytest.raises(ValueError, match="lr must be"):
+        scaler.step(optimizer)
+    optimizer.param_groups[0]["lr"] = np.array([0.25])
+    scaler.step(optimizer)
+    assert param.item() == 0.75

@@ -239,3 +239,21 @@ def test_work_and_memory_depend_on_the_ids_alone():
         return sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
 
     assert 0 < allocated(100, 1) == allocated(100_000, 1) == allocated(100, 10_000)
+
+
+@pytest.mark.parametrize("part", [torch.Tensor._indices, torch.Tensor._values])
+def test_a_sparse_gradient_whose_memory_was_freed_is_refused(part):
+    param = parameter(5, 3)
+    param.grad = rows(param, [1, 2])
+    part(param.grad).untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="its sparse gradient: its storage has 0 bytes"):
+        fusestep.Adam([param]).step()
+
+
+def test_a_row_first_named_late_starts_at_the_same_rate(device):
+    param = torch.zeros(2, 1, device=device, requires_grad=True)
+    optimizer = fusestep.Rprop([param], lr=0.5, lr_factor=0.5)
+    for row in (0, 1):
+        param.grad = rows(param, [row], torch.ones(1, 1))
+        optimizer.step()
+    assert param.tolist() == [[-0.25], [-0.25]]

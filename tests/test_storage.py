@@ -348,3 +348,25 @@ def test_sparse_rows_store_what_dense_ones_would(format, width, device):
         )
         assert torch.equal(param[5:109], start[5:109])
     assert results[0] == results[1]
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_a_wide_checkpoint_of_any_rule_loads_narrow_and_back(name):
+    wide = RULES[name]([parameter(64, 64)])
+    follow(wide, steps=2)
+    narrow = RULES[name]([parameter(64, 64, dtype=BF16)], state_dtype=torch.int8, master_bits=24)
+    narrow.load_state_dict(wide.state_dict())
+    returned = widened(narrow)
+    for key, state in wide.state_dict()["state"][0].items():
+        torch.testing.assert_close(returned[key], state, rtol=0, atol=state.abs().max() / 126)
+
+
+def test_saving_does_not_narrow_the_state_of_a_sparse_vector():
+    param = parameter(4099)
+    optimizer = fusestep.Momentum([param], state_dtype=torch.int8)
+    param.grad = torch.randn(4099).to_sparse()
+    optimizer.step()
+    optimizer.zero_grad()
+    before = snapshot(optimizer)
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert snapshot(optimizer) == before

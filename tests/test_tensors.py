@@ -349,3 +349,48 @@ def test_a_tensor_past_two_to_the_31(fast_device):
     optimizer.step()
     assert param[[0, 2**31 - 1, 2**31, size - 1]].tolist() == [-1] * 4
     assert optimizer.grad_norm.square().round() == size
+
+
+@pytest.mark.parametrize("which", ["grad", "state"])
+def test_a_storage_that_shrinks_at_the_same_address_is_refused(which):
+    memory, param = torch.zeros(36), parameter(6, 6)
+    optimizer = fusestep.Momentum([param])
+    param.grad = memory.view(6, 6) if which == "grad" else torch.ones(6, 6)
+    optimizer.state[param]["velocity"] = memory.view(6, 6) if which == "state" else torch.ones(6, 6)
+    optimizer.step()
+    for size in (0, 140):  # an allocator usually hands the freed block straight back
+        memory.untyped_storage().resize_(size)
+    with pytest.raises(ValueError, match="its storage has 140 bytes"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("offload", [dict.clear, lambda entry: entry.update(exp_avg=None)])
+def test_state_that_the_user_takes_away_is_freed(offload, device):
+    param, optimizer, _ = stepped(device)
+    state = weakref.ref(optimizer.state[param]["exp_avg"])
+    offload(optimizer.state[param])
+    assert state() is None
+
+
+def test_inference_mode_leaves_nothing_behind(device):
+    param = parameter(5, device=device)
+    with torch.inference_mode():
+        optimizer = fusestep.AdamW([param], skip_nonfinite=True, max_grad_norm=1)
+        oracle = follow(optimizer, steps=1)
+    oracle.params, oracle.states = copy_of(oracle.params), {param: copy_of(oracle.states[param])}
+    oracle.step()
+    optimizer.step()
+    optimizer.load_state_dict(optimizer.state_dict())
+    oracle.check()
+
+
+def copy_of(tensors):
+    return {key: tensor.clone() for key, tensor in tensors.items()}
+
+
+def test_an_optimizer_whose_groups_were_all_removed_does_nothing():
+    param, optimizer, _ = stepped("cpu")
+    before = bits(param)
+    optimizer.param_groups.clear()
+    optimizer.step()
+    assert bits(param) == before

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fusestep.compiler.options import STORAGE_OPTIONS, SWITCHES, Options
 from fusestep.compiler.settings import Settings
-from fusestep.compiler.storage import LOW_BITS
+from fusestep.compiler.storage import LOW_BITS, SCALE_SUFFIX
 from fusestep.runtime.engine import Engine
 from fusestep.runtime.members import Member, members_of
 from fusestep.runtime.plan import States
@@ -38,11 +38,17 @@ def fill_in(engine: Engine, groups: Groups, states: States) -> None:
         param, its = member.param, settings[member.group]
         if torch.nn.parameter.is_lazy(param) or not (param.requires_grad or param in states):
             continue
-        variant, found = member.variant(its, param.grad), states.get(param, {})
+        found = states.get(param, {})
+        variant = member.variant(its, param.grad, fits_blocks=not _has_stayed_wide(found))
         if any(found.get(buffer.name) is None for buffer in variant.state_buffers):
             with member.named_in_errors(its):
                 entries[param] = conformer.conform(found, member, variant, its)
     conformer.install(entries, states)
+
+
+def _has_stayed_wide(entry: Mapping[str, Any]) -> bool:
+    """Under int8, a vector with sparse gradients does. Saving and loading must not narrow it."""
+    return bool(entry) and not any(str(key).endswith(SCALE_SUFFIX) for key in entry)
 
 
 def options_set_in(rule: type[Options], group: Mapping[str, Any]) -> set[str]:
@@ -204,22 +210,30 @@ def _loaded_entries(
             if is_emptied and key in saved["state"] and member.variant(its).state_buffers:
                 raise ValueError("its state is empty: call get_optimizer_state_dict first")
             if found or states.get(member.param):
-                entries[member.param] = _loaded_entry(found, member, its, conformer)
+                was_int8 = saved["param_groups"][member.group].get("state_dtype") == "torch.int8"
+                narrows = not (was_int8 and _has_stayed_wide(found))
+                entries[member.param] = _loaded_entry(found, member, its, conformer, narrows)
     return entries
 
 
 def _loaded_entry(
-    found: Mapping[str, Any], member: Member, settings: Settings, conformer: Conformer
+    found: Mapping[str, Any],
+    member: Member,
+    settings: Settings,
+    conformer: Conformer,
+    narrows: bool,
 ) -> Entry:
     if torch.nn.parameter.is_lazy(member.param):
         raise ValueError("it has no shape yet: load the model's weights first")
-    variant = member.variant(settings, member.param.grad)
+    variant = member.variant(settings, member.param.grad, fits_blocks=narrows)
     found = {key: value for key, value in found.items() if value is not None}
     if found.keys() == {"momentum_buffer"} and "step" in settings.rule._states:
         found["step"] = 1  # torch.optim.SGD keeps no count; its momentum has begun
     if "step" in found:
         _count("its step", found["step"])
-    lacks = [state.name for state in variant.states if state.name not in found]
+    # A count that only the rounding needs may start afresh.
+    needed = [state.name for state in variant.states if state.name in settings.rule._states]
+    lacks = [name for name in needed if name not in found]
     if lacks and found.keys() - {LOW_BITS}:
         raise ValueError(f"the checkpoint has {sorted(found)} for it, but not {lacks}")
     return conformer.conform(found, member, variant, settings)

@@ -17,12 +17,10 @@ from torch import Tensor
 
 from fusestep import constructor
 from fusestep.compiler.settings import Settings, host_can_read
-from fusestep.compiler.storage import LOW_BITS
 from fusestep.optimizer import Optimizer
 from fusestep.registry import find
-from fusestep.runtime.engine import Engine
 from fusestep.runtime.members import members_of
-from fusestep.runtime.plan import Scaling
+from fusestep.runtime.plan import Plan, Scaling
 from fusestep.runtime.state import Conformer, Entry
 
 __all__ = ["init", "update", "update_"]
@@ -59,44 +57,50 @@ def update_(
     call = _Call(rule, params, options, writes=True)
     gradients = [None if x is None else _tensor(x, "grads") for x in call.per_param(grads, "grads")]
     given = call.per_param(state, "state")
-    views: dict[int, Tensor] = {}  # shared state is one array under every parameter
-    states = {
-        param: {
-            key: views.setdefault(id(x), _tensor(x, f"state {key!r}", writes=True))
-            for key, x in entry.items()
-        }
-        for param, entry in zip(call.params, given, strict=True)
-    }
-    if step is not None:
-        count = _count_before(step)
-        for param, grad in zip(call.params, gradients, strict=True):
-            if grad is not None:
-                states[param]["step"] = count.to(param.device, copy=True)
-    for member, entry in zip(
-        call.members, call.conformed(Conformer(states.values()), states), strict=True
-    ):
-        if lacks := sorted(entry.keys() - states[member.param].keys() - {LOW_BITS}):
+    states = dict(zip(call.params, _as_tensors(given), strict=True))
+    for member, grad in zip(call.members, gradients, strict=True):
+        if step is not None and grad is not None:
+            states[member.param]["step"] = _count_before(step, member.device)
+    _check_made_alike(call, states)
+    with torch.no_grad():
+        plan = Plan([call.settings], call.members, gradients, states, Scaling(), None)
+        plan.run(states, Scaling())
+        for param, entry in zip(call.params, given, strict=True):
+            _write_back(call.as_given(states[param]), entry)
+
+
+def _as_tensors(entries: Sequence[Entry]) -> list[Entry]:
+    return [{k: _tensor(x, f"state {k!r}", writes=True) for k, x in e.items()} for e in entries]
+
+
+def _check_made_alike(call: _Call, states: Mapping[Tensor, Entry]) -> None:
+    """Each call repeats the options, and one left out must not quietly change the state."""
+    needed = call.conformed(Conformer(states.values()), states)
+    for member, entry in zip(call.members, needed, strict=True):
+        found = states[member.param]
+        faults = [f"has no {key!r}" for key in entry.keys() - found.keys()]
+        faults += [f"has {key!r} to spare" for key in found.keys() - entry.keys()]
+        faults += [
+            f"has {key!r} in {found[key].dtype}, not {entry[key].dtype}"
+            for key in found.keys() & entry.keys()
+            if found[key].dtype != entry[key].dtype and entry[key].dtype != torch.float64
+        ]
+        if faults:
             raise ValueError(
-                f"{call.rule.__name__}: the state of {member.label} has no {lacks}; "
+                f"{call.rule.__name__}: the state of {member.label} {min(faults)}; "
                 "make it with init() and the same options"
             )
-    Engine(call.rule).step([call.group], states, Scaling(), gradients)
-    for param, entry in zip(call.params, given, strict=True):
-        _write_back(states[param], entry, views, call)
 
 
-def _write_back(new: Entry, entry: Entry, views: Mapping[int, Tensor], call: _Call) -> None:
+def _write_back(new: Entry, entry: Entry) -> None:
     """The step may have worked on a conversion, such as float64 for a float32 scalar."""
-    for key, tensor in new.items():
-        view = views.get(id(entry.get(key)))
-        if view is None or not isinstance(entry[key], Tensor | np.ndarray):
-            if key in entry or key != "step":
-                entry |= call.as_given({key: tensor})
-        elif view is not tensor:
-            if torch.int8 in (view.dtype, tensor.dtype):
-                entry |= call.as_given({key: tensor})
-            else:
-                view.detach().copy_(tensor)
+    for key in entry.keys() & new.keys():
+        if not isinstance(entry[key], Tensor | np.ndarray):
+            entry[key] = new[key]
+            continue
+        target, result = _tensor(entry[key], key), torch.as_tensor(new[key])
+        if target.data_ptr() != result.data_ptr():
+            target.copy_(result)
 
 
 class _Call:
@@ -147,7 +151,7 @@ def _tensor(value: Any, what: str, writes: bool = False) -> Tensor:
     if isinstance(value, Tensor):
         return value
     if isinstance(value, numbers.Real):
-        return torch.tensor(float(value), dtype=torch.float64)
+        return torch.tensor(float(value), dtype=torch.float64, device="cpu")
     if not isinstance(value, np.ndarray):
         raise TypeError(f"{what} must be tensors or NumPy arrays, got {type(value).__name__}")
     if writes and not value.flags.writeable:
@@ -161,10 +165,10 @@ def _tensor(value: Any, what: str, writes: bool = False) -> Tensor:
         return torch.from_numpy(value)
 
 
-def _count_before(step: Any) -> Tensor:
+def _count_before(step: Any, device: torch.device) -> Tensor:
     if isinstance(step, Tensor) and not host_can_read(step):
-        return step.reshape(()).double() - 1
+        return step.reshape(()).to(device, torch.float64) - 1
     number = step.item() if isinstance(step, Tensor | np.ndarray) else step
     if not isinstance(number, numbers.Real) or not (float(number) >= 1 and number % 1 == 0):
         raise ValueError(f"step counts from 1, and must be a whole number, got {step!r}")
-    return torch.tensor(float(number) - 1, dtype=torch.float64)
+    return torch.full((), float(number) - 1, dtype=torch.float64, device=device)

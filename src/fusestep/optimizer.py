@@ -117,7 +117,12 @@ class Optimizer(Options, torch.optim.Optimizer):
                 loss = closure()
         given = (vars(self).get(name) for name in Scaling._fields)
         scaling = Scaling(*(None if x is None else torch.as_tensor(x) for x in given))
-        self._engine.step(self.param_groups, self.state, scaling)
+        try:
+            self._engine.step(self.param_groups, self.state, scaling)
+        except BaseException:
+            for name in Scaling._fields:  # GradScaler would leave them for the next step
+                vars(self).pop(name, None)
+            raise
         return loss
 
     @property

@@ -61,10 +61,11 @@ class EagerLauncher(Launcher):
     def attach_listings(self, listings: Sequence[Listing]) -> None:
         self._listings = listings
 
-    def release(self, buffers: Sequence[Buffer]) -> None:
+    def release(self) -> bool:
+        borrowed = (Role.PARAM, Role.GRAD, Role.STATE)
+        self._tensors = {x: its for x, its in self._tensors.items() if x.role not in borrowed}
         self._listings = ()
-        for buffer in buffers:
-            self._tensors.pop(buffer, None)
+        return False
 
     def gather(self, values: Tensor, ids: Tensor, order: Tensor, summed: bool) -> Listing:
         sources = torch.arange(len(ids), device=ids.device)
@@ -77,7 +78,7 @@ class EagerLauncher(Launcher):
         stage = self.program.stages[index]
         for tensor in range(len(self.shapes)):
             for store in stage.folds(Extent.TENSOR):
-                self.scratch[tensor, store.slot] = store.neutral
+                self.scratch[tensor, store.slot].fill_(store.neutral)
             for piece in self._pieces(tensor) if stage.is_pass else [None]:
                 values = self._evaluate(stage, tensor, piece)
                 skip = values[stage.skip] if stage.skip else None

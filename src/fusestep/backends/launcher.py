@@ -52,8 +52,8 @@ class Launcher(ABC):
         """Sets the sparse gradient of each tensor."""
 
     @abstractmethod
-    def release(self, buffers: Sequence[Buffer]) -> None:
-        """Lets go of memory that was attached for one step."""
+    def release(self) -> bool:
+        """Lets go of parameters, gradients and state. Returns whether it kept their addresses."""
 
     @abstractmethod
     def gather(self, values: Tensor, ids: Tensor, order: Tensor, summed: bool) -> Listing:

@@ -55,7 +55,8 @@ class TableLauncher(Launcher):
         else:
             fitting = np.maximum(self.chunk_elements // np.maximum(widths, 1), 1)
             self.words[:, Column.SPAN] = self.chunk_rows or fitting
-        self._divide(rows * widths if program.walk == Walk.FLAT else rows)
+        counts = {Walk.FLAT: rows * widths, Walk.ROWS: rows}  # listed rows come with each step
+        self._divide(counts.get(program.walk, rows * 0))
 
     def _divide(self, counts: Sequence[int]) -> None:
         self.words[:, Column.COUNT] = counts
@@ -81,8 +82,8 @@ class TableLauncher(Launcher):
         self.words[:, Column.SOURCES] = [listing.sources.data_ptr() for listing in listings]
         self._divide([len(listing.ids) for listing in listings])
 
-    def release(self, buffers: Sequence[Buffer]) -> None:
-        """Only addresses are held, and the next step attaches new ones before it runs."""
+    def release(self) -> bool:
+        return True
 
     def gather(self, values: Tensor, ids: Tensor, order: Tensor, summed: bool) -> Listing:
         count, width = values.shape

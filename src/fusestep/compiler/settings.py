@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 import math
 import operator
 from collections.abc import Callable, Mapping
+from itertools import compress, count, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ from fusestep.language.fields import Field, Range
 # Inputs of the whole step come first, and then the group's fields.
 GRAD_SCALE, VETO, FIRST_FIELD = range(3)
 
-_UNSEEN = object()
+_UNSEEN, _LOST = object(), object()
 
 
 def host_can_read(tensor: Tensor) -> bool:
@@ -43,34 +43,33 @@ class Settings:
         self.floats = [0.0] * (FIRST_FIELD + sum(len(x.parts) for x in rule._fields.values()))
         self.live: dict[int, Live] = {}
         self.remote: dict[int, Live] = {}  # those that only their device may read
+        self.version = 0  # rises with every change
+        self._fields = list(rule._fields.values())
         self._readable: dict[str, Any] = {}  # the values, with NaN for what is remote
         self._shapes: dict[str, Any] = {}
         self._given = [_UNSEEN] * len(rule._fields)
-        self._read(group)
+        self.refresh(group)
 
     def __getitem__(self, name: str) -> Any:
         return self.values[name]
 
-    def refreshed(self, group: Mapping[str, Any]) -> Settings:
-        """These settings if the group is as it was, or else new ones."""
-        if all(map(operator.is_, map(group.get, self.rule._fields), self._given)):
-            return self
-        fresh = copy.copy(self)
-        for name in ("values", "floats", "live", "remote", "_readable", "_shapes", "_given"):
-            setattr(fresh, name, getattr(self, name).copy())
-        fresh._read(group)
-        return fresh
-
-    def _read(self, group: Mapping[str, Any]) -> None:
-        for i, (name, field) in enumerate(self.rule._fields.items()):
-            given = group.get(name, _UNSEEN)
-            if given is _UNSEEN:
-                raise ValueError(f"{self.rule.__name__}: a parameter group has lost its {name!r}")
-            if given is not self._given[i]:
-                self._take(field, field.clean(self.rule.__name__, given))
-                self._given[i] = _UNSEEN if _is_mutable(given) else given
+    def refresh(self, group: Mapping[str, Any]) -> None:
+        """Checks and takes over the values that have changed. After an error, they still have."""
+        found = list(map(group.get, self.rule._fields, repeat(_LOST)))
+        changed = list(compress(count(), map(operator.is_not, found, self._given)))
+        if not changed:
+            return
+        self.version += 1
+        for i in changed:
+            field, self._given[i] = self._fields[i], _UNSEEN
+            if found[i] is _LOST:
+                raise ValueError(f"{self.rule.__name__}: a group has lost its {field.name!r}")
+            self._take(field, field.clean(self.rule.__name__, found[i]))
+        if any(self._fields[i].name in Options._fields for i in changed):
+            self.check(check_options)
         self.structure = tuple(self._shapes.values())
-        self.check(check_options)
+        for i in changed:
+            self._given[i] = _UNSEEN if _is_mutable(found[i]) else found[i]
 
     def _take(self, field: Field, value: Any) -> None:
         members = field.members(value)

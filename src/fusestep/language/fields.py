@@ -72,7 +72,7 @@ class Part:
     optional: bool
 
     def clean(self, value: Any) -> Any:
-        if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
+        if isinstance(value, np.generic | np.ndarray) and value.size == 1:
             value = value.item()
         if value is None and self.optional:
             return None

@@ -48,6 +48,9 @@ def _without_factor(value: Node) -> tuple[Node, Node]:
     left, right = value.args
     if value.attr == _FACTOR:
         return left, right.cast(F64)
+    if left is right and left.attr == _FACTOR:
+        unscaled, factor = (arg.cast(F64) for arg in left.args)
+        return unscaled * unscaled, factor * factor
     for marked, other in ((left, right), (right, left)):
         if marked.attr == _FACTOR and other.op == "load":
             unscaled, factor = (arg.cast(F64) for arg in marked.args)

@@ -17,10 +17,17 @@ from fusestep.runtime import sparse
 from fusestep.runtime.errors import prefixed
 from fusestep.runtime.inputs import Inputs
 from fusestep.runtime.members import Member
-from fusestep.runtime.memory import Written, as_matrix, byte_span, dense_strides, lies_like
-from fusestep.runtime.shards import Partial, local
+from fusestep.runtime.memory import (
+    Written,
+    as_matrix,
+    byte_span,
+    check_gradients_backed,
+    dense_strides,
+    lies_like,
+)
+from fusestep.runtime.shards import Partial
 from fusestep.runtime.state import Entry
-from fusestep.runtime.watch import Watch
+from fusestep.runtime.watch import Operands, Watch
 
 Strides = tuple[int, ...]
 
@@ -52,14 +59,11 @@ class Bucket:
         variant = kind.variant
         self.kind, self.members, self.program = kind, members, variant.program
         self.labels = [member.label for member in members]
-        given = {
-            variant.param.buffer: [member.param for member in members],
-            **{x: [entry[x.name] for entry in entries] for x in variant.state_buffers},
-        }
-        self.columns = {x: list(map(local, tensors)) for x, tensors in given.items()}
-        self.watch = Watch(given, grads) if kind.is_plain else None
+        self._params = [member.param for member in members]
+        operands = self.operands(grads, entries)
+        self.watch = Watch(operands) if kind.is_plain else None
 
-        params = self.columns[variant.param.buffer]
+        params = operands.columns[variant.param.buffer]
         shapes = [
             as_matrix(param.shape, param.is_complex(), sparse.row_dims(grad, variant))
             for param, grad in zip(params, grads, strict=True)
@@ -68,21 +72,22 @@ class Bucket:
         self._facts = on_device(np.array(list(map(_facts, members)), np.float64), kind.device)
         self.launcher.attach(FACTS, self._facts.unbind())
         self.launcher.attach(INPUTS, [inputs.rows[member.group] for member in members])
-        for buffer, tensors in self.columns.items():
-            self.launcher.attach(buffer, tensors)
         self._row_results: dict[Buffer, Tensor] = {}
-        self._make_row_results([shape.rows for shape in shapes])
+        self._make_row_results([0 if self.program.walk.is_sparse else x.rows for x in shapes])
 
-        dense_grads = [] if self.program.walk.is_sparse else list(map(local, grads))
-        self._grad_spans = np.array(list(map(byte_span, dense_grads)), np.int64)
+        self._grad_spans = list(map(byte_span, operands.dense_grads))
         strides = [dense_strides(param, variant.needs_logical_order) for param in params]
         self._awkward = {
             buffer: misfits
-            for buffer, tensors in (self.columns | {variant.grad: dense_grads}).items()
+            for buffer, tensors in (operands.columns | {variant.grad: operands.dense_grads}).items()
             if (misfits := self._misfits(buffer, tensors, strides))
         }
+        self._attached = False
         self._held: list[Any] = []  # memory that lives for one step
         self._copies: list[tuple[Tensor, Tensor]] = []
+
+    def operands(self, grads: Sequence[Any], entries: Sequence[Entry]) -> Operands:
+        return Operands(self.kind.variant, self._params, grads, entries, self.kind.is_sharded)
 
     def _misfits(
         self, buffer: Buffer, tensors: Sequence[Tensor], strides: Sequence[Strides]
@@ -103,17 +108,22 @@ class Bucket:
                 self._row_results[buffer] = results
                 self.launcher.attach(buffer, results.split(list(counts)))
 
-    def load(self, grads: Sequence[Tensor], written: Written) -> list[Tensor]:
+    def load(self, operands: Operands, written: Written) -> list[Tensor]:
         """Readies one step without changing anything. Returns flags that would veto it."""
-        vetoes, grad = [], self.kind.variant.grad
+        vetoes, grad, grads = [], self.kind.variant.grad, operands.grads
+        if not self._attached:
+            for buffer, tensors in operands.columns.items():
+                self.launcher.attach(buffer, tensors)
         if self.program.walk.is_sparse:
             vetoes = self._list_rows(grads)
+        elif not self.kind.is_plain:
+            self.launcher.attach(grad, grads)
         else:
-            grads = list(map(local, grads)) if self.kind.is_sharded else grads
-            if self.launcher.attach(grad, grads) and self.kind.is_plain:
+            check_gradients_backed(grads, self._grad_spans, self.labels)
+            if self.launcher.attach(grad, grads):
                 written.check_gradients(grads, self._grad_spans, self.labels)
         for buffer, misfits in self._awkward.items():
-            tensors = list(grads if buffer == grad else self.columns[buffer])
+            tensors = list(grads if buffer == grad else operands.columns[buffer])
             for i, strides in misfits.items():
                 original = tensors[i].detach()
                 tensors[i] = torch.empty_strided(
@@ -150,15 +160,14 @@ class Bucket:
         ]
         return [partial for partial in found if partial.groups]
 
-    def store(self) -> None:
+    def store(self, operands: Operands) -> None:
         for original, copy in self._copies:
             original.copy_(copy)
-        if self.watch:  # the eager back end's own writes reach autograd
-            self.watch.tell_autograd()
+        operands.tell_autograd()
 
     def release(self) -> None:
         self._held, self._copies = [], []
-        self.launcher.release([self.kind.variant.grad, *self._awkward])
+        self._attached = self.launcher.release()
 
 
 def _facts(member: Member) -> tuple[int, int, int, int]:

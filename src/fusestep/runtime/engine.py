@@ -21,12 +21,15 @@ from fusestep.runtime.plan import Plan, Scaling, States
 
 Groups = Sequence[Mapping[str, Any]]
 
+_gradient = operator.attrgetter("grad")
+
 
 class Engine:
     def __init__(self, rule: type[Options], process_group: Any | None = None) -> None:
         self.rule, self.process_group = rule, process_group
         self.grad_norm: Tensor | None = None
-        self.skipped_steps = torch.zeros((), dtype=I64, device="cpu")
+        with torch.inference_mode(False):
+            self.skipped_steps = torch.zeros((), dtype=I64, device="cpu")
         self.plan: Plan | None = None
         self._plan_key: object = None
         self._settings: list[Settings] = []
@@ -34,47 +37,47 @@ class Engine:
         self._norm: Tensor | None = None  # kept in place, for CUDA graphs
 
     def settings(self, groups: Groups) -> list[Settings]:
-        known = self._settings
-        self._settings = [
-            known[i].refreshed(group) if i < len(known) else Settings(self.rule, group)
-            for i, group in enumerate(groups)
-        ]
+        if len(groups) != len(self._settings):
+            self._settings, self.plan = [Settings(self.rule, group) for group in groups], None
+        for settings, group in zip(self._settings, groups, strict=True):
+            settings.refresh(group)
         return self._settings
 
-    @torch.no_grad()
-    def step(
-        self,
-        groups: Groups,
-        states: States,
-        scaling: Scaling,
-        grads: Sequence[Tensor | None] | None = None,
-    ) -> None:
+    def step(self, groups: Groups, states: States, scaling: Scaling) -> None:
+        if not groups:
+            return
         settings = self.settings(groups)
         lists = [group["params"] for group in groups]
         params = list(chain(*lists))
-        grads = list(map(operator.attrgetter("grad"), params) if grads is None else grads)
         stand_ins = self._stand_ins_for(len(groups), params)
-        params, grads = params + stand_ins, grads + stand_ins
-        key = (requested.get(), [x is None for x in scaling], list(map(len, lists)))
-
-        # A captured step gets tables of its own, since each replay writes them again.
-        plan, capturing = self.plan, is_capturing()
-        if capturing or not (
-            plan and key == self._plan_key and plan.is_current(settings, params, grads, states)
-        ):
-            _put_last(stand_ins, states)
-            members = members_of(groups)
-            members += [
-                Member(x, i, len(members) + i, is_stand_in=True) for i, x in enumerate(stand_ins)
-            ]
-            plan = Plan(settings, members, grads, states, scaling, self.process_group)
-            if plan.buckets:
-                self._move_reports(plan.home)
-            if not capturing:
-                self.plan, self._plan_key = plan, key
-        assert plan
-        plan.run(grads, states, scaling)
-        self._report(plan)
+        params, grads = params + stand_ins, [*map(_gradient, params), *stand_ins]
+        key = (
+            requested.get(),
+            torch.is_inference_mode_enabled(),
+            scaling.grad_scale is None,
+            scaling.found_inf is None,
+            list(map(len, lists)),
+        )
+        # A plan that fails is not used again. A captured step gets one of its own, since each
+        # replay writes its tables again.
+        plan, self.plan, capturing = self.plan, None, is_capturing()
+        with torch.no_grad():
+            if capturing or not (
+                plan and key == self._plan_key and plan.takes(params, grads, states)
+            ):
+                _put_last(stand_ins, states)
+                members = members_of(groups)
+                members += [
+                    Member(x, i, len(members) + i, is_stand_in=True)
+                    for i, x in enumerate(stand_ins)
+                ]
+                plan = Plan(settings, members, grads, states, scaling, self.process_group)
+                if plan.buckets:
+                    self._move_reports(plan.home)
+            assert plan
+            plan.run(states, scaling)
+            self._report(plan)
+        self.plan, self._plan_key = None if capturing else plan, key
 
     def _stand_ins_for(self, groups: int, params: Sequence[Tensor]) -> list[Tensor]:
         """An empty tensor in each group, so that a rank without gradients joins the collectives."""
@@ -90,7 +93,9 @@ class Engine:
             raise ValueError(f"{self.rule.__name__}: step once before capturing a CUDA graph")
         with torch.inference_mode(False):
             self._norm = torch.zeros((), dtype=F64, device=device)
-            self.skipped_steps = self.skipped_steps.to(device, non_blocking=device.type != "cpu")
+            self.skipped_steps = self.skipped_steps.to(
+                device, non_blocking=device.type != "cpu", copy=True
+            )
 
     def _report(self, plan: Plan) -> None:
         totals = plan.lockstep.totals

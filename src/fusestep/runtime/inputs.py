@@ -36,7 +36,7 @@ class Inputs:
         self, settings: Sequence[Settings], grad_scale: Tensor | None, vetoes: Sequence[Tensor]
     ) -> None:
         matrix, device = self._matrix, self._matrix.device
-        floats = [one.floats for one in settings]
+        floats = [one.floats.copy() for one in settings]
         if floats != self._written:
             upload(np.array(floats), matrix)
             self._written = floats

@@ -95,7 +95,7 @@ class Member:
             fits = width >= MIN_BLOCKED_WIDTH and not any(splits)
         else:
             fits = not splits and variant_for(settings, case).program.walk == Walk.FLAT
-        fits &= param.numel() >= MIN_BLOCKED_NUMEL
+        fits &= case.fits_blocks and param.numel() >= MIN_BLOCKED_NUMEL
         ragged = len(shape) > 1 and width % BLOCK > 0
         return variant_for(settings, replace(case, fits_blocks=fits, ragged=fits and ragged))
 

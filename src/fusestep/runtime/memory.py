@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+import operator
+from collections.abc import Iterable, Sequence
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +15,7 @@ from torch import Tensor
 
 from fusestep.backends.launcher import Matrix
 
-_GRADIENT = "the gradient of "
+GRADIENT = "the gradient of "
 
 
 def as_matrix(shape: Sequence[int], is_complex: bool, row_dims: int = 1) -> Matrix:
@@ -56,17 +58,26 @@ def byte_span(tensor: Tensor) -> int:
     return (last + 1) * tensor.itemsize
 
 
-def _check_backed(
-    tensors: Sequence[Tensor], spans: NDArray[np.int64], name: Callable[[int], str]
-) -> NDArray[np.int64]:
-    """Returns the addresses. A storage can be shrunk or freed under its tensors, as FSDP does."""
-    storages = list(map(Tensor.untyped_storage, tensors))
-    starts = np.array(list(map(Tensor.data_ptr, tensors)), np.int64)
-    bases = np.array(list(map(torch.UntypedStorage.data_ptr, storages)), np.int64)
-    sizes = np.array(list(map(torch.UntypedStorage.nbytes, storages)), np.int64)
-    for i in np.flatnonzero((spans > 0) & (starts + spans > bases + sizes)).tolist():
-        raise ValueError(f"{name(i)}: its storage has {sizes[i]} bytes, too few for its shape")
-    return starts
+def storage_sizes(tensors: Iterable[Tensor]) -> list[int]:
+    return list(map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors)))
+
+
+def check_backed(tensor: Tensor, name: str) -> None:
+    """A storage can be shrunk or freed under its tensors, as FSDP and offloading do."""
+    span, has = byte_span(tensor), tensor.untyped_storage().nbytes()
+    if span and tensor.storage_offset() * tensor.itemsize + span > has:
+        raise ValueError(f"{name}: its storage has {has} bytes, too few for its shape")
+
+
+def check_gradients_backed(
+    tensors: Sequence[Tensor], ends: Sequence[int], owners: Sequence[str]
+) -> None:
+    """`check_backed`, but quick, given each gradient's `byte_span`."""
+    sizes = storage_sizes(tensors)
+    if any(map(Tensor.storage_offset, tensors)) or not all(map(operator.ge, sizes, ends)):
+        for tensor, size, end, owner in zip(tensors, sizes, ends, owners, strict=True):
+            if tensor.storage_offset() * tensor.itemsize + end > size:
+                check_backed(tensor, GRADIENT + owner)
 
 
 def _repeats_elements(tensor: Tensor) -> bool:
@@ -78,61 +89,68 @@ def _repeats_elements(tensor: Tensor) -> bool:
     return False
 
 
-def _share_elements(a: Tensor, b: Tensor) -> bool:
-    """Exact, so that interleaved slices of one matrix pass. NumPy never reads the addresses."""
-    first, second = [
-        np.asarray(
-            SimpleNamespace(
-                __array_interface__={
-                    "version": 3,
-                    "data": (x.data_ptr(), True),
-                    "shape": tuple(x.shape),
-                    "strides": tuple(step * x.itemsize for step in x.stride()),
-                    "typestr": f"|V{x.itemsize}",
-                }
-            )
-        )
-        for x in (a, b)
-    ]
-    return bool(np.may_share_memory(first, second, max_work=1 << 16))  # type: ignore[arg-type]
+class _Region(NamedTuple):
+    """Where a tensor's elements are, and whose they are."""
+
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    itemsize: int
+    owner: str
+    what: str
+
+    @classmethod
+    def of(cls, tensor: Tensor, owner: str, what: str) -> _Region:
+        return cls(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.itemsize, owner, what)
+
+    def as_array(self) -> NDArray[np.void]:
+        """For NumPy's exact test of overlap, which never reads the memory."""
+        interface = {
+            "version": 3,
+            "data": (self.address, True),
+            "shape": tuple(self.shape),
+            "strides": tuple(step * self.itemsize for step in self.strides),
+            "typestr": f"|V{self.itemsize}",
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
 class Written:
     """All the memory that a step writes on one device, in which no two tensors may overlap."""
 
-    def __init__(self, tensors: Sequence[tuple[Tensor, str, str]]) -> None:
+    def __init__(self, tensors: Iterable[tuple[Tensor, str, str]]) -> None:
         """Each tensor comes with the name of its parameter, and what it is to that parameter."""
-        tensors = sorted((x for x in tensors if x[0].numel()), key=lambda x: x[0].data_ptr())
+        spans = []
         for tensor, owner, what in tensors:
+            check_backed(tensor, what + owner)
             if not tensor.is_contiguous() and _repeats_elements(tensor):
                 raise ValueError(f"{what}{owner}: several of its elements share memory; clone() it")
-        self._tensors, plain = tensors, [tensor for tensor, _, _ in tensors]
-        spans = np.array(list(map(byte_span, plain)), np.int64)
-        self._starts = _check_backed(plain, spans, lambda i: tensors[i][2] + tensors[i][1])
-        self._ends = self._starts + spans
+            if tensor.numel():
+                spans.append((_Region.of(tensor, owner, what), byte_span(tensor)))
+        spans.sort(key=lambda pair: pair[0].address)
+        self._regions = [region for region, _ in spans]
+        self._starts = np.array([region.address for region, _ in spans], np.int64)
+        self._ends = self._starts + np.array([span for _, span in spans], np.int64)
         self._reach = np.concatenate([[0], np.maximum.accumulate(self._ends)])
-        for i in np.flatnonzero(self._starts < self._reach[:-1]):
-            self._refuse_overlap(*self._tensors[i], among=int(i))
+        for i in np.flatnonzero(self._starts < self._reach[:-1]).tolist():
+            self._refuse_overlap(self._regions[i], among=i)
 
     def check_gradients(
-        self, grads: Sequence[Tensor], spans: NDArray[np.int64], owners: Sequence[str]
+        self, grads: Sequence[Tensor], spans: Sequence[int], owners: Sequence[str]
     ) -> None:
-        starts = _check_backed(grads, spans, lambda i: _GRADIENT + owners[i])
-        before = np.searchsorted(self._starts, starts + spans)
-        for i in np.flatnonzero((starts < self._reach[before]) & (spans > 0)).tolist():
-            self._refuse_overlap(grads[i], owners[i], _GRADIENT, among=int(before[i]))
+        starts = np.array(list(map(Tensor.data_ptr, grads)), np.int64)
+        before = self._starts.searchsorted(starts + spans)
+        for i in (starts < self._reach[before]).nonzero()[0].tolist():
+            self._refuse_overlap(_Region.of(grads[i], owners[i], GRADIENT), among=before[i])
 
-    def _refuse_overlap(self, tensor: Tensor, owner: str, what: str, among: int) -> None:
-        for i in np.flatnonzero(self._ends[:among] > tensor.data_ptr()):
-            other, other_owner, other_what = self._tensors[i]
+    def _refuse_overlap(self, region: _Region, among: int) -> None:
+        for i in np.flatnonzero(self._ends[:among] > region.address):
+            other = self._regions[i]
             # A gradient may be its own parameter: each element is read before it is written.
-            is_itself = what == _GRADIENT and owner == other_owner and _same_view(tensor, other)
-            if not is_itself and _share_elements(tensor, other):
+            if other._replace(what=GRADIENT) == region:
+                continue
+            if np.may_share_memory(region.as_array(), other.as_array(), max_work=1 << 16):  # type: ignore[arg-type]
                 raise ValueError(
-                    f"{what}{owner} shares memory with {other_what}{other_owner}, so the result "
-                    "would depend on the order of the writes; list it once, or clone() it"
+                    f"{region.what}{region.owner} shares memory with {other.what}{other.owner}, so "
+                    "the result would depend on the order of writes; list it once, or clone() it"
                 )
-
-
-def _same_view(a: Tensor, b: Tensor) -> bool:
-    return (a.data_ptr(), a.stride(), a.dtype) == (b.data_ptr(), b.stride(), b.dtype)

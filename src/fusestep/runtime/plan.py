@@ -25,6 +25,7 @@ from fusestep.runtime.memory import Written, subclass_among
 from fusestep.runtime.shards import local
 from fusestep.runtime.shared_state import check_agreement
 from fusestep.runtime.state import Conformer, Entry
+from fusestep.runtime.watch import Operands
 
 States = MutableMapping[Tensor, Entry]
 
@@ -34,13 +35,6 @@ class Scaling(NamedTuple):
 
     grad_scale: Tensor | None = None
     found_inf: Tensor | None = None
-
-
-class _Adopted(NamedTuple):
-    """The optimizer's state as the plan's first step left it."""
-
-    keys_and_entries: list[Any]
-    entries_by_bucket: list[list[Entry]]
 
 
 class Plan:
@@ -55,11 +49,13 @@ class Plan:
         scaling: Scaling,
         process_group: Any | None,
     ) -> None:
-        self._settings, self._rule_name = list(settings), settings[0].rule.__name__
+        self._settings, self._rule_name = settings, settings[0].rule.__name__
+        self._structures = _structures(settings)
+        self._versions = [one.version for one in settings]
         self._params = [member.param for member in members]
         self._absent = [i for i, grad in enumerate(grads) if grad is None]
         present = {m: grad for m, grad in zip(members, grads, strict=True) if grad is not None}
-        self.vetoable = (
+        self.vetoable = bool(present) and (
             scaling.found_inf is not None
             or any(one.remote for one in settings)
             or any(x.is_sparse and not settings_module.host_can_read(x) for x in present.values())
@@ -82,21 +78,18 @@ class Plan:
         devices = list(dict.fromkeys(kind.device for kind in kinds))
         self.home = next((x for x in devices if x.type != "cpu"), torch.device("cpu"))
         with prefixed(self._rule_name):
-            self.inputs = {x: Inputs(settings, x) for x in dict.fromkeys([self.home, *devices])}
-            self.buckets = [
-                Bucket(
-                    kind,
-                    some,
-                    [present[member] for member in some],
-                    [self._entries[member] for member in some],
-                    self.inputs[kind.device],
-                )
-                for kind, some in kinds.items()
-            ]
+            if is_capturing() and any(device.type != "cuda" for device in devices):
+                raise ValueError("a CUDA graph cannot replay the step of parameters on the CPU")
+            self.inputs = {device: Inputs(settings, device) for device in devices}
+            self.buckets: list[Bucket] = []
+            self._operands: list[Operands] = []  # of the coming step
+            for kind, some in kinds.items():
+                tensors = [present[x] for x in some], [self._entries[x] for x in some]
+                self.buckets.append(Bucket(kind, some, *tensors, self.inputs[kind.device]))
+                self._operands.append(self.buckets[-1].operands(*tensors))
             self._written = {device: self._written_on(device) for device in devices}
             self.lockstep = Lockstep(self.buckets, self.home, process_group)
-        self._pickers = [_picker([m.ordinal for m in bucket.members]) for bucket in self.buckets]
-        self._adopted: _Adopted | None = None
+        self._keys: list[Tensor] | None = None  # of the optimizer's state, after the first step
 
     def _classify(
         self, member: Member, grad: Tensor, states: States, flags: Mapping[str, bool]
@@ -139,78 +132,90 @@ class Plan:
         return Written(
             [
                 (tensor, label, f"state {buffer.name!r} of " if buffer.name else "")
-                for bucket in self.buckets
+                for bucket, operands in zip(self.buckets, self._operands, strict=True)
                 if bucket.kind.device == device and bucket.kind.is_plain
-                for buffer, tensors in bucket.columns.items()
+                for buffer, tensors in operands.columns.items()
                 if buffer.extent != Extent.SHARED
                 for tensor, label in zip(tensors, bucket.labels, strict=True)
             ]
         )
 
-    def is_current(
-        self,
-        settings: Sequence[Settings],
-        params: Sequence[Tensor],
-        grads: Sequence[Tensor | None],
-        states: States,
+    def takes(
+        self, params: Sequence[Tensor], grads: Sequence[Tensor | None], states: States
     ) -> bool:
-        if self._adopted is None:
-            return False
-        seen, entries = self._adopted
-        return (
-            _same_objects(params, self._params)
-            and _same_objects([*states, *states.values()], seen)
+        """Reads afresh all that the plan relies on. If that is as it was, `run` may follow."""
+        if not (
+            self._keys is not None
+            and _same_objects(params, self._params)
+            and _same_objects(list(states), self._keys)
             and all(grads[i] is None for i in self._absent)
-            and self._takes(settings)
-            and all(
-                bucket.watch and bucket.watch.sees_no_change(pick(grads), its_entries)
-                for bucket, pick, its_entries in zip(
-                    self.buckets, self._pickers, entries, strict=True
-                )
-            )
-        )
-
-    def _takes(self, settings: Sequence[Settings]) -> bool:
-        """Moves on to these settings if they differ from the last only in their floats."""
-        if _same_objects(settings, self._settings):
-            return True
-        for new, old in zip(settings, self._settings, strict=True):
-            if new.structure != old.structure or new.remote.keys() != old.remote.keys():
+            and self._fits_settings()
+        ):
+            return False
+        entries = [*states.values(), {}]
+        for bucket, (its_grads, its_entries) in zip(self.buckets, self._pickers, strict=True):
+            try:
+                operands = bucket.operands(its_grads(grads), its_entries(entries))
+            except (KeyError, AttributeError):
                 return False
+            if not (bucket.watch and bucket.watch.sees_no_change(operands)):
+                return False
+            self._operands.append(operands)
+        return True
+
+    def _fits_settings(self) -> bool:
+        """Whether the groups have changed in nothing but their floats."""
+        settings, versions = self._settings, [one.version for one in self._settings]
+        if versions == self._versions:
+            return True
+        if _structures(settings) != self._structures:
+            return False
         if not all(settings[group].satisfies(variant.guards) for group, variant in self._uses):
             return False
         check_agreement(self._uses, settings)
-        self._settings = list(settings)
+        self._versions = versions
         return True
 
-    def run(self, grads: Sequence[Tensor | None], states: States, scaling: Scaling) -> None:
-        adopted, self._adopted = self._adopted, None  # a plan that fails is not used again
+    def run(self, states: States, scaling: Scaling) -> None:
+        work, self._operands = list(zip(self.buckets, self._operands, strict=True)), []
         try:
             vetoes = [] if scaling.found_inf is None else [scaling.found_inf]
             with prefixed(self._rule_name):
-                for bucket, pick in zip(self.buckets, self._pickers, strict=True):
-                    vetoes += bucket.load(pick(grads), self._written[bucket.kind.device])
+                for bucket, operands in work:
+                    vetoes += bucket.load(operands, self._written[bucket.kind.device])
             for inputs in self.inputs.values():
                 inputs.write(self._settings, scaling.grad_scale, vetoes)
-            self._adopted = adopted or self._adopt(states)  # nothing can be refused from here on
+            if self._keys is None:  # nothing can be refused from here on
+                self._adopt(states)
             self.lockstep.run()
-            for bucket in self.buckets:
-                bucket.store()
+            for bucket, operands in work:
+                bucket.store(operands)
         finally:
             for bucket in self.buckets:
                 bucket.release()
 
-    def _adopt(self, states: States) -> _Adopted:
+    def _adopt(self, states: States) -> None:
         self._conformer.install({m.param: x for m, x in self._entries.items()}, states)
-        entries = [[states.get(m.param, {}) for m in bucket.members] for bucket in self.buckets]
-        return _Adopted([*states, *states.values()], entries)
+        self._conformer, self._entries, self._keys = Conformer(()), {}, list(states)
+        places = {key: place for place, key in enumerate(self._keys)}
+        self._pickers = [
+            (
+                _picker([member.ordinal for member in bucket.members]),
+                _picker([places.get(member.param, len(places)) for member in bucket.members]),
+            )
+            for bucket in self.buckets
+        ]
+
+
+def _structures(settings: Sequence[Settings]) -> list[Any]:
+    return [(one.structure, sorted(one.remote)) for one in settings]
 
 
 def _same_objects(these: Sequence[object], those: Sequence[object]) -> bool:
     return len(these) == len(those) and all(map(operator.is_, these, those))
 
 
-def _picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    if indices[-1] - indices[0] == len(indices) - 1:
+def _picker(indices: list[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    if indices == list(range(indices[0], indices[0] + len(indices))):
         return operator.itemgetter(slice(indices[0], indices[-1] + 1))
     return operator.itemgetter(*indices)

@@ -32,6 +32,12 @@ def local(tensor: Tensor) -> Tensor:
     return shard if type(shard) is Tensor else torch_private.arrived(shard)
 
 
+def local_shards(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """`local`, but quick, for tensors that are all DTensors."""
+    shards = list(map(torch_private.local_shard, tensors))
+    return shards if set(map(type, shards)) == {Tensor} else list(map(local, tensors))
+
+
 @dataclass(frozen=True)
 class Sharding:
     mesh: Any

@@ -13,6 +13,7 @@ from fusestep.compiler import settings
 from fusestep.compiler.program import Walk
 from fusestep.compiler.variants import Variant
 from fusestep.language.graph import Extent
+from fusestep.runtime.memory import check_backed
 
 
 def row_dims(grad: Tensor, variant: Variant) -> int:
@@ -25,7 +26,10 @@ def row_dims(grad: Tensor, variant: Variant) -> int:
 
 def list_rows(grad: Tensor, variant: Variant, launcher: Launcher) -> tuple[Listing, Tensor | None]:
     """The listing, and on a device that is not read, whether an id is out of range."""
-    indices, values = (x.to(launcher.device) for x in torch_private.entries(grad.detach()))
+    parts = torch_private.entries(grad.detach())
+    for part in parts:
+        check_backed(part, "its sparse gradient")
+    indices, values = (part.to(launcher.device) for part in parts)
     sizes, dims = grad.shape[: len(indices)], row_dims(grad, variant)
     out_of_range = _check_range(indices, sizes)
     values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values

@@ -62,6 +62,8 @@ class Conformer:
         self._entries = [entry for entry in entries if isinstance(entry, dict)]
         self.shared: dict[str, Tensor] = {}
 
+    @torch.inference_mode(False)  # state outlives the mode
+    @torch.no_grad()
     def conform(
         self, found: Mapping[str, Any], member: Member, variant: Variant, settings: Settings
     ) -> Entry:
@@ -160,10 +162,9 @@ class _Maker:
         tensors = [self._zeros(buffer, state.window) for buffer in state.format.buffers]
         if state.marker.start == 0:
             return tensors
-        start = self.settings.resolve(state.marker.start)
-        start = (
-            start.detach().reshape(()).to(tensors[0].device) if torch.is_tensor(start) else start
-        )
+        start = self._number(state.marker.start)
+        if state.marker.start == "lr":
+            start = start * self._number("lr_factor")
         if not isinstance(state.format, Blocks):
             (torch.view_as_real(tensors[0]) if tensors[0].is_complex() else tensors[0]).fill_(start)
             return tensors
@@ -171,6 +172,12 @@ class _Maker:
         wide = one[0].new_zeros(1, dtype=F32).fill_(start)
         transcode(self._format(state, F32), [wide], state.format, one)
         return [tensor.fill_(value[0]) for tensor, value in zip(tensors, one, strict=True)]
+
+    def _number(self, reference: float | str) -> Any:
+        value = self.settings.resolve(reference)
+        if not isinstance(value, Tensor):
+            return value
+        return value.item() if value.is_cpu else value.reshape(()).to(self.shard.device)
 
     def _converted(self, state: StoredState, found: Mapping[str, Any]) -> list[Tensor]:
         buffer = state.format.buffer

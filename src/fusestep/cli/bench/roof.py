@@ -2,11 +2,10 @@
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from fusestep.backends.launcher import Launcher, Matrix
 from fusestep.compiler.program import SCRATCH, Program, Stage, Store, Walk
@@ -39,7 +38,7 @@ def copy(size: int, moved: float, device: torch.device) -> Roof:
 
 def loop(optimizer: Optimizer) -> Roof:
     """The CPU's roof: the last step's loads and stores, with one addition and no checks."""
-    launches = [_launcher(bucket) for bucket in _buckets(optimizer)]
+    launches = [_launcher(bucket, optimizer) for bucket in _buckets(optimizer)]
 
     def run() -> None:
         for launcher, _ in launches:
@@ -54,10 +53,11 @@ def _buckets(optimizer: Optimizer) -> list[Bucket]:
     return optimizer._engine.plan.buckets
 
 
-def _launcher(bucket: Bucket) -> tuple[Launcher, object]:
+def _launcher(bucket: Bucket, optimizer: Optimizer) -> tuple[Launcher, object]:
     """It holds only addresses, so it comes with the tensors that must outlive it."""
     grads = [x.param.grad for x in bucket.members if x.param.grad is not None]
-    columns: dict[Buffer, Sequence[Tensor]] = {**bucket.columns, bucket.kind.variant.grad: grads}
+    entries = [optimizer.state.get(member.param, {}) for member in bucket.members]
+    columns = bucket.operands(grads, entries).columns | {bucket.kind.variant.grad: grads}
     shapes = [Matrix(1, grad.numel()) for grad in grads]
     launcher = bucket.kind.launcher(bare_program(bucket.program), bucket.kind.device, shapes)
     for buffer, tensors in columns.items():
