@@ -12,7 +12,7 @@ import fusestep
 
 def wide(tensor):
     tensor = tensor.detach().cpu()
-    tensor = tensor.to_dense() if tensor.is_sparse else tensor.resolve_conj()
+    tensor = tensor.to_dense() if tensor.is_sparse else tensor.resolve_conj().resolve_neg()
     return (
         (torch.view_as_real(tensor) if tensor.is_complex() else tensor)
         .double()

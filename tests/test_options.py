@@ -7,6 +7,7 @@ import pytest
 import torch
 from oracle import RULES, Oracle, bits, follow, parameter, snapshot
 from torch.optim import lr_scheduler
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import fusestep
 from fusestep.backends.cpu import jit
@@ -367,3 +368,13 @@ def test_a_refused_step_leaves_no_loss_scale_behind():
     optimizer.param_groups[0]["lr"] = np.array([0.25])
     scaler.step(optimizer)
     assert param.item() == 0.75
+
+
+def test_global_hooks_and_the_profiler_see_the_step():
+    optimizer, seen = fusestep.SGD([parameter(3)]), []
+    with register_optimizer_step_post_hook(lambda stepped, *_: seen.append(stepped)):
+        optimizer.step()
+    with torch.profiler.profile() as profile:
+        optimizer.step()
+    assert seen == [optimizer]
+    assert "Optimizer.step#SGD.step" in [event.name for event in profile.events()]

@@ -4,7 +4,6 @@ import ast
 import re
 from pathlib import Path
 
-import pytest
 import torch
 from oracle import RULES
 
@@ -52,26 +51,6 @@ def test_private_pytorch_names_stay_in_one_module():
         assert not re.findall(r"\btorch(?:\.\w+)*\._[a-zA-Z]", path.read_text(encoding="utf-8")), (
             path
         )
-
-
-@pytest.mark.parametrize(
-    "other",
-    [
-        None,
-        torch.ones(3, 2),
-        torch.ones(3, 2).t(),
-        torch.ones(2, 3, dtype=torch.int32),
-        torch.ones(2, 3, device="meta"),
-        torch.ones(2, 3).to_sparse(),
-        torch.ones(2, 3)._neg_view(),
-        torch.ones(2, 3).as_subclass(type("Other", (torch.Tensor,), {})),
-    ],
-    ids=lambda _: "",
-)
-def test_the_metadata_check_sees_every_difference(other):
-    check = torch_private.metadata_check([torch.ones(2, 3)])
-    assert check(torch.zeros(2, 3))
-    assert not check(other)
 
 
 def test_entries_are_read_without_coalescing():

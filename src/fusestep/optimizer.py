@@ -1,5 +1,6 @@
 """The base class of every rule: a `torch.optim.Optimizer` whose step is compiled."""
 
+import functools
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -108,15 +109,13 @@ class Optimizer(Options, torch.optim.Optimizer):
     def step(self, closure: None = None) -> None: ...
     @overload
     def step(self, closure: Callable[[], float]) -> float: ...
-    @torch_private.hidden_from_dynamo
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
         """Update every parameter that has a gradient. A step that raises has changed nothing."""
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        given = (vars(self).get(name) for name in Scaling._fields)
-        scaling = Scaling(*(None if x is None else torch.as_tensor(x) for x in given))
+        scaling = Scaling(*map(vars(self).get, Scaling._fields))
         try:
             self._engine.step(self.param_groups, self.state, scaling)
         except BaseException:
@@ -124,6 +123,18 @@ class Optimizer(Options, torch.optim.Optimizer):
                 vars(self).pop(name, None)
             raise
         return loss
+
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        """PyTorch's wrapper takes a tenth of a small step, so it runs only when it has work."""
+        observed = torch.optim.Optimizer.profile_hook_step(func)
+
+        @functools.wraps(func)
+        def step(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            chosen = observed if torch_private.is_step_observed(self) else func
+            return chosen(self, *args, **kwargs)
+
+        return torch_private.hidden_from_dynamo(step)
 
     @property
     def _step_supports_amp_scaling(self) -> bool:

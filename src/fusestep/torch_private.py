@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -79,9 +80,35 @@ def hooks(optimizer: torch.optim.Optimizer, kind: str) -> Iterable[Callable[...,
     return registered.values()
 
 
+def is_step_observed(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether a hook or a profiler would notice the wrapper that PyTorch puts around `step`."""
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+        or torch.autograd._profiler_enabled()  # type: ignore[attr-defined]
+    )
+
+
 def openmp_parallel() -> Any | None:
     """`GOMP_parallel` as PyTorch's own library finds it: the pool of `set_num_threads`."""
     return getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+
+
+def c_function(name: str) -> int | None:
+    """The address of a function of PyTorch's stable C interface, where its library shows it."""
+    function = getattr(ctypes.CDLL(torch._C.__file__), name, None)
+    return function and ctypes.cast(function, ctypes.c_void_p).value
+
+
+def object_layout() -> tuple[int, int] | None:
+    """Which words of a Python tensor hold its type, and the handle that the C interface takes."""
+    tensor = torch.empty(0, device="cpu")
+    words = list((ctypes.c_void_p * (sys.getsizeof(object()) // 8 + 2)).from_address(id(tensor)))
+    if id(type(tensor)) in words and tensor._cdata in words:
+        return words.index(id(type(tensor))), words.index(tensor._cdata)
+    return None
 
 
 def is_fsdp1_shard(param: Tensor) -> bool:

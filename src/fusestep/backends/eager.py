@@ -54,9 +54,8 @@ class EagerLauncher(Launcher):
         self._constants: dict[Node, Tensor] = {}
         super().__init__(program, device, shapes)
 
-    def attach(self, buffer: Buffer, tensors: Sequence[Tensor]) -> bool:
+    def attach(self, buffer: Buffer, tensors: Sequence[Tensor]) -> None:
         self._tensors[buffer] = tensors
-        return True
 
     def attach_listings(self, listings: Sequence[Listing]) -> None:
         self._listings = listings

@@ -44,8 +44,8 @@ class Launcher(ABC):
         self.attach(SCRATCH, self.scratch.unbind())
 
     @abstractmethod
-    def attach(self, buffer: Buffer, tensors: Sequence[Tensor]) -> bool:
-        """Sets the buffer's memory for each tensor. Returns whether an address changed."""
+    def attach(self, buffer: Buffer, tensors: Sequence[Tensor]) -> None:
+        """Sets the buffer's memory for each tensor."""
 
     @abstractmethod
     def attach_listings(self, listings: Sequence[Listing]) -> None:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import ClassVar
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from fusestep.backends.launcher import Launcher, Listing, Matrix
@@ -39,22 +39,14 @@ def row_length(program: Program) -> int:
 
 
 class TableLauncher(Launcher):
-    chunk_elements: ClassVar[int]
-    chunk_rows: ClassVar[int | None]  # None: as many as hold `chunk_elements`
-
     def __init__(self, program: Program, device: torch.device, shapes: Sequence[Matrix]) -> None:
         self.words = np.zeros((len(shapes), row_length(program)), np.int64)
         self.changed = True
         self._columns = {buffer: column_of(program, buffer) for buffer in program.buffers}
-        self._addresses: dict[Buffer, list[int]] = {}
         super().__init__(program, device, shapes)
         rows, widths = np.array(shapes, np.int64).T
         self.words[:, Column.ROWS], self.words[:, Column.WIDTH] = rows, widths
-        if program.walk == Walk.FLAT:
-            self.words[:, Column.SPAN] = self.chunk_elements
-        else:
-            fitting = np.maximum(self.chunk_elements // np.maximum(widths, 1), 1)
-            self.words[:, Column.SPAN] = self.chunk_rows or fitting
+        self.words[:, Column.SPAN] = self._spans_of(rows, widths)
         counts = {Walk.FLAT: rows * widths, Walk.ROWS: rows}  # listed rows come with each step
         self._divide(counts.get(program.walk, rows * 0))
 
@@ -67,15 +59,10 @@ class TableLauncher(Launcher):
         self.changed = True
         self._allocate()
 
-    def attach(self, buffer: Buffer, tensors: Sequence[Tensor]) -> bool:
-        addresses = list(map(Tensor.data_ptr, tensors))
-        if addresses == self._addresses.get(buffer):
-            return False
-        self._addresses[buffer] = addresses
+    def attach(self, buffer: Buffer, tensors: Sequence[Tensor]) -> None:
         if buffer in self._columns:
-            self.words[:, self._columns[buffer]] = addresses
+            self.words[:, self._columns[buffer]] = list(map(Tensor.data_ptr, tensors))
             self.changed = True
-        return True
 
     def attach_listings(self, listings: Sequence[Listing]) -> None:
         self.words[:, Column.IDS] = [listing.ids.data_ptr() for listing in listings]
@@ -95,6 +82,10 @@ class TableLauncher(Launcher):
             self._sum_level(ids, sources, sums, stride)
             stride *= FAN_IN
         return Listing(ids, sources, zero, (values, sums))
+
+    @abstractmethod
+    def _spans_of(self, rows: NDArray[np.int64], widths: NDArray[np.int64]) -> ArrayLike:
+        """The units in a chunk of each tensor. Walked flat, that is a whole number of blocks."""
 
     @abstractmethod
     def _allocate(self) -> None:

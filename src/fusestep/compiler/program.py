@@ -21,7 +21,7 @@ class Walk(Enum):
     SUMMED_ROWS = "each listed row once"
     EACH_ENTRY = "each listed row, as often as it is listed"
 
-    @property
+    @cached_property
     def is_sparse(self) -> bool:
         return self in (Walk.SUMMED_ROWS, Walk.EACH_ENTRY)
 

@@ -56,9 +56,9 @@ class Settings:
     def refresh(self, group: Mapping[str, Any]) -> None:
         """Checks and takes over the values that have changed. After an error, they still have."""
         found = list(map(group.get, self.rule._fields, repeat(_LOST)))
-        changed = list(compress(count(), map(operator.is_not, found, self._given)))
-        if not changed:
+        if all(map(operator.is_, found, self._given)):
             return
+        changed = list(compress(count(), map(operator.is_not, found, self._given)))
         self.version += 1
         for i in changed:
             field, self._given[i] = self._fields[i], _UNSEEN

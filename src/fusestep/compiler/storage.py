@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
@@ -126,7 +126,7 @@ class Split:
     @property
     def low(self) -> Buffer:
         dtype = torch.int16 if self.extra_bits == 16 else torch.int8
-        return replace(self.buffer, role=Role.STATE, name=LOW_BITS, dtype=dtype)
+        return self.buffer._replace(role=Role.STATE, name=LOW_BITS, dtype=dtype)
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:

@@ -79,6 +79,11 @@ class Variant:
         return [x for format in formats for x in format.buffers if x.role == Role.STATE]
 
     @cached_property
+    def large_buffers(self) -> list[Buffer]:
+        """The parameter, and the states that grow with it."""
+        return [self.param.buffer, *(x for x in self.state_buffers if x.extent > Extent.TENSOR)]
+
+    @cached_property
     def needs_logical_order(self) -> bool:
         """Rows and blocks follow a tensor's shape, whatever order its memory is in."""
         has_blocks = any(buffer.extent == Extent.BLOCK for buffer in self.state_buffers)
@@ -150,6 +155,8 @@ class _Compilation:
         stochastic = self.settings["rounding"] == "stochastic"
         noise = Noise(self.settings["seed"], count) if stochastic else None
         stores = [x for format, slot, value in changes for x in format.store(value, noise, slot)]
+        # State first: its stores fill the wait for the parameter's root and division.
+        stores.sort(key=lambda store: store.buffer.role == Role.PARAM)
         states = self._touched(stores)
         if self.step in states:
             stores.append(Store(self.step.format.buffer, count))

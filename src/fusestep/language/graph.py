@@ -16,8 +16,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from enum import Enum, IntEnum
-from typing import Any, TypeAlias
+from enum import IntEnum, StrEnum
+from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -38,7 +38,7 @@ class Extent(IntEnum):
     ELEMENT = 4
 
 
-class Role(Enum):
+class Role(StrEnum):
     PARAM = "param"
     GRAD = "grad"
     STATE = "state"
@@ -48,8 +48,7 @@ class Role(Enum):
     SCRATCH = "scratch"  # what one stage leaves for a later one
 
 
-@dataclass(frozen=True)
-class Buffer:
+class Buffer(NamedTuple):
     """Memory that a kernel finds through one address for each tensor."""
 
     role: Role

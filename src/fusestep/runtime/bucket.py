@@ -20,8 +20,6 @@ from fusestep.runtime.members import Member
 from fusestep.runtime.memory import (
     Written,
     as_matrix,
-    byte_span,
-    check_gradients_backed,
     dense_strides,
     lies_like,
 )
@@ -61,7 +59,7 @@ class Bucket:
         self.labels = [member.label for member in members]
         self._params = [member.param for member in members]
         operands = self.operands(grads, entries)
-        self.watch = Watch(operands) if kind.is_plain else None
+        self.watch = Watch(operands, self.labels) if kind.is_plain else None
 
         params = operands.columns[variant.param.buffer]
         shapes = [
@@ -75,7 +73,6 @@ class Bucket:
         self._row_results: dict[Buffer, Tensor] = {}
         self._make_row_results([0 if self.program.walk.is_sparse else x.rows for x in shapes])
 
-        self._grad_spans = list(map(byte_span, operands.dense_grads))
         strides = [dense_strides(param, variant.needs_logical_order) for param in params]
         self._awkward = {
             buffer: misfits
@@ -116,12 +113,10 @@ class Bucket:
                 self.launcher.attach(buffer, tensors)
         if self.program.walk.is_sparse:
             vetoes = self._list_rows(grads)
-        elif not self.kind.is_plain:
+        elif (
+            not self.watch or self.watch.check_moved_gradients(grads, written) or not self._attached
+        ):
             self.launcher.attach(grad, grads)
-        else:
-            check_gradients_backed(grads, self._grad_spans, self.labels)
-            if self.launcher.attach(grad, grads):
-                written.check_gradients(grads, self._grad_spans, self.labels)
         for buffer, misfits in self._awkward.items():
             tensors = list(grads if buffer == grad else operands.columns[buffer])
             for i, strides in misfits.items():

@@ -46,7 +46,7 @@ class Engine:
     def step(self, groups: Groups, states: States, scaling: Scaling) -> None:
         if not groups:
             return
-        settings = self.settings(groups)
+        self.settings(groups)
         lists = [group["params"] for group in groups]
         params = list(chain(*lists))
         stand_ins = self._stand_ins_for(len(groups), params)
@@ -61,23 +61,24 @@ class Engine:
         # A plan that fails is not used again. A captured step gets one of its own, since each
         # replay writes its tables again.
         plan, self.plan, capturing = self.plan, None, is_capturing()
-        with torch.no_grad():
-            if capturing or not (
-                plan and key == self._plan_key and plan.takes(params, grads, states)
-            ):
-                _put_last(stand_ins, states)
-                members = members_of(groups)
-                members += [
-                    Member(x, i, len(members) + i, is_stand_in=True)
-                    for i, x in enumerate(stand_ins)
-                ]
-                plan = Plan(settings, members, grads, states, scaling, self.process_group)
-                if plan.buckets:
-                    self._move_reports(plan.home)
-            assert plan
-            plan.run(states, scaling)
-            self._report(plan)
+        if capturing or not (plan and key == self._plan_key and plan.takes(params, grads, states)):
+            plan = self._new_plan(groups, grads, states, scaling)
+        plan.run(states, scaling)
+        self._report(plan)
         self.plan, self._plan_key = None if capturing else plan, key
+
+    def _new_plan(
+        self, groups: Groups, grads: Sequence[Tensor | None], states: States, scaling: Scaling
+    ) -> Plan:
+        members, stand_ins = members_of(groups), self._stand_ins[: len(groups)]
+        members += [
+            Member(x, i, len(members) + i, is_stand_in=True) for i, x in enumerate(stand_ins)
+        ]
+        _put_last(stand_ins, states)
+        plan = Plan(self._settings, members, grads, states, scaling, self.process_group)
+        if plan.buckets:
+            self._move_reports(plan.home)
+        return plan
 
     def _stand_ins_for(self, groups: int, params: Sequence[Tensor]) -> list[Tensor]:
         """An empty tensor in each group, so that a rank without gradients joins the collectives."""
@@ -98,7 +99,9 @@ class Engine:
             )
 
     def _report(self, plan: Plan) -> None:
-        totals = plan.lockstep.totals
+        totals, self.grad_norm = plan.lockstep.totals, None
+        if not (totals or plan.vetoable):
+            return
         squared = next((totals[name] for name in SQUARED_NORMS if name in totals), None)
         self.grad_norm = None if squared is None else torch.sqrt(squared, out=self._norm)
         reasons = [plan.inputs[plan.home].vetoed] if plan.vetoable else []

@@ -1,12 +1,17 @@
 """Lets the caller that knows whose error it is say so."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from typing import Any
 
 
-@contextmanager
-def prefixed(name: str) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{name}: {error}") from None
+class prefixed:
+    """A class, since a generator's context manager would show in the time of a small step."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if isinstance(error, ValueError):
+            raise ValueError(f"{self.name}: {error}") from None

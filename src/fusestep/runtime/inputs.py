@@ -17,6 +17,7 @@ class Inputs:
     def __init__(self, settings: Sequence[Settings], device: torch.device) -> None:
         width = len(settings[0].floats)
         self._matrix = torch.zeros(len(settings), width, dtype=F64, device=device)
+        self._device = device
         self.rows = self._matrix.unbind()
         self.vetoed = self._matrix[0, VETO]
         self._written: list[list[float]] = []
@@ -35,20 +36,20 @@ class Inputs:
     def write(
         self, settings: Sequence[Settings], grad_scale: Tensor | None, vetoes: Sequence[Tensor]
     ) -> None:
-        matrix, device = self._matrix, self._matrix.device
+        matrix, device = self._matrix, self._device
         floats = [one.floats.copy() for one in settings]
         if floats != self._written:
             upload(np.array(floats), matrix)
             self._written = floats
-        vetoes = [(veto != 0).reshape(()).to(device) for veto in vetoes]
+        vetoes = [torch.as_tensor(veto != 0).reshape(()).to(device) for veto in vetoes]
         if self._remote:
             places, lowest, highest = self._remote
             tensors = [live.tensor for one in settings for _, live in sorted(one.remote.items())]
-            values = torch.stack([x.reshape(()).to(device, F64) for x in tensors])
+            values = torch.stack([x.detach().reshape(()).to(device, F64) for x in tensors])
             matrix.view(-1).index_copy_(0, places, values)
             vetoes.append(~((values >= lowest) & (values <= highest)).all())
         if grad_scale is not None:
-            matrix[:, GRAD_SCALE] = grad_scale.reshape(()).to(device)
+            matrix[:, GRAD_SCALE] = torch.as_tensor(grad_scale).reshape(()).to(device)
         if vetoes:
             matrix[:, VETO] = torch.stack(vetoes).any()
         elif self._vetoed_before:

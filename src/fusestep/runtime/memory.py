@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Iterable, Sequence
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -58,26 +57,11 @@ def byte_span(tensor: Tensor) -> int:
     return (last + 1) * tensor.itemsize
 
 
-def storage_sizes(tensors: Iterable[Tensor]) -> list[int]:
-    return list(map(torch.UntypedStorage.nbytes, map(Tensor.untyped_storage, tensors)))
-
-
 def check_backed(tensor: Tensor, name: str) -> None:
     """A storage can be shrunk or freed under its tensors, as FSDP and offloading do."""
     span, has = byte_span(tensor), tensor.untyped_storage().nbytes()
     if span and tensor.storage_offset() * tensor.itemsize + span > has:
         raise ValueError(f"{name}: its storage has {has} bytes, too few for its shape")
-
-
-def check_gradients_backed(
-    tensors: Sequence[Tensor], ends: Sequence[int], owners: Sequence[str]
-) -> None:
-    """`check_backed`, but quick, given each gradient's `byte_span`."""
-    sizes = storage_sizes(tensors)
-    if any(map(Tensor.storage_offset, tensors)) or not all(map(operator.ge, sizes, ends)):
-        for tensor, size, end, owner in zip(tensors, sizes, ends, owners, strict=True):
-            if tensor.storage_offset() * tensor.itemsize + end > size:
-                check_backed(tensor, GRADIENT + owner)
 
 
 def _repeats_elements(tensor: Tensor) -> bool:
@@ -136,10 +120,13 @@ class Written:
             self._refuse_overlap(self._regions[i], among=i)
 
     def check_gradients(
-        self, grads: Sequence[Tensor], spans: Sequence[int], owners: Sequence[str]
+        self,
+        grads: Sequence[Tensor],
+        starts: NDArray[np.int64],
+        ends: NDArray[np.int64],
+        owners: Sequence[str],
     ) -> None:
-        starts = np.array(list(map(Tensor.data_ptr, grads)), np.int64)
-        before = self._starts.searchsorted(starts + spans)
+        before = self._starts.searchsorted(ends)
         for i in (starts < self._reach[before]).nonzero()[0].tolist():
             self._refuse_overlap(_Region.of(grads[i], owners[i], GRADIENT), among=before[i])
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -209,7 +208,7 @@ class _Maker:
             given = torch.tensor(float(given), dtype=torch.float64)
         if not isinstance(given, Tensor) or given.is_meta or given.layout != torch.strided:
             raise ValueError(f"state {buffer.name!r} must be a dense tensor, got {given!r}")
-        shape = shape_of(replace(buffer, dtype=given.dtype), self.member.param.shape, window)
+        shape = shape_of(buffer._replace(dtype=given.dtype), self.member.param.shape, window)
         if given.shape != shape and not (shape == () and given.numel() == 1):
             raise ValueError(f"state {buffer.name!r} has shape {tuple(given.shape)}, not {shape}")
         sharding = self._sharding(buffer)

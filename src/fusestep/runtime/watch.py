@@ -10,15 +10,17 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fusestep import torch_private
 from fusestep.compiler.variants import Variant
-from fusestep.language.graph import Buffer, Extent
-from fusestep.runtime.memory import storage_sizes
+from fusestep.language.graph import Buffer
+from fusestep.runtime.memory import GRADIENT, Written, byte_span, check_backed
 from fusestep.runtime.shards import local_shards
 from fusestep.runtime.state import Entry
+from fusestep.runtime.survey import survey_of
 
 
 class Operands:
@@ -36,41 +38,55 @@ class Operands:
         self.columns: dict[Buffer, Sequence[Tensor]] = {variant.param.buffer: params}
         for buffer in variant.state_buffers:
             self.columns[buffer] = list(map(operator.itemgetter(buffer.name), entries))
-        self.grads = grads
-        self.wrappers: list[Tensor] = []
-        self.dense_grads = () if variant.program.walk.is_sparse else grads
-        # What matters in tensors that are more than a block of memory.
-        self.forms: list[object] = []
+        self.grads = self.dense_grads = grads
+        self._seen_by_autograd = list(chain(*map(self.columns.__getitem__, variant.large_buffers)))
+        self.forms: list[object] = []  # what matters in tensors that are more than their memory
         if variant.program.walk.is_sparse:
+            self.dense_grads = ()
             self.forms = [(x.layout, x.dtype, x.device, x.shape, x.sparse_dim()) for x in grads]
-        if is_sharded:
-            split = {x: tensors for x, tensors in self.columns.items() if x.extent > Extent.TENSOR}
-            self.wrappers = list(chain(*split.values()))
-            self.forms = list(map(torch_private.shard_layout, chain(self.wrappers, grads)))
-            self.columns |= {x: local_shards(tensors) for x, tensors in split.items()}
+        elif is_sharded:
+            self.forms = list(map(torch_private.shard_layout, chain(self._seen_by_autograd, grads)))
             self.grads = self.dense_grads = local_shards(grads)
-        self.written = list(chain(*self.columns.values()))
+            for buffer in variant.large_buffers:
+                self.columns[buffer] = local_shards(self.columns[buffer])
+            self._seen_by_autograd += self.columns[variant.param.buffer]
+        self.memory = list(chain(*self.columns.values(), self.dense_grads))
 
     def tell_autograd(self) -> None:
-        torch.autograd.graph.increment_version(self.written + self.wrappers)
+        torch.autograd.graph.increment_version(self._seen_by_autograd)
 
 
 class Watch:
-    def __init__(self, operands: Operands) -> None:
-        self._forms = operands.forms
-        self._same_metadata = torch_private.metadata_check(operands.written)
-        self._same_grad_metadata = torch_private.metadata_check(operands.dense_grads)
-        self._memory = _memory(operands)
+    def __init__(self, operands: Operands, owners: Sequence[str]) -> None:
+        self._forms, self._owners = operands.forms, owners
+        self._spans = np.array(list(map(byte_span, operands.dense_grads)), np.int64)
+        self._negated = list(map(Tensor.is_neg, operands.dense_grads))
+        self._survey = survey_of(operands.memory)
+        places = self._survey(operands.memory)
+        assert places is not None
+        self._written_count = len(places) - len(self._spans)
+        self._places, self._written = places, places[: self._written_count].tobytes()
+        self._checked: bytes | None = None
 
     def sees_no_change(self, operands: Operands) -> bool:
-        """Gradients may be at new addresses, as long as they are alike."""
+        """Gradients may be in new places, as long as they are alike."""
+        places = self._survey(operands.memory) if operands.forms == self._forms else None
+        if places is None:
+            return False
+        self._places = places
         return (
-            operands.forms == self._forms
-            and self._same_metadata(*operands.written)
-            and self._same_grad_metadata(*operands.dense_grads)
-            and _memory(operands) == self._memory
+            places[: self._written_count].tobytes() == self._written
+            and list(map(Tensor.is_neg, operands.dense_grads)) == self._negated
         )
 
-
-def _memory(operands: Operands) -> tuple[list[int], list[int]]:
-    return list(map(Tensor.data_ptr, operands.written)), storage_sizes(operands.written)
+    def check_moved_gradients(self, grads: Sequence[Tensor], written: Written) -> bool:
+        """Returns whether any had moved since the last step."""
+        places = self._places[self._written_count :]
+        if places.tobytes() == self._checked:
+            return False
+        starts, offsets, sizes = places.T
+        for i in (offsets * grads[0].itemsize + self._spans > sizes).nonzero()[0].tolist():
+            check_backed(grads[i], GRADIENT + self._owners[i])
+        written.check_gradients(grads, starts, starts + self._spans, self._owners)
+        self._checked = places.tobytes()
+        return True

@@ -61,7 +61,7 @@ class Function:
         self._numbers = count()
 
     def __str__(self) -> str:
-        body = [*self._slots, *self._lines, "  ret void"]
+        body = [*self._slots, *self._lines, "  br label %done", "done:", "  ret void"]
         return "\n".join(
             [*self._declarations, "define void @work(ptr %job) nounwind {", *body, "}"]
         )
@@ -118,6 +118,14 @@ class Function:
         self.do(instruction)
         return Value(type, "")
 
+    def call_address(self, type: str, address: int, *args: Value) -> Value:
+        function = f"inttoptr (i64 {address} to ptr)"
+        return self.emit(type, f"call {type} {function}({', '.join(map(str, args))})")
+
+    def prefetch(self, address: Value) -> None:
+        hint = [Value("i32", x) for x in "031"]  # to read, into every cache, data
+        self.call("void", "llvm.prefetch.p0", address, *hint)
+
     def at(self, base: Value, element: str, offset: Value | int) -> Value:
         return self.emit("ptr", f"getelementptr {element}, {base}, {word(offset)}")
 
@@ -143,6 +151,10 @@ class Function:
         yield
         self.do(f"br label %{then_go_to or end}")
         self._lines.append(f"{end}:")
+
+    def return_if(self, condition: Value) -> None:
+        with self.when(condition, then_go_to="done"):
+            pass
 
     @contextmanager
     def as_long_as(self, condition: Callable[[], Value]) -> Iterator[None]:

@@ -57,8 +57,8 @@ class Kernel:
         machine = target.machine()
         self._engine = llvm.create_mcjit_compiler(optimized(source, machine), machine)
         self._engine.finalize_object()
-        self._address = self._engine.get_function_address("work")
-        self._work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self._address)
+        self.address = self._engine.get_function_address("work")
+        self._work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.address)
 
     def run(self, job: int, most_threads: int = 1) -> None:
         threads = 1 if most_threads <= 1 or _forked else min(most_threads, torch.get_num_threads())
@@ -66,7 +66,7 @@ class Kernel:
             self._work(job)
         elif parallel := _parallel():
             # The whole team: libgomp ends the threads that a smaller one leaves out.
-            parallel(self._address, job, torch.get_num_threads(), 0)
+            parallel(self.address, job, torch.get_num_threads(), 0)
         else:
             helpers = [threading.Thread(target=self._work, args=(job,)) for _ in range(threads - 1)]
             for helper in helpers:

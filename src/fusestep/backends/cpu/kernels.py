@@ -13,6 +13,7 @@ from fusestep.compiler.program import Program, Stage, Store, Walk
 from fusestep.language.graph import BLOCK, F64, Buffer, Extent, Node, Role
 
 _ROWS_AHEAD = 6  # of a sparse gradient, whose memory is asked for before it is needed
+_BYTES_AHEAD = 1024
 _CACHE_LINE = 64
 
 
@@ -58,7 +59,7 @@ class _Pass:
         self.elements = [x for x in stage.buffers if x.extent == Extent.ELEMENT]
         self.blocks = [x for x in stage.buffers if x.extent == Extent.BLOCK]
         paired = all(TYPES[x.dtype] == "i16" for x in self.elements)
-        self.lanes = lanes = BLOCK if self.blocks else 2 * lanes
+        self.lanes = lanes = BLOCK if self.blocks else 2 * lanes  # two registers hide latency
         self.f = Function()
         self.values = Values(self.f, lanes, paired)
         self.spare = {x: self.f.variable(vector(TYPES[x.dtype], lanes)) for x in self.elements}
@@ -123,12 +124,11 @@ class _Pass:
     def _prefetch(self, position: Value) -> None:
         f, width = self.f, self.words[Column.WIDTH]
         first = f.mul(f.read(self.words[Column.IDS], position), width)
-        hint = [Value("i32", x) for x in "031"]  # to read, into every cache, data
         for buffer in self.elements:
             start = self._start_of(buffer, first, position)
             size = f.least(f.mul(width, buffer.dtype.itemsize), 8 * _CACHE_LINE)
             with f.loop(0, size, _CACHE_LINE) as byte:
-                f.call("void", "llvm.prefetch.p0", f.at(start, "i8", byte), *hint)
+                f.prefetch(f.at(start, "i8", byte))
 
     def _row(self, row: Value, position: Value) -> None:
         f, width = self.f, self.words[Column.WIDTH]
@@ -177,6 +177,9 @@ class _Pass:
                 places = {x: f.at(bases[x], TYPES[x.dtype], i) for x in self.elements}
                 places |= {x: self._address(x, block) for x in self.blocks}
                 self.first_index = f.add(first, column)
+                # Between roots and divisions, the processor does not look far enough ahead.
+                for buffer in () if self.program.walk.is_sparse else self.elements:
+                    f.prefetch(f.at(places[buffer], "i8", _BYTES_AHEAD))
                 self._vector(places)
             self._take_back(before)
             with f.when(is_tail):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from fusestep.backends.cpu import duplicates, jit, kernels
@@ -17,6 +18,7 @@ from fusestep.compiler.program import Program, Walk
 from fusestep.language.graph import Extent
 
 _WORTH_A_THREAD = 1 << 15  # elements
+_LONGEST_CHUNK = 1 << 18
 
 
 @functools.cache
@@ -33,8 +35,6 @@ def _sum_kernel(dtype: torch.dtype, target: jit.Target) -> jit.Kernel:
 
 class CpuLauncher(TableLauncher):
     name = "cpu"
-    chunk_elements = 1 << 15
-    chunk_rows = None
 
     def __init__(self, program: Program, device: torch.device, shapes: Sequence[Matrix]) -> None:
         self._kernels = _stage_kernels(program, jit.host())
@@ -43,6 +43,16 @@ class CpuLauncher(TableLauncher):
         self._job_addresses = [job.ctypes.data for job in self._jobs]
         super().__init__(program, device, shapes)
         self._scratch = self.scratch.numpy()
+
+    def _spans_of(self, rows: NDArray[np.int64], widths: NDArray[np.int64]) -> ArrayLike:
+        """Long chunks stream better, and short ones share out evenly. Threads play no part."""
+        elements: ArrayLike = np.clip(
+            rows * widths >> 4 & -_WORTH_A_THREAD, _WORTH_A_THREAD, _LONGEST_CHUNK
+        )
+        if self.program.walk == Walk.FLAT:
+            return elements
+        elements = _WORTH_A_THREAD if self.program.walk.is_sparse else elements
+        return np.asarray(np.maximum(elements // np.maximum(widths, 1), 1))
 
     def _allocate(self) -> None:
         self._owners = np.repeat(np.arange(len(self.shapes), dtype=np.int64), self.chunk_counts)

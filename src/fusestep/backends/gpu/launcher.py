@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 import torch
 import triton
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from fusestep.backends.gpu import kernels, library
 from fusestep.backends.launcher import Matrix
 from fusestep.backends.table import FAN_IN, TableLauncher
 from fusestep.backends.transfer import on_device, upload
-from fusestep.compiler.program import Program
+from fusestep.compiler.program import Program, Walk
 from fusestep.language.graph import BLOCK, F64, I32, I64, Extent
 
 # Without fused multiply-adds and flushing, every variant of a rule rounds alike.
@@ -51,8 +52,6 @@ def check_device(device: torch.device) -> None:
 
 class GpuLauncher(TableLauncher):
     name = "gpu"
-    chunk_elements = kernels.LINES * BLOCK
-    chunk_rows = kernels.LINES
 
     def __init__(self, program: Program, device: torch.device, shapes: Sequence[Matrix]) -> None:
         check_device(device)
@@ -64,10 +63,13 @@ class GpuLauncher(TableLauncher):
             for index in range(len(program.stages)):
                 self._stage(index, compile_only=True)
 
+    def _spans_of(self, rows: NDArray[np.int64], widths: NDArray[np.int64]) -> ArrayLike:
+        return kernels.LINES * BLOCK if self.program.walk == Walk.FLAT else kernels.LINES
+
     def _allocate(self) -> None:
-        self._spans = on_device(np.concatenate([[0], self.chunk_counts.cumsum()]), self.device)
+        self._bounds = on_device(np.concatenate([[0], self.chunk_counts.cumsum()]), self.device)
         chunks = torch.arange(self.chunks, device=self.device)
-        self._owners = torch.searchsorted(self._spans[1:], chunks, right=True).to(I32)
+        self._owners = torch.searchsorted(self._bounds[1:], chunks, right=True).to(I32)
         size = max(self.chunks * max(map(len, self._folds), default=0), 1)
         self._partials = torch.empty(size, dtype=F64, device=self.device)
 
@@ -88,7 +90,7 @@ class GpuLauncher(TableLauncher):
         launch(kernel, self.chunks, self._table, self._owners, self._partials, backwards)
         folds, slots = self._folds[index], self.scratch.shape[1]
         for i, store in enumerate(folds):
-            partials = (self._partials, len(folds), i, self._spans)
+            partials = (self._partials, len(folds), i, self._bounds)
             launch(
                 library.fold_partials,
                 tensors,

@@ -1,0 +1,62 @@
+"""The check that a tensor is still what a kernel was told, compiled and in Python."""
+
+import platform
+
+import pytest
+import torch
+from oracle import follow, parameter
+
+import fusestep
+from fusestep.runtime import survey
+
+DIFFERENT = {
+    "none": None,
+    "shape": torch.ones(3, 2),
+    "rank": torch.ones(2, 3, 1, 1, 1, 1, 1),
+    "strides": torch.ones(3, 2).t(),
+    "dtype": torch.ones(2, 3, dtype=torch.int32),
+    "device": torch.ones(2, 3, device="meta"),
+    "layout": torch.ones(2, 3).to_sparse(),
+    "type": torch.ones(2, 3).as_subclass(type("Other", (torch.Tensor,), {})),
+}
+
+
+@pytest.fixture(params=["compiled", "python"], autouse=True)
+def _either_way(request, monkeypatch):
+    if request.param == "python":
+        monkeypatch.setattr(survey, "_compiled_loop", lambda: None)
+    elif platform.system() == "Linux":
+        assert survey._compiled_loop() is not None
+
+
+@pytest.mark.parametrize("difference", DIFFERENT)
+def test_every_difference_is_seen(difference):
+    first = torch.ones(5)
+    look = survey.survey_of([first, torch.ones(2, 3)])
+    assert look([first, DIFFERENT[difference]]) is None
+    assert look([first, torch.zeros(2, 3)]) is not None
+
+
+def test_places():
+    memory = torch.ones(200, dtype=torch.float64)
+    tensors = [memory[3:5], memory[8:136].view([2] * 7), memory[0], memory[0]]
+    expected = [[memory.data_ptr() + 8 * start, start, 1600] for start in (3, 8, 0, 0)]
+    assert survey.survey_of(tensors)(tensors).tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("dtype", "lazily"), [(torch.float32, torch.Tensor._neg_view), (torch.cfloat, torch.conj)]
+)
+def test_a_gradient_that_becomes_a_lazy_view(dtype, lazily):
+    views = iter([torch.clone, lazily, torch.clone])
+    optimizer = fusestep.SGD([parameter(5, dtype=dtype)], lr=1)
+    follow(optimizer, gradient=lambda param: next(views)(torch.randn_like(param)))
+
+
+def test_the_plan_outlives_new_gradients_and_rates():
+    optimizer = fusestep.GlobalYellowFin([parameter(5)])
+    follow(optimizer, steps=1)
+    plan, optimizer.param_groups[0]["lr"] = optimizer._engine.plan, 0.5
+    optimizer.param_groups[0]["params"][0].grad = torch.randn(5)
+    optimizer.step()
+    assert optimizer._engine.plan is plan
