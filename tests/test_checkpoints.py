@@ -344,7 +344,7 @@ def test_misfits_are_refused_and_the_run_goes_on(name):
     assert_identical(train(optimizer, [3]), snapshot(train(untouched, [3])))
 
 
-MISSING = object()
+MISSING = ...  # its name in a test id must be the same in every process
 
 
 @pytest.mark.parametrize(

@@ -109,8 +109,8 @@ class Adamax(Optimizer):
         p ← p − lr / (1 − β1^t)·m / u
 
     Kingma and Ba, "Adam: a method for stochastic optimization" (2015), section 7. Use it where
-    rare large gradients should not cause large steps. u stays in float32 or wider, since a
-    maximum does not average its rounding errors away.
+    rare large gradients should not cause large steps. Its states stay in float32 or wider: a
+    maximum keeps its rounding errors, and those of a small m would be divided by a tiny u.
     """
 
     lr: Float = 2e-3
@@ -118,7 +118,7 @@ class Adamax(Optimizer):
     eps: Float = 1e-8
     weight_decay: Float = 0
 
-    def update(self, p: Tensor, g: Tensor, step: Tensor, exp_avg: Tensor, exp_inf: Wide) -> None:
+    def update(self, p: Tensor, g: Tensor, step: Tensor, exp_avg: Wide, exp_inf: Wide) -> None:
         beta1, beta2 = self.betas
         if self.weight_decay:
             g = g + self.weight_decay * p

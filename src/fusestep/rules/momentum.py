@@ -17,6 +17,7 @@ class SGD(Optimizer):
     Sutskever et al., "On the importance of initialization and momentum in deep learning" (2013).
     Use it where memory is tight, or for convolutional networks with a tuned schedule.
     Unlike `torch.optim`'s, it keeps a `step` beside the buffer, and decays sparse parameters too.
+    Stochastic rounding starts that count, so 16-bit weights dampen a momentum that begins later.
     """
 
     lr: Float = 1e-3
