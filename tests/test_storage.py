@@ -370,3 +370,28 @@ def test_saving_does_not_narrow_the_state_of_a_sparse_vector():
     before = snapshot(optimizer)
     optimizer.load_state_dict(optimizer.state_dict())
     assert snapshot(optimizer) == before
+
+
+class MakesNaNs(fusestep.Optimizer):
+    def update(
+        self, p, g, scalar: Annotated[torch.Tensor, fusestep.State(per="tensor")], a, b, c, d
+    ):
+        p.copy_(g * 2)
+        a.copy_(scalar)
+        b.copy_(scalar + g.abs().clamp(max=1).where(g == g, 1))
+        c.copy_((g - g).where(g == g, 0) / 0)
+        d.copy_(g.exp() + g.log() + g.tanh() + g**g)
+
+
+def test_no_nan_rounds_into_a_number_whatever_its_bits(device):
+    param = torch.zeros(4000, dtype=BF16, device=device, requires_grad=True)
+    param.grad = (
+        torch.tensor([0x7FFF, -1, 0x7F81, 0x7FC0], dtype=torch.int16)
+        .view(BF16)
+        .repeat(1000)
+        .to(device)
+    )
+    optimizer = MakesNaNs([param])
+    optimizer.state[param]["scalar"] = torch.tensor(2**63 - 1, device=device).view(torch.float64)
+    optimizer.step()
+    assert all(x.isnan().all() for x in (param, *(optimizer.state[param][key] for key in "abcd")))

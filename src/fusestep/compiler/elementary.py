@@ -1,4 +1,4 @@
-"""`exp`, `log`, `tanh` and `pow` out of plain arithmetic, for back ends that lack them.
+"""`exp`, `log`, `tanh`, `pow` and `short_nan` out of plain arithmetic, for back ends that lack them.
 
 LLVM would call the C library lane by lane, and Triton's interpreter has no `pow` or `tanh`.
 """
@@ -143,7 +143,13 @@ def _pow(base: Node, exponent: Node) -> Node:
     return select((x < 0) & x.is_finite() & ~whole, math.nan, signed).cast(base.dtype)
 
 
-_EXPANSIONS: dict[str, Callable[..., Node]] = {"exp": _exp, "log": _log, "tanh": _tanh, "pow": _pow}
+_EXPANSIONS: dict[str, Callable[..., Node]] = {
+    "exp": _exp,
+    "log": _log,
+    "tanh": _tanh,
+    "pow": _pow,
+    "short_nan": lambda x: select(x.is_nan(), math.nan, x),
+}
 
 
 def expanded(stage: Stage, native: Container[str] = ()) -> Stage:

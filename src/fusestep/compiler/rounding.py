@@ -39,9 +39,9 @@ class Noise:
 
 
 def bfloat16_bits(x: Node, noise: Noise | None) -> Node:
-    bits = x.bits()
+    bits = x.apply("short_nan").bits()  # or the nudge could carry into the sign
     nudge = noise.draw() if noise else ((bits >> 16) & 1) + 0x7FFF
-    return select(x.is_nan(), -1, bits + nudge) >> 16  # a NaN could carry into the sign
+    return (bits + nudge) >> 16
 
 
 def from_bfloat16(bits: Node) -> Node:

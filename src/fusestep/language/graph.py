@@ -5,6 +5,7 @@
 | `const`, `load`, `index` | a number, a value from a buffer, the element's position |
 | `add sub mul div fmod sqrt abs` | IEEE arithmetic; integers wrap |
 | `exp log tanh pow` | a back end that lacks them gets them from `compiler.elementary` |
+| `short_nan` | the value, but a NaN has zeros in its low 16 bits; also in `compiler.elementary` |
 | `lt le eq ne`, `select` | comparison and choice |
 | `and or xor shl shr` | logic and bits; `shr` shifts zeros in |
 | `cast`, `bitcast` | another type for the same value, or for the same bits |

@@ -31,7 +31,7 @@ class Job(IntEnum):
 def source(program: Program, stage: Stage, lanes: int) -> str:
     if not stage.is_pass:
         return _scalar_stage(program, expanded(stage, IN_C_LIBRARY))
-    return _Pass(program, expanded(stage), lanes).source()
+    return _Pass(program, stage, lanes).source()
 
 
 def _scalar_stage(program: Program, stage: Stage) -> str:
@@ -55,11 +55,13 @@ class _Pass:
     """Each node is computed in the outermost loop that its extent allows."""
 
     def __init__(self, program: Program, stage: Stage, lanes: int) -> None:
-        self.program, self.stage = program, stage
         self.elements = [x for x in stage.buffers if x.extent == Extent.ELEMENT]
         self.blocks = [x for x in stage.buffers if x.extent == Extent.BLOCK]
         paired = all(TYPES[x.dtype] == "i16" for x in self.elements)
-        self.lanes = lanes = BLOCK if self.blocks else 2 * lanes  # two registers hide latency
+        self.program, self.stage = program, expanded(stage, ["short_nan"] if paired else [])
+        stage = self.stage
+        # Several registers at a time hide the latency of roots and divisions.
+        self.lanes = lanes = BLOCK if self.blocks or paired else 2 * lanes
         self.f = Function()
         self.values = Values(self.f, lanes, paired)
         self.spare = {x: self.f.variable(vector(TYPES[x.dtype], lanes)) for x in self.elements}

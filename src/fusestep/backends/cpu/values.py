@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import struct
 
 import torch
@@ -42,7 +43,8 @@ class Values:
     """With `paired`, all elements are 16-bit integers in memory, and are read two to a word.
 
     The even elements then take the first half of the lanes and the odd ones the second, which
-    spares the shuffles that widening and narrowing would cost.
+    spares the shuffles that widening and narrowing would cost. `short_nan` is then free: a NaN
+    that the processor makes or passes on is short, as long as the scalars that come in are.
     """
 
     def __init__(self, function: Function, lanes: int, paired: bool = False) -> None:
@@ -60,6 +62,9 @@ class Values:
         if self.lanes:  # spread at once, outside the loops below; LLVM drops what goes unused
             if self._is_uniform_mask(node):
                 value = self.f.convert("sext", value, "i32")
+            elif self.paired and node.dtype.is_floating_point and not value.lanes:
+                is_nan = self.f.binary("fcmp uno", value, value)
+                value = self.f.select(is_nan, literal(math.nan, node.dtype), value)
             self._vectors[node] = value if value.lanes else self.f.splat(value, self.lanes)
 
     @staticmethod
@@ -75,6 +80,8 @@ class Values:
         if node.op == "const":
             return literal(node.attr, node.dtype)
         args = [self.spread(x) if node.extent == Extent.ELEMENT else self[x] for x in node.args]
+        if node.op == "short_nan":
+            return args[0]
         if node.op == "select":
             return self.f.select(*args)
         if node.op == "cast":
