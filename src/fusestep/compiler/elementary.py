@@ -1,4 +1,4 @@
-"""`exp`, `log`, `tanh`, `pow` and `short_nan` out of plain arithmetic, for back ends that lack them.
+"""`exp`, `log`, `tanh`, `pow` and `short_nan` in plain arithmetic, for back ends without them.
 
 LLVM would call the C library lane by lane, and Triton's interpreter has no `pow` or `tanh`.
 """

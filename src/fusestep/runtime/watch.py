@@ -45,10 +45,10 @@ class Operands:
             self.dense_grads = ()
             self.forms = [(x.layout, x.dtype, x.device, x.shape, x.sparse_dim()) for x in grads]
         elif is_sharded:
-            self.forms = list(map(torch_private.shard_layout, chain(self._seen_by_autograd, grads)))
+            self.forms = list(map(torch_private.shard_layout, grads))
             self.grads = self.dense_grads = local_shards(grads)
             for buffer in variant.large_buffers:
-                self.columns[buffer] = local_shards(self.columns[buffer])
+                self.columns[buffer] = list(map(torch_private.local_shard, self.columns[buffer]))
             self._seen_by_autograd += self.columns[variant.param.buffer]
         self.memory = list(chain(*self.columns.values(), self.dense_grads))
 
