@@ -193,6 +193,7 @@ def test_memory_stays_flat(steps):
             params[1].grad = torch.randn(3, 3) if step % 100 else None
             optimizer.step()
         gc.collect()
+        sys._clear_type_cache()  # it keeps up to 4,096 attribute names alive, which is no leak
         return tracemalloc.get_traced_memory()[0]
 
     tracemalloc.start()

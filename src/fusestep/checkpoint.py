@@ -39,16 +39,19 @@ def fill_in(engine: Engine, groups: Groups, states: States) -> None:
         if torch.nn.parameter.is_lazy(param) or not (param.requires_grad or param in states):
             continue
         found = states.get(param, {})
-        variant = member.variant(its, param.grad, fits_blocks=not _has_stayed_wide(found))
+        variant = member.variant(
+            its, param.grad, fits_blocks=not _has_stayed_wide(member.param, found)
+        )
         if any(found.get(buffer.name) is None for buffer in variant.state_buffers):
             with member.named_in_errors(its):
                 entries[param] = conformer.conform(found, member, variant, its)
     conformer.install(entries, states)
 
 
-def _has_stayed_wide(entry: Mapping[str, Any]) -> bool:
+def _has_stayed_wide(param: Tensor, entry: Mapping[str, Any]) -> bool:
     """Under int8, a vector with sparse gradients does. Saving and loading must not narrow it."""
-    return bool(entry) and not any(str(key).endswith(SCALE_SUFFIX) for key in entry)
+    may_be_sparse = param.dim() == 1 and param.grad is None
+    return may_be_sparse and bool(entry) and not any(str(x).endswith(SCALE_SUFFIX) for x in entry)
 
 
 def options_set_in(rule: type[Options], group: Mapping[str, Any]) -> set[str]:
@@ -211,7 +214,7 @@ def _loaded_entries(
                 raise ValueError("its state is empty: call get_optimizer_state_dict first")
             if found or states.get(member.param):
                 was_int8 = saved["param_groups"][member.group].get("state_dtype") == "torch.int8"
-                narrows = not (was_int8 and _has_stayed_wide(found))
+                narrows = not (was_int8 and _has_stayed_wide(member.param, found))
                 entries[member.param] = _loaded_entry(found, member, its, conformer, narrows)
     return entries
 
