@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Mapping
-from itertools import compress, count, repeat
+from itertools import compress, count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ from fusestep.language.fields import Field, Range
 # Inputs of the whole step come first, and then the group's fields.
 GRAD_SCALE, VETO, FIRST_FIELD = range(3)
 
-_UNSEEN, _LOST = object(), object()
+_UNSEEN = object()
 
 
 def host_can_read(tensor: Tensor) -> bool:
@@ -45,6 +45,7 @@ class Settings:
         self.remote: dict[int, Live] = {}  # those that only their device may read
         self.version = 0  # rises with every change
         self._fields = list(rule._fields.values())
+        self._find = operator.itemgetter(*rule._fields)
         self._readable: dict[str, Any] = {}  # the values, with NaN for what is remote
         self._shapes: dict[str, Any] = {}
         self._given = [_UNSEEN] * len(rule._fields)
@@ -55,15 +56,16 @@ class Settings:
 
     def refresh(self, group: Mapping[str, Any]) -> None:
         """Checks and takes over the values that have changed. After an error, they still have."""
-        found = list(map(group.get, self.rule._fields, repeat(_LOST)))
+        try:
+            found = self._find(group)
+        except KeyError as lost:
+            raise ValueError(f"{self.rule.__name__}: a group has lost its {lost}") from None
         if all(map(operator.is_, found, self._given)):
             return
         changed = list(compress(count(), map(operator.is_not, found, self._given)))
         self.version += 1
         for i in changed:
             field, self._given[i] = self._fields[i], _UNSEEN
-            if found[i] is _LOST:
-                raise ValueError(f"{self.rule.__name__}: a group has lost its {field.name!r}")
             self._take(field, field.clean(self.rule.__name__, found[i]))
         if any(self._fields[i].name in Options._fields for i in changed):
             self.check(check_options)

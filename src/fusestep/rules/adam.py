@@ -15,7 +15,7 @@ Betas = tuple[Float, Float]
 
 
 def average_moments(g: Tensor, mean: Tensor, square: Tensor, betas: Betas) -> None:
-    mean.lerp_(g, 1 - betas[0])
+    mean.mul_(betas[0]).add_((1 - betas[0]) * g)
     square.mul_(betas[1]).add_((1 - betas[1]) * g * g)
 
 
@@ -61,7 +61,8 @@ class Adam(Optimizer):
         g = decay(p, g, self.lr, self.weight_decay, self.decoupled_weight_decay)
         average_moments(g, exp_avg, exp_avg_sq, self.betas)
         square = max_exp_avg_sq.clamp_(min=exp_avg_sq) if self.amsgrad else exp_avg_sq
-        p -= self.lr / (1 - beta1**step) * exp_avg / (debiased_root(square, beta2, step) + self.eps)
+        root = torch.sqrt(1 - beta2**step)  # moved to the scalars, which spares each element
+        p -= self.lr * root / (1 - beta1**step) * exp_avg / (square.sqrt() + self.eps * root)
 
 
 class AdamW(Adam):

@@ -64,29 +64,28 @@ class Watch:
         self._survey = survey_of(operands.memory)
         places = self._survey(operands.memory)
         assert places is not None
-        self._written_count = len(places) - len(self._spans)
-        self._places, self._written = places, places[: self._written_count].tobytes()
-        self._checked: bytes | None = None
+        self._first_grad = len(places) - len(self._spans)
+        self._written = places[: self._first_grad].tobytes()
+        self._places, self._seen = places, places.tobytes()
+        self._gradients_moved = True
 
     def sees_no_change(self, operands: Operands) -> bool:
         """Gradients may be in new places, as long as they are alike."""
         places = self._survey(operands.memory) if operands.forms == self._forms else None
-        if places is None:
+        if places is None or list(map(Tensor.is_neg, operands.dense_grads)) != self._negated:
             return False
-        self._places = places
-        return (
-            places[: self._written_count].tobytes() == self._written
-            and list(map(Tensor.is_neg, operands.dense_grads)) == self._negated
-        )
+        seen = places.tobytes()
+        if seen != self._seen:
+            self._places, self._seen, self._gradients_moved = places, seen, True
+        return seen.startswith(self._written)
 
     def check_moved_gradients(self, grads: Sequence[Tensor], written: Written) -> bool:
         """Returns whether any had moved since the last step."""
-        places = self._places[self._written_count :]
-        if places.tobytes() == self._checked:
+        if not self._gradients_moved:
             return False
-        starts, offsets, sizes = places.T
+        starts, offsets, sizes = self._places[self._first_grad :].T
         for i in (offsets * grads[0].itemsize + self._spans > sizes).nonzero()[0].tolist():
             check_backed(grads[i], GRADIENT + self._owners[i])
         written.check_gradients(grads, starts, starts + self._spans, self._owners)
-        self._checked = places.tobytes()
+        self._gradients_moved = False
         return True

@@ -40,6 +40,7 @@ class CpuLauncher(TableLauncher):
         self._kernels = _stage_kernels(program, jit.host())
         self._folds = [stage.folds(Extent.TENSOR) for stage in program.stages]
         self._jobs = np.zeros((len(program.stages), len(Job)), np.int64)
+        self._next_chunks = self._jobs[:, Job.NEXT].data  # quicker to set than through NumPy
         self._job_addresses = [job.ctypes.data for job in self._jobs]
         super().__init__(program, device, shapes)
         self._scratch = self.scratch.numpy()
@@ -69,7 +70,7 @@ class CpuLauncher(TableLauncher):
         self._jobs[:, Job.BACKWARDS] = (is_pass.sum() - is_pass.cumsum()) % 2
 
     def run(self, index: int) -> None:
-        self._jobs[index, 0] = 0
+        self._next_chunks[index] = 0
         threads = self._threads if self.program.stages[index].is_pass else 1
         self._kernels[index].run(self._job_addresses[index], threads)
         folds = self._folds[index]
