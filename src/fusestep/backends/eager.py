@@ -129,9 +129,9 @@ class EagerLauncher(Launcher):
                     value = args[0].to(node.dtype)
                 case "bitcast":
                     value = args[0].view(node.dtype)
-                case "index":
+                case "ramp":
                     assert piece
-                    value = self._index(piece)
+                    value = args[0] + args[1] * self._index(piece)
                 case "block_max":
                     assert piece
                     value = _block_max(args[0].expand(piece.size))

@@ -95,14 +95,17 @@ def _log(x: Node) -> Node:
     exponent, m = _exponent_and_mantissa(x)
     s = (m - 1) / (m + 1)
     log_m = s * _log_series(s, 0)
-    result = exponent * form.ln2_high + (log_m + exponent * form.ln2_low)
+    return _or_log_of_special(x, exponent * form.ln2_high + (log_m + exponent * form.ln2_low))
+
+
+def _or_log_of_special(x: Node, ordinary: Node) -> Node:
     special = select(x.eq(0), -math.inf, select(x < 0, math.nan, x))
-    return select((x > 0) & (x < math.inf), result, special)
+    return select((x > 0) & (x < math.inf), ordinary, special)
 
 
 def _is_integer(x: Node) -> Node:
-    size = abs(x)
-    return (size >= 2.0**52) | (size + 2.0**52 - 2.0**52).eq(size)
+    size, no_fraction = abs(x), 2.0 ** _FORMATS[x.dtype].mantissa
+    return (size >= no_fraction) | (size + no_fraction - no_fraction).eq(size)
 
 
 def _halves(x: Node) -> tuple[Node, Node]:
@@ -125,7 +128,7 @@ def _long_log(x: Node) -> tuple[Node, Node]:
     return high, whole - high + s_high * 2 + small
 
 
-def _long_power(x: Node, y: Node) -> Node:
+def _double_power(x: Node, y: Node) -> Node:
     (log_high, log_low), (y_high, y_low) = _long_log(x), _halves(y)
     rough = y * _log(x)
     in_range = abs(rough) < 750
@@ -133,14 +136,25 @@ def _long_power(x: Node, y: Node) -> Node:
     return _exp(select(in_range, y_high * log_high, rough), select(in_range, tail, 0))
 
 
-def _pow(base: Node, exponent: Node) -> Node:
+def _single_power(x: Node, y: Node) -> Node:
+    """Only the logarithm's series, and its product with y, need float64."""
+    exponent, m = _exponent_and_mantissa(x)
+    f = (m - 1).cast(F64)
+    s = f / (f + 2)
+    log_m = s * _polynomial(s * s, [2 / (2 * k + 1) for k in range(6)])
+    log = _or_log_of_special(x, exponent).cast(F64) * math.log(2) + log_m
+    product = (y.cast(F64) * log).maximum(-200).minimum(200)
+    high = product.cast(F32)
+    return _exp(high, (product - high.cast(F64)).cast(F32))
+
+
+def _pow(x: Node, y: Node) -> Node:
     # exp magnifies the rounding of its argument, so that needs more bits than the result.
-    x, y = base.cast(F64), exponent.cast(F64)
-    size = _long_power(abs(x), y) if base.dtype == F64 else _exp(y * _log(abs(x)))
+    size = (_double_power if x.dtype == F64 else _single_power)(abs(x), y)
     size = select(y.eq(0) | (abs(x).eq(1) & ~y.is_nan()) | x.eq(1), 1, size)
     whole = _is_integer(y)
     signed = select(whole & ~_is_integer(y * 0.5), size.copysign(x), size)
-    return select((x < 0) & x.is_finite() & ~whole, math.nan, signed).cast(base.dtype)
+    return select((x < 0) & x.is_finite() & ~whole, math.nan, signed)
 
 
 _EXPANSIONS: dict[str, Callable[..., Node]] = {

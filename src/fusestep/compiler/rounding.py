@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
+
 import torch
 
-from fusestep.language.graph import F32, FACTS, I32, I64, Fact, Node, index, load, select
+from fusestep.language.graph import F32, FACTS, I16, I32, I64, Fact, Node, load, ramp, select
 
 _SMALLEST_HALF = 2.0**-14  # below it, float16 has a fixed spacing
+_SHUFFLE = 0x5855  # of 16 bits: a number and its products with this one's powers are unrelated
 
 
 def _mix(x: Node) -> Node:
@@ -20,32 +23,40 @@ def _low_bits(count: Node) -> Node:
 
 
 class Noise:
-    """Hands out 16 random bits at a time: a hash of seed, parameter, step, element and store."""
+    """Hands out 16 random bits at a time: a hash of seed, parameter, step, element and store.
+
+    The thorough mixing is done once for each tensor and step. It picks a line through the odd
+    numbers, and an element's bits are the top half of the square of its point on that line. Odd
+    squares are evenly spread, so no rounding has a bias.
+    """
 
     def __init__(self, seed: int, step: Node) -> None:
         key = _low_bits(load(FACTS, Fact.ORDINAL)) * 0x9E3779B1 + 0x7F4A7C15
         for word in (seed, seed >> 32):
             key = _mix(key ^ word)
         key = _mix(key + _low_bits(step))
-        self._word = _mix(index() + (key + _low_bits(load(FACTS, Fact.OFFSET))))
-        self._draws = 0
+        slope = _mix(key + 1) << 2 | 2
+        point = ramp((key | 1) + slope * _low_bits(load(FACTS, Fact.OFFSET)), slope)
+        self._first = (point * point) >> 16
+        self._draws = itertools.count()
 
     def draw(self) -> Node:
-        self._draws += 1
-        if self._draws <= 2:
-            return self._word & 0xFFFF if self._draws == 1 else self._word >> 16
-        # The top half of a product depends on every bit, and costs less than another hash.
-        return (self._word * pow(0x2C1B3C6D, self._draws - 2, 2**32)) >> 16
+        factor = pow(_SHUFFLE, next(self._draws), 2**16)
+        return self._first if factor == 1 else (self._first * factor) & 0xFFFF
 
 
 def bfloat16_bits(x: Node, noise: Noise | None) -> Node:
     bits = x.apply("short_nan").bits()  # or the nudge could carry into the sign
     nudge = noise.draw() if noise else ((bits >> 16) & 1) + 0x7FFF
-    return (bits + nudge) >> 16
+    return top_half(bits + nudge)
+
+
+def top_half(bits: Node) -> Node:
+    return (bits >> 16).cast(I16)
 
 
 def from_bfloat16(bits: Node) -> Node:
-    return (bits << 16).bitcast(F32)
+    return (bits.cast(I32) << 16).bitcast(F32)
 
 
 def to_half_grid(x: Node, nudge: Node | int) -> Node:
@@ -68,6 +79,8 @@ def rounded(x: Node, dtype: torch.dtype, noise: Noise | None) -> Node:
     return x.cast(dtype)
 
 
-def flushed(x: Node, dtype: torch.dtype) -> Node:
+def flushed(stored: Node) -> Node:
     """Zero in place of a subnormal, which would halve the speed of every later step."""
-    return select(abs(x) < torch.finfo(dtype).tiny, 0, x)
+    if stored.dtype == I16:  # bfloat16
+        return select((stored & 0x7F80).eq(0), 0, stored)
+    return select(abs(stored) < torch.finfo(stored.dtype).tiny, 0, stored)

@@ -37,9 +37,10 @@ class Plain:
         return rounding.from_bfloat16(value) if self.buffer.dtype == torch.bfloat16 else value
 
     def store(self, value: Node, noise: Noise | None, slot: int = 0) -> list[Store]:
+        value = rounding.rounded(value, self.buffer.dtype, noise)
         if self.buffer.role == Role.STATE:
-            value = rounding.flushed(value, self.buffer.dtype)
-        return [Store(self.buffer, rounding.rounded(value, self.buffer.dtype, noise), slot)]
+            value = rounding.flushed(value)
+        return [Store(self.buffer, value, slot)]
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,7 @@ class Blocks:
             code = level.copysign(value)
         special = select(value.is_nan(), -128, value.like(self.LAST_CODE + 1).copysign(value))
         codes = select(finite, code, special).cast(I32)
-        return [Store(self.buffer, codes), Store(self.scales, scale.bits() >> 16)]
+        return [Store(self.buffer, codes), Store(self.scales, rounding.top_half(scale.bits()))]
 
 
 @dataclass(frozen=True)
@@ -137,7 +138,7 @@ class Split:
         return self.extra_bits == 8
 
     def load(self, slot: int = 0) -> Node:
-        weight, low = Plain(self.buffer).load(), load(self.low)
+        weight, low = Plain(self.buffer).load(), load(self.low).cast(I32)
         if self.buffer.dtype == torch.float16:
             # Below a power of two the spacing is half as wide.
             side = select(low < 0, weight * (1 - 2.0**-20), weight)
@@ -153,14 +154,14 @@ class Split:
         noise = noise if self.is_narrow else None
         split = self._split_half if self.buffer.dtype == torch.float16 else self._split_bfloat16
         weight, low = split(value, noise)
-        return [Store(self.buffer, weight), Store(self.low, low)]
+        return [Store(self.buffer, weight), Store(self.low, low.cast(self.low.loaded_dtype))]
 
     def _split_bfloat16(self, value: Node, noise: Noise | None) -> tuple[Node, Node]:
         bits = select(value.is_nan(), 0x7FC00000, value.bits())
         if self.is_narrow:
             bits += noise.draw() >> 8 if noise else 0x80
         # Ties round away from zero: ties to even would need one remainder more than 16 bits hold.
-        return (bits + 0x8000) >> 16, bits >> 8 if self.is_narrow else bits
+        return rounding.top_half(bits + 0x8000), bits >> 8 if self.is_narrow else bits
 
     def _split_half(self, value: Node, noise: Noise | None) -> tuple[Node, Node]:
         weight = rounding.to_half_grid(value, 0x1000)

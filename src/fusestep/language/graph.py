@@ -2,7 +2,8 @@
 
 | primitives | meaning |
 |---|---|
-| `const`, `load`, `index` | a number, a value from a buffer, the element's position |
+| `const`, `load` | a number, a value from a buffer |
+| `ramp` | `start + slope * position` in int32, for the element's position in memory |
 | `add sub mul div fmod sqrt abs` | IEEE arithmetic; integers wrap |
 | `exp log tanh pow` | a back end that lacks them gets them from `compiler.elementary` |
 | `short_nan` | the value, but a NaN has zeros in its low 16 bits; also in `compiler.elementary` |
@@ -11,6 +12,9 @@
 | `cast`, `bitcast` | another type for the same value, or for the same bits |
 | `block_max` | the greatest of a block's non-negative numbers |
 | `sum`, `max` | reductions, which `compiler.stages` cuts out of the graph |
+
+Values of int16, and masks made from them, meet other types only through a cast to or from int32,
+so a back end may keep them in another order.
 """
 
 from __future__ import annotations
@@ -24,8 +28,10 @@ from weakref import WeakValueDictionary
 import numpy as np
 import torch
 
-BOOL, I32, I64, F32, F64 = torch.bool, torch.int32, torch.int64, torch.float32, torch.float64
+BOOL, I16, I32, I64 = torch.bool, torch.int16, torch.int32, torch.int64
+F32, F64 = torch.float32, torch.float64
 BITS_OF = {F32: I32, F64: I64}
+_LOADED_AS = {torch.float16: F32, torch.bfloat16: I16, torch.int8: I32}
 BLOCK = 32  # elements that share a value of extent BLOCK
 
 
@@ -60,9 +66,7 @@ class Buffer(NamedTuple):
     @property
     def loaded_dtype(self) -> torch.dtype:
         """What a load yields and a store takes. bfloat16 comes as its bits."""
-        if self.dtype in (F32, F64):
-            return self.dtype
-        return F32 if self.dtype == torch.float16 else I32
+        return _LOADED_AS.get(self.dtype, self.dtype)
 
 
 INPUTS = Buffer(Role.INPUT, "", Extent.SHARED, F64)
@@ -173,9 +177,9 @@ class Node:
     def _unless(self, beaten: Node, other: Node) -> Node:
         """A NaN on either side wins, as in PyTorch."""
         is_number = other.op == "const" and other.attr == other.attr
-        if self.dtype.is_floating_point and not is_number:
-            beaten |= other.is_nan()
-        return select(beaten, other, self)
+        winner = select(beaten, other, self)  # one instruction on most processors
+        may_be_nan = self.dtype.is_floating_point and not is_number
+        return select(other.is_nan(), other, winner) if may_be_nan else winner
 
     def copysign(self, other: Node) -> Node:
         sign = other.bits() & torch.iinfo(BITS_OF[self.dtype]).min
@@ -234,9 +238,8 @@ def load(buffer: Buffer, slot: int = 0) -> Node:
     return node("load", (), buffer.loaded_dtype, (buffer, slot), buffer.extent)
 
 
-def index() -> Node:
-    """The low 32 bits of the element's position in its tensor's memory."""
-    return node("index", (), I32, extent=Extent.ELEMENT)
+def ramp(start: Node, slope: Operand) -> Node:
+    return node("ramp", (start, start.like(slope)), I32, extent=Extent.ELEMENT)
 
 
 def select(condition: Node, yes: Operand, no: Operand) -> Node:

@@ -98,6 +98,9 @@ class Function:
     def convert(self, instruction: str, value: Value, element: str) -> Value:
         return self.emit(value.shaped(element), f"{instruction} {value} to {value.shaped(element)}")
 
+    def reinterpret(self, value: Value, element: str, lanes: int) -> Value:
+        return self.emit(vector(element, lanes), f"bitcast {value} to {vector(element, lanes)}")
+
     def splat(self, value: Value, lanes: int) -> Value:
         type = vector(value.type, lanes)
         if not value.name.startswith("%"):
@@ -140,7 +143,7 @@ class Function:
 
     def variable(self, type: str) -> Value:
         slot = Value("ptr", f"%v{next(self._numbers)}")
-        self._slots.append(f"  {slot.name} = alloca {type}, align 16")
+        self._slots.append(f"  {slot.name} = alloca {type}, align 64")
         return slot
 
     @contextmanager

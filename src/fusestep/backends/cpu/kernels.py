@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from enum import IntEnum
 
 from fusestep.backends.cpu.ir import Function, Value, vector
+from fusestep.backends.cpu.phases import MOST_PHASES, Phase, phases_of
 from fusestep.backends.cpu.values import IN_C_LIBRARY, TYPES, Values, literal
 from fusestep.backends.table import Column, column_of, row_length
 from fusestep.compiler.elementary import expanded
@@ -59,13 +60,17 @@ class _Pass:
         self.blocks = [x for x in stage.buffers if x.extent == Extent.BLOCK]
         paired = all(TYPES[x.dtype] == "i16" for x in self.elements)
         self.program, self.stage = program, expanded(stage, ["short_nan"] if paired else [])
-        stage = self.stage
-        # Several registers at a time hide the latency of roots and divisions.
-        self.lanes = lanes = BLOCK if self.blocks or paired else 2 * lanes
-        self.f = Function()
-        self.values = Values(self.f, lanes, paired)
-        self.spare = {x: self.f.variable(vector(TYPES[x.dtype], lanes)) for x in self.elements}
-        self.running = {x: self.f.variable(vector("double", lanes)) for x in stage.stores if x.fold}
+        self.phases = phases_of(self.stage)
+        # Two registers at a time hide some latency, and more would spill.
+        self.lanes = lanes = BLOCK if self.blocks else 2 * lanes
+        self.f = f = Function()
+        self.values = Values(f, lanes, paired)
+        self.spare = {x: f.variable(vector(TYPES[x.dtype], lanes)) for x in self.elements}
+        self.running = {x: f.variable(vector("double", lanes)) for x in self.stage.stores if x.fold}
+        self.rings = {
+            node: f.variable(f"[{MOST_PHASES * lanes} x {TYPES[node.dtype]}]")
+            for node in dict.fromkeys(x for phase in self.phases for x in phase.takes)
+        }
 
     def source(self) -> str:
         f = self.f
@@ -98,6 +103,11 @@ class _Pass:
         start = f.mul(f.binary("sub", chunk, self.words[Column.FIRST]), span)
         end = f.least(f.add(start, span), self.words[Column.COUNT])
         self._compute((Extent.SHARED, Extent.TENSOR), self._address)
+        self.rises = {
+            x: f.mul(self.values.spread(x.args[1]), self.values.positions)
+            for x in stage.nodes
+            if x.op == "ramp"
+        }
         if stage.skip:
             end = f.select(self.values[stage.skip], start, end)
         self._restart(Extent.TENSOR)
@@ -173,21 +183,27 @@ class _Pass:
             valid = f.splat(f.convert("trunc", f.select(is_tail, rest, lanes), "i32"), lanes)
             self.mask = f.binary("icmp slt", self.values.positions, valid)
             before = self._set_aside()
-            with f.loop(0, f.select(is_tail, lanes, whole), lanes) as i:
+            for phase, i in self._staggered(f.select(is_tail, lanes, whole)):
                 column = f.add(done, i)
                 block = f.add(first_block, f.binary("udiv", column, BLOCK))
                 places = {x: f.at(bases[x], TYPES[x.dtype], i) for x in self.elements}
                 places |= {x: self._address(x, block) for x in self.blocks}
                 self.first_index = f.add(first, column)
-                # Between roots and divisions, the processor does not look far enough ahead.
-                for buffer in () if self.program.walk.is_sparse else self.elements:
-                    f.prefetch(f.at(places[buffer], "i8", _BYTES_AHEAD))
-                self._vector(places)
+                self._vector(phase, places, i)
             self._take_back(before)
             with f.when(is_tail):
                 for buffer in self.elements:
                     if buffer in self.stage.writes:
                         copy_tail(buffer, inwards=False)
+
+    def _staggered(self, length: Value) -> Iterator[tuple[Phase, Value]]:
+        """Writes a loop in which each phase runs one vector behind the one before."""
+        f, lanes = self.f, self.lanes
+        with f.loop(0, f.add(length, (len(self.phases) - 1) * lanes), lanes) as lead:
+            for lag, phase in enumerate(self.phases):
+                i = f.add(lead, -lag * lanes)
+                with f.when(f.less(i, length)):
+                    yield phase, i
 
     def _set_aside(self) -> dict[Store, Value]:
         """Each round folds on its own, so that the tail's mask stays out of the loop."""
@@ -202,14 +218,26 @@ class _Pass:
             valid = self.f.select(self.mask, self._running(store), self._neutral(store))
             self.f.store(self.values.combine(store.fold, before[store], valid), running)
 
-    def _vector(self, places: dict[Buffer, Value]) -> None:
+    def _vector(self, phase: Phase, places: dict[Buffer, Value], i: Value) -> None:
         f, values = self.f, self.values
-        self._compute((Extent.BLOCK, Extent.ELEMENT), lambda buffer, _: places[buffer])
-        for store, running in self.running.items():
-            assert store.fold
-            f.store(values.accumulate(store.fold, self._running(store), store.value), running)
-        for store in self.stage.plain_stores(Extent.BLOCK, Extent.ELEMENT):
-            values.store(store.buffer, store.value, places[store.buffer])
+        if phase is self.phases[0] and not self.program.walk.is_sparse:
+            for buffer in self.elements:  # amid arithmetic, the processor looks too little ahead
+                f.prefetch(f.at(places[buffer], "i8", _BYTES_AHEAD))
+        turn = f.binary("and", i, MOST_PHASES * self.lanes - 1)
+        for node in phase.takes:
+            lanes = self.lanes if node.extent == Extent.ELEMENT else 0
+            place = f.at(self.rings[node], TYPES[node.dtype], turn)
+            values[node] = f.load(vector(TYPES[node.dtype], lanes), place)
+        for node in phase.nodes:
+            values[node] = self._value(node, lambda buffer, _: places[buffer])
+            if node in self.rings:
+                f.store(values[node], f.at(self.rings[node], TYPES[node.dtype], turn))
+        for store in phase.stores:
+            if store.fold:
+                total = values.accumulate(store.fold, self._running(store), store.value)
+                f.store(total, self.running[store])
+            else:
+                values.store(store.buffer, store.value, places[store.buffer])
 
     def _compute(self, extents: tuple[Extent, ...], place: Callable[[Buffer, int], Value]) -> None:
         for node in self.stage.nodes:
@@ -220,9 +248,10 @@ class _Pass:
         f = self.f
         if node.op == "load":
             return self.values.load(node.attr[0], place(*node.attr))
-        if node.op == "index":
-            first = f.splat(f.convert("trunc", self.first_index, "i32"), self.lanes)
-            return f.add(first, self.values.positions)
+        if node.op == "ramp":
+            start, slope = (self.values[arg] for arg in node.args)
+            first = f.add(start, f.mul(slope, f.convert("trunc", self.first_index, "i32")))
+            return f.add(f.splat(first, self.lanes), self.rises[node])
         if node.op == "block_max":
             sizes = self.values.spread(node.args[0])
             sizes = f.select(self.mask, sizes, Value(sizes.type, "zeroinitializer"))

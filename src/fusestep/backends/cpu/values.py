@@ -8,12 +8,12 @@ import struct
 import torch
 
 from fusestep.backends.cpu.ir import Function, Value, integers, mangled, vector
-from fusestep.language.graph import BOOL, F32, F64, I32, I64, Buffer, Extent, Node
+from fusestep.language.graph import BOOL, F32, F64, I16, I32, I64, Buffer, Extent, Node, const
 
 TYPES = {
     BOOL: "i1",
     torch.int8: "i8",
-    torch.int16: "i16",
+    I16: "i16",
     torch.bfloat16: "i16",
     torch.float16: "half",
     I32: "i32",
@@ -39,12 +39,17 @@ def literal(value: float, dtype: torch.dtype) -> Value:
     return Value(TYPES[dtype], str(int(value)))
 
 
-class Values:
-    """With `paired`, all elements are 16-bit integers in memory, and are read two to a word.
+def _is_low_product(node: Node) -> bool:
+    is_low_half = node.op == "and" and node.args[1] is const(0xFFFF, I32)
+    return is_low_half and node.args[0].op == "mul" and node.extent == Extent.ELEMENT
 
-    The even elements then take the first half of the lanes and the odd ones the second, which
-    spares the shuffles that widening and narrowing would cost. `short_nan` is then free: a NaN
-    that the processor makes or passes on is short, as long as the scalars that come in are.
+
+class Values:
+    """With `paired`, all elements are 16-bit integers in memory, and are widened two from a word.
+
+    In wide values, the even elements then take the first half of the lanes and the odd ones the
+    second, which spares all shuffles. `short_nan` is then free: a NaN that the processor makes or
+    passes on is short, as long as the scalars that come in are.
     """
 
     def __init__(self, function: Function, lanes: int, paired: bool = False) -> None:
@@ -82,12 +87,14 @@ class Values:
         args = [self.spread(x) if node.extent == Extent.ELEMENT else self[x] for x in node.args]
         if node.op == "short_nan":
             return args[0]
+        if _is_low_product(node):
+            return self._low_product(*map(self.spread, node.args[0].args))
         if node.op == "select":
             return self.f.select(*args)
         if node.op == "cast":
             return self.convert(args[0], node.args[0].dtype, node.dtype)
         if node.op == "bitcast":
-            return self.f.convert("bitcast", args[0], TYPES[node.dtype])
+            return self.f.reinterpret(args[0], TYPES[node.dtype], args[0].lanes)
         if node.op in _INTRINSICS:
             type = args[0].type
             return self.f.call(type, f"llvm.{_INTRINSICS[node.op]}.{mangled(type)}", *args)
@@ -95,8 +102,10 @@ class Values:
         return self.f.binary(table[node.op], *args)
 
     def convert(self, value: Value, source: torch.dtype, target: torch.dtype) -> Value:
-        if source == target:
+        if TYPES[source] == TYPES[target]:
             return value
+        if self.paired and value.lanes and I16 in (source, target):
+            return self._unpacked(value) if source == I16 else self._packed(value)
         from_float, to_float = TYPES[source][0] != "i", TYPES[target][0] != "i"
         widens = target.itemsize > source.itemsize
         if from_float != to_float:
@@ -109,23 +118,28 @@ class Values:
 
     def load(self, buffer: Buffer, address: Value) -> Value:
         lanes = self.lanes if buffer.extent == Extent.ELEMENT else 0
-        if lanes and self.paired:
-            words = self.f.load(vector("i32", lanes // 2), address)
-            halves = (
-                self.f.binary("ashr", x, 16) for x in (self.f.binary("shl", words, 16), words)
-            )
-            return self.f.pick(range(lanes), *halves)
         stored = self.f.load(vector(TYPES[buffer.dtype], lanes), address)
         return self.convert(stored, buffer.dtype, buffer.loaded_dtype)
 
     def store(self, buffer: Buffer, node: Node, address: Value) -> None:
         value = self.spread(node) if buffer.extent == Extent.ELEMENT else self[node]
-        if value.lanes and self.paired:
-            even, odd = self._halves(value)
-            even, odd = self.f.binary("and", even, 0xFFFF), self.f.binary("shl", odd, 16)
-            self.f.store(self.f.binary("or", even, odd), address)
-        else:
-            self.f.store(self.convert(value, node.dtype, buffer.dtype), address)
+        self.f.store(self.convert(value, node.dtype, buffer.dtype), address)
+
+    def _low_product(self, a: Value, b: Value) -> Value:
+        """`a * b & 0xFFFF` in one instruction, which LLVM does not find."""
+        f = self.f
+        halves = (f.reinterpret(x, "i16", 2 * a.lanes) for x in (a, f.binary("and", b, 0xFFFF)))
+        return f.reinterpret(f.mul(*halves), "i32", a.lanes)
+
+    def _unpacked(self, pairs: Value) -> Value:
+        f, words = self.f, self.f.reinterpret(pairs, "i32", pairs.lanes // 2)
+        halves = (f.binary("ashr", x, 16) for x in (f.binary("shl", words, 16), words))
+        return f.pick(range(pairs.lanes), *halves)
+
+    def _packed(self, value: Value) -> Value:
+        f, (even, odd) = self.f, self._halves(value)
+        words = f.binary("or", f.binary("and", even, 0xFFFF), f.binary("shl", odd, 16))
+        return f.reinterpret(words, "i16", value.lanes)
 
     def _halves(self, value: Value) -> tuple[Value, Value]:
         half = value.lanes // 2

@@ -87,7 +87,7 @@ class _Writer:
     def compute(self, extents: tuple[Extent, ...], special: Callable[[Node], str]) -> None:
         for node in self.stage.nodes:
             if node.extent in extents:
-                is_special = node.op in ("load", "index", "block_max")
+                is_special = node.op in ("load", "ramp", "block_max")
                 self.names[node] = self.let(special(node) if is_special else self._expression(node))
 
     def _expression(self, node: Node) -> str:
@@ -269,8 +269,9 @@ class _Pass(_Writer):
                 masks[buffer] = lines
 
         def special(node: Node) -> str:
-            if node.op == "index":
-                return f"({index}).to(tl.int32)"
+            if node.op == "ramp":
+                start, slope = (self.names[arg] for arg in node.args)
+                return f"{start} + {slope} * ({index}).to(tl.int32)"
             if node.op == "block_max":
                 return f"tl.max({self._term(node.args[0], 0, mask)}, 1)[:, None]"
             buffer = node.attr[0]

@@ -1,7 +1,6 @@
 """The least time in which a step could move its bytes."""
 
 import functools
-import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -74,16 +73,21 @@ def _bare_pass(stage: Stage) -> Stage:
     """Adds to what is stored a zero that the compiler cannot foresee, made of all other loads."""
     reads = [x for x in stage.reads if x.extent >= Extent.BLOCK]
     writes = [x for x in stage.writes if x.extent >= Extent.BLOCK]
+    only_read = [x for x in reads if x not in writes]
     zero = load(SCRATCH, _ZERO).cast(I32)
-    only_read = [_bits(x) for x in reads if x not in writes]
-    addend = functools.reduce(operator.and_, only_read, zero)
+    addend = functools.reduce(_masked, map(_bits, only_read), zero)
     stores = []
     for buffer in writes:
         # A state that is written and never read gets zeros, which the next step will not see.
-        bits = addend if buffer.extent == Extent.ELEMENT else zero
+        bits = (addend if buffer.extent == Extent.ELEMENT else zero).cast(_bits(buffer).dtype)
         bits = _bits(buffer) + bits if buffer in reads else bits
         stores.append(Store(buffer, bits.bitcast(F32) if buffer.loaded_dtype == F32 else bits))
-    return Stage(True, tuple(stores) or (Store(SCRATCH, addend.cast(F64), _SINK, fold="sum"),))
+    sink = Store(SCRATCH, addend.cast(I32).cast(F64), _SINK, fold="sum")
+    return Stage(True, tuple(stores) or (sink,))
+
+
+def _masked(zero: Node, bits: Node) -> Node:
+    return zero.cast(bits.dtype) & bits
 
 
 def _bits(buffer: Buffer) -> Node:
