@@ -1,13 +1,15 @@
 """Takes steps on the gpu back end with a driver that compiles for an H100 and launches nothing.
 
 Run as a script, since Triton cannot both interpret and compile in one process. It prints, for each
-case, the memory and arithmetic instructions in the PTX of each kernel.
+case and kernel, the memory and arithmetic instructions in the PTX, and the registers of a thread.
 """
 
 import contextlib
 import json
 import re
+import subprocess
 import sys
+import tempfile
 
 import torch
 import triton
@@ -55,6 +57,19 @@ class CompileOnlyDriver:
         return 0
 
 
+def summary(kernel):
+    pattern = r"\b(?:ld\.global|st\.global|ld\.local|div|sqrt|fma)\.[\w.]+"
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
+        usage = subprocess.check_output(command, text=True)
+    return {
+        "instructions": sorted(set(re.findall(pattern, kernel.asm["ptx"]))),
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+    }
+
+
 def main():
     built = {}
     run = triton.JITFunction.run
@@ -76,8 +91,7 @@ def main():
         built.clear()
         with fusestep.backend("gpu"):
             rule([param], **options).step()
-        pattern = r"\b(?:ld\.global|st\.global|ld\.local|div|sqrt|fma)\.[\w.]+"
-        report[name] = [sorted(set(re.findall(pattern, x.asm["ptx"]))) for x in built.values()]
+        report[name] = list(map(summary, built.values()))
     print(json.dumps(report))
 
 

@@ -76,6 +76,27 @@ def test_kernels_built_for_avx2_run_and_agree(lanes, monkeypatch):
     torch.testing.assert_close(results(), expected, equal_nan=True)
 
 
+class Chains(fusestep.Optimizer):
+    """Overwrites a state at once, and needs its old value only after chains of roots."""
+
+    depth: int = 1
+    breadth: int = 1
+
+    def update(self, p, g, last):
+        before, chains = last.clone(), [g.abs() + i for i in range(self.breadth)]
+        last.copy_(g)
+        for _ in range(self.depth):
+            chains = [(x * 2 + 1).sqrt() for x in chains]
+        mean = sum(chains) / self.breadth
+        p -= torch.where(g > 0, mean * before, -mean) / (1 + mean.norm())
+
+
+@pytest.mark.parametrize(("depth", "breadth"), [(1, 1), (3, 2), (20, 1), (2, 100)])
+def test_staggered_loops_of_any_length_give_the_rules_result(depth, breadth):
+    params = [parameter(size) for size in (0, 1, 15, 16, 17, 48, 127, 128, 129, 1000)]
+    follow(Chains(params, depth, breadth))
+
+
 def large_run(seed=0, steps=2):
     generator = torch.Generator().manual_seed(seed)
     params = [torch.randn(size, generator=generator).bfloat16() for size in (400_001, 7, 90_000)]

@@ -30,7 +30,9 @@ def build(cache, *arguments):
 
 def check_instructions(report):
     for case, kernels in report.items():
-        instructions = {name for kernel in kernels for name in kernel}
+        instructions = {name for kernel in kernels for name in kernel["instructions"]}
+        if "int8" in case:
+            instructions.remove("sqrt.approx.ftz.f32")  # only brackets a value between two codes
         wide = ("v4.b32", "v4.f32", "v2.b64", "v2.f64")
         assert any(f"ld.global.{x}" in instructions for x in wide), case
         assert any(f"st.global.{x}" in instructions for x in wide), case
@@ -44,6 +46,8 @@ def test_kernels_build_for_sm90_with_wide_loads_and_exact_arithmetic(tmp_path):
     report = build(tmp_path)
     assert len(report["float32"]) == 2  # a scalar stage and one pass
     check_instructions(report)
+    # At 80 registers, six programs fit a multiprocessor and keep enough loads in flight.
+    assert max(report[case][-1]["registers"] for case in ("float32", "bfloat16")) <= 80
 
 
 @needs_triton

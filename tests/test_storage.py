@@ -1,5 +1,6 @@
 """Stochastic rounding, narrow state, int8 blocks and split weights."""
 
+import itertools
 import math
 from typing import Annotated
 
@@ -138,9 +139,37 @@ def test_noise_is_uncorrelated_across_tensors_states_steps_seeds_and_neighbours(
             for param in params:
                 state = optimizer.state[param]
                 draws += [x.detach().float() for x in (param, state["signed"], state["square"])]
-    draws += [draws[0].roll(shift) for shift in (1, 2, 32, 256)]
+    draws += [draws[i].roll(shift) for i in range(3) for shift in (1, 2, 3, 32, 256, 4096)]
     correlations = torch.corrcoef(torch.stack(draws)) - torch.eye(len(draws), device=fast_device)
     assert correlations.abs().max() < 0.025
+
+
+@pytest.mark.parametrize("chance", [2**-10, 2**-5, 0.75])
+def test_stores_round_up_as_often_and_as_independently_as_coins(chance, fast_device):
+    size, steps = 1 << 18, 8
+    param = ones(size, fast_device)
+    param.grad, param.grad_dtype = None, torch.float32
+    param.grad = torch.full((size,), 1 + chance * 2**-7, device=fast_device)
+    optimizer, ups = Keep([param]), []
+    for _ in range(steps):
+        optimizer.step()
+        state = optimizer.state[param]
+        ups.append(torch.stack([param.detach(), state["signed"], state["square"]]) > 1)
+    ups = torch.stack(ups, 1)  # by store, step and element
+
+    def assert_rate(events, rate):
+        expected = rate * events.numel()
+        assert abs(events.sum().item() - expected) < 5 * expected**0.5 + 1
+
+    for store in ups:
+        assert_rate(store, chance)
+        assert_rate(store[:, ::768], chance)  # one column of a matrix
+        assert_rate(store[1:] & store[:-1], chance**2)
+        for lag in (1, 768, 1 << 16):
+            assert_rate(store[:, lag:] & store[:, :-lag], chance**2)
+    if chance**2 > 2**-16:  # an element's draws are shuffles of the same 16 bits
+        for one, other in itertools.combinations(ups, 2):
+            assert_rate(one & other, chance**2)
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -162,6 +162,7 @@ _EXPANSIONS: dict[str, Callable[..., Node]] = {
     "log": _log,
     "tanh": _tanh,
     "pow": _pow,
+    "rough_sqrt": Node.sqrt,
     "short_nan": lambda x: select(x.is_nan(), math.nan, x),
 }
 

@@ -44,6 +44,10 @@ class Noise:
         factor = pow(_SHUFFLE, next(self._draws), 2**16)
         return self._first if factor == 1 else (self._first * factor) & 0xFFFF
 
+    def fraction(self) -> Node:
+        """A draw as a float32 strictly between 0 and 1. At 128, the last bit is worth 2**-16."""
+        return (self.draw() | 0x43000000).bitcast(F32) - (128 - 2.0**-17)
+
 
 def bfloat16_bits(x: Node, noise: Noise | None) -> Node:
     bits = x.apply("short_nan").bits()  # or the nudge could carry into the sign

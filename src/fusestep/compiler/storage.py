@@ -75,7 +75,9 @@ class Blocks:
         return (x * x) * (x * x) if self.nonnegative else x * abs(x)
 
     def _root(self, x: Node) -> Node:
-        return x.sqrt().sqrt() if self.nonnegative else x.sqrt()
+        """It only finds the scale, and the two levels to choose from, so its last bits may err."""
+        root = x.apply("rough_sqrt")
+        return root.apply("rough_sqrt") if self.nonnegative else root
 
     def load(self, slot: int = 0) -> Node:
         code = level = load(self.buffer).cast(F32)
@@ -101,7 +103,7 @@ class Blocks:
         # Choosing between the two values, not between their levels, keeps the rounding unbiased.
         level = self._root(scaled).cast(I32).cast(F32)
         below, above = self._power(level), self._power(level + 1)
-        chance = (noise.draw().cast(F32) + 0.5) * 2.0**-16 if noise else value.like(0.5)
+        chance = noise.fraction() if noise else value.like(0.5)
         level = (level + (scaled - below > (above - below) * chance).cast(F32)).minimum(top)
         if self.nonnegative:
             floored = level.maximum(self.FLOOR) - self._level_of_code_zero
@@ -167,7 +169,7 @@ class Split:
         weight = rounding.to_half_grid(value, 0x1000)
         half = 2 ** (self.extra_bits - 1)
         rest = (abs(value) - abs(weight)) / rounding.half_spacing(value) * (2 * half)
-        chance = noise.draw().cast(F32) * 2.0**-16 if noise else 0.5
+        chance = noise.fraction() if noise else 0.5
         above = (select(rest.is_finite(), rest, 0) + half + chance).maximum(0).minimum(2 * half - 1)
         return weight, above.cast(I32) - half
 

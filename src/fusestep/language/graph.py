@@ -7,6 +7,7 @@
 | `add sub mul div fmod sqrt abs` | IEEE arithmetic; integers wrap |
 | `exp log tanh pow` | a back end that lacks them gets them from `compiler.elementary` |
 | `short_nan` | the value, but a NaN has zeros in its low 16 bits; also in `compiler.elementary` |
+| `rough_sqrt` | a float32 root that may err in its last bits, and take a subnormal for zero |
 | `lt le eq ne`, `select` | comparison and choice |
 | `and or xor shl shr` | logic and bits; `shr` shifts zeros in |
 | `cast`, `bitcast` | another type for the same value, or for the same bits |

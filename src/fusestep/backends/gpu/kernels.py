@@ -1,7 +1,9 @@
 """Writes a stage as the source of a Triton kernel. Only numbers go into it, never names.
 
 Elements are handled in tiles of 32 x 32: flat memory fills a tile line by line, and a walk over
-rows puts one row on each line. Either way a line is a block.
+rows puts one row on each line. Either way a line is a block. Only a whole tile at aligned addresses
+gets 16-byte loads. Any other is done a few lines at a time: it needs an address for each element,
+and the registers that it takes would keep whole tiles from filling the device.
 """
 
 from __future__ import annotations
@@ -19,6 +21,7 @@ from fusestep.compiler.program import Program, Stage, Store, Walk
 from fusestep.language.graph import BITS_OF, BLOCK, BOOL, F32, Buffer, Extent, Node, Role
 
 LINES = 32
+_FEW_LINES = 8
 TENSORS = 128  # that one program of a scalar stage handles
 
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
@@ -30,6 +33,7 @@ _TEMPLATES = {
     "shl": "{} << {}",
     "div": "{} / {}",
     "sqrt": "tl.sqrt({})",
+    "rough_sqrt": "rough_sqrt({})",
     "abs": "tl.abs({})",
     "fmod": "fmod({}, {})",
     "select": "tl.where({}, {}, {})",
@@ -39,7 +43,7 @@ _FLOAT32_TEMPLATES = {"div": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}  # e
 
 def source(program: Program, stage: Stage) -> str:
     writer = _Pass if stage.is_pass else _ScalarStage
-    return writer(program, expanded(stage)).source()
+    return writer(program, expanded(stage, ["rough_sqrt"])).source()
 
 
 def _type(dtype: torch.dtype) -> str:
@@ -143,7 +147,6 @@ class _Pass(_Writer):
             self.line(f"entry = table + tl.load(owners + chunk).to(tl.int64) * {length}")
             for column in Column:
                 self.line(f"{column.name.lower()} = tl.load(entry + {column.value})")
-            self.line(f"line = tl.arange(0, {LINES})[:, None]")
             self.line(f"lane = tl.arange(0, {BLOCK})[None, :]")
             self.addresses = {
                 x: self.let(f"tl.load(entry + {column_of(self.program, x)})") for x in stage.buffers
@@ -168,96 +171,94 @@ class _Pass(_Writer):
         addresses = [self.addresses[x] for x in self.elements if not self._is_listed(x)]
         return f"(({' | '.join([*addresses, 'chunk * 0'])}) % 16 == 0)"
 
-    def _flat(self) -> None:
-        size = LINES * BLOCK
-        self.line(f"start = (chunk - first) * {size}")
-        self.line(f"offset = line * {BLOCK} + lane")
-        # Only unmasked loads from addresses declared aligned become 16 bytes wide.
-        for whole in (True, False):
-            header = f"if (start + {size} <= count) & {self._all_aligned()}" if whole else "else"
-            with self.block(header):
-                places = {
-                    x: self.let(f"{self._pointer(x, whole)} + start + offset")
-                    for x in self.elements
-                }
-                mask = "None" if whole else self.let("start + offset < count")
-                lines = "None" if whole else self.let(f"start + line * {BLOCK} < count")
-                self._tile(places, mask, lines, "start + offset", f"start // {BLOCK} + line")
+    def _branches(self, is_whole: str, lines_left: str) -> Iterator[tuple[bool, str]]:
+        """Writes the code for a whole tile, and for any other. Both leave the chunk's partials.
+
+        Yields which of them is being written, and the name of a column of its lines' numbers.
+        """
+        for whole, height in ((True, LINES), (False, _FEW_LINES)):
+            with self.block(f"if {is_whole} & {self._all_aligned()}" if whole else "else"):
+                self.height, numbers = height, f"tl.arange(0, {height})[:, None]"
+                self.running = {x: self._neutral(x) for x in self.folds}
+                if whole:
+                    yield whole, self.let(numbers)
+                else:
+                    done = self.let("0")
+                    with self.block(f"while ({done} < {LINES}) & ({done} < {lines_left})"):
+                        yield whole, self.let(f"{done} + {numbers}")
+                        self.line(f"{done} += {height}")
                 for i, store in enumerate(self.folds):
-                    self._leave_partial(i, self._term(store.value, store.neutral, mask))
+                    folded = f"fold({store.fold!r}, {self.running[store]}, None)"
+                    self.line(f"tl.store(partials + chunk * {len(self.folds)} + {i}, {folded})")
+
+    def _neutral(self, store: Store) -> str:
+        return self.let(f"neutral({store.fold!r}, {self.height}, {BLOCK})")
+
+    def _flat(self) -> None:
+        self.line(f"start = (chunk - first) * {LINES * BLOCK}")
+        self.line(f"left = tl.minimum(tl.maximum(count - start, 0), {LINES * BLOCK}).to(tl.int32)")
+        for whole, line in self._branches(f"(left == {LINES * BLOCK})", f"tl.cdiv(left, {BLOCK})"):
+            offset = self.let(f"{line} * {BLOCK} + lane")
+            places = {
+                x: self.let(f"{self._pointer(x, whole)} + start + {offset}") for x in self.elements
+            }
+            mask = "None" if whole else self.let(f"{offset} < left")
+            active = "None" if whole else self.let(f"{line} * {BLOCK} < left")
+            block = f"start // {BLOCK} + {line}"
+            self._tile(places, mask, active, f"start + {offset}", block)
 
     def _rows(self) -> None:
-        self.line(f"position = (chunk - first) * {LINES} + line")
-        self.line("active = position < count")
-        if not self.program.walk.is_sparse:
-            self.line("row = position")
-        else:
-            self.line("listed = ids.to(tl.pointer_type(tl.int64))")
-            self.line("row = tl.load(listed + position, active, other=-1)")
-            self.line("before = tl.load(listed + position - 1, active & (position > 0), other=-1)")
-            # The first position of an id does all the work of that row.
-            self.line("active = active & (row != before) & (row >= 0) & (row < rows)")
-        if self.program.walk != Walk.EACH_ENTRY:
-            self._row()
-            return
-        with self.block("while tl.max(active.to(tl.int32)) > 0"):
-            self._row()
-            self.line("tl.debug_barrier()")
-            self.line("position += 1")
-            self.line("active = active & (position < count)")
-            self.line("active = active & (tl.load(listed + position, active, other=-1) == row)")
+        self.line(f"start = (chunk - first) * {LINES}")
+        self.line(f"blocks = tl.cdiv(width, {BLOCK})")
+        self.line("listed = ids.to(tl.pointer_type(tl.int64))")
+        for whole, line in self._branches(f"(width % {BLOCK} == 0)", "count - start"):
+            position = row = self.let(f"start + {line}")
+            active = self.let(f"{position} < count")
+            if self.program.walk.is_sparse:
+                row = self.let(f"tl.load(listed + {position}, {active}, other=-1)")
+                before = f"tl.load(listed + {position} - 1, {active} & ({position} > 0), other=-1)"
+                # The first position of an id does all the work of that row.
+                self.line(f"{active} &= ({row} != {before}) & ({row} >= 0) & ({row} < rows)")
+            if self.program.walk != Walk.EACH_ENTRY:
+                self._row(whole, row, position, active)
+                continue
+            with self.block(f"while tl.max({active}.to(tl.int32)) > 0"):
+                self._row(whole, row, position, active)
+                self.line("tl.debug_barrier()")
+                self.line(f"{position} += 1")
+                self.line(f"{active} &= {position} < count")
+                self.line(f"{active} &= tl.load(listed + {position}, {active}, other=-1) == {row}")
 
-    def _row(self) -> None:
+    def _row(self, whole: bool, row: str, position: str, active: str) -> None:
+        """Goes along the rows, a block at a time."""
+
         def place(buffer: Buffer) -> str:
-            return (
-                f"{self._pointer(buffer)} + {'position' if buffer.role == Role.SCRATCH else 'row'}"
-            )
+            return f"{self._pointer(buffer)} + {position if buffer.role == Role.SCRATCH else row}"
 
-        self.compute((Extent.ROW,), lambda x: f"tl.load({place(x.attr[0])}, active, other=0)")
-        running = {
-            store: self.let(f"neutral({store.fold!r}, {LINES}, {BLOCK})")
-            for store in self.stage.stores
-            if store.fold
-        }
-        aligned, gradient = f"(width % {BLOCK} == 0) & {self._all_aligned()}", None
-        if any(map(self._is_listed, self.elements)):
-            listed = "sources.to(tl.pointer_type(tl.int64)) + position"
-            gradient = self.let(f"tl.load({listed}, active, other=0)")
-            aligned += f" & (tl.max({gradient} % 16) == 0)"
-        self.line(f"blocks = (width + {BLOCK - 1}) // {BLOCK}")
-        for whole in (True, False):
-            with self.block(f"if {aligned}" if whole else "else"):
-                self._columns(whole, gradient, running)
+        def start_of(buffer: Buffer) -> str:
+            if not self._is_listed(buffer):
+                return f"{self._pointer(buffer, whole)} + {first}"
+            source = f"sources.to(tl.pointer_type(tl.int64)) + {position}"
+            return self._pointer(buffer, whole, f"tl.load({source}, {active}, other=0)")
+
+        self.compute((Extent.ROW,), lambda x: f"tl.load({place(x.attr[0])}, {active}, other=0)")
+        self.running |= {x: self._neutral(x) for x in self.stage.folds(Extent.ROW)}
+        first = self.let(f"{row} * blocks * {BLOCK}" if whole else f"{row} * width")
+        starts = {x: self.let(start_of(x)) for x in self.elements}
+        block = self.let("blocks * 0")  # Triton 3.6 cannot interpret a range up to a value
+        with self.block(f"while {block} < blocks"):
+            column = self.let(f"{block} * {BLOCK} + lane")
+            mask = active if whole else self.let(f"{active} & ({column} < width)")
+            places = {x: self.let(f"{start} + {column}") for x, start in starts.items()}
+            self._tile(places, mask, active, f"{first} + {column}", f"{row} * blocks + {block}")
+            self.line(f"{block} += 1")
         if stores := self.stage.plain_stores(Extent.ROW):
             self.line("tl.debug_barrier()")  # many threads load a row's value, and one stores it
         for store in stores:
-            self.line(f"tl.store({place(store.buffer)}, {self.names[store.value]}, active)")
+            self.line(f"tl.store({place(store.buffer)}, {self.names[store.value]}, {active})")
         for store in self.stage.folds(Extent.ROW):
-            folded = f"fold({store.fold!r}, {running[store]}, 1)[:, None]"
-            self.line(f"tl.store({place(store.buffer)}, {folded}, active)")
-        for i, store in enumerate(self.folds):
-            self._leave_partial(i, running[store])
-
-    def _columns(self, whole: bool, gradient: str | None, running: dict[Store, str]) -> None:
-        """Goes along the rows, a block at a time. `whole` rows are aligned and end with a block."""
-        first = self.let(f"row * blocks * {BLOCK}" if whole else "row * width")
-        self.line("block = blocks * 0")  # Triton 3.6 cannot interpret a range up to a value
-        with self.block("while block < blocks"):
-            column = self.let(f"block * {BLOCK} + lane")
-            mask = "active" if whole else self.let(f"active & ({column} < width)")
-            places = {
-                x: self.let(
-                    f"{self._pointer(x, whole, gradient)} + {column}"
-                    if self._is_listed(x)
-                    else f"{self._pointer(x, whole)} + {first} + {column}"
-                )
-                for x in self.elements
-            }
-            self._tile(places, mask, "active", f"{first} + {column}", "row * blocks + block")
-            for store, name in running.items():
-                term = self._term(store.value, store.neutral, mask)
-                self.line(f"{name} = combine({store.fold!r}, {name}, {term})")
-            self.line("block += 1")
+            folded = f"fold({store.fold!r}, {self.running[store]}, 1)[:, None]"
+            self.line(f"tl.store({place(store.buffer)}, {folded}, {active})")
 
     def _tile(
         self, places: dict[Buffer, str], mask: str, lines: str, index: str, block: str
@@ -284,14 +285,13 @@ class _Pass(_Writer):
         for store in self.stage.plain_stores(Extent.BLOCK, Extent.ELEMENT):
             value = f"{self.names[store.value]}.to({_type(store.buffer.dtype)})"
             self.line(f"tl.store({places[store.buffer]}, {value}, {masks[store.buffer]})")
+        for store, name in self.running.items():
+            term = self._term(store.value, store.neutral, mask)
+            self.line(f"{name} = combine({store.fold!r}, {name}, {term})")
 
     def _term(self, node: Node, neutral: float, mask: str) -> str:
         """A whole tile of the node, neutral where the mask is off."""
         value = self.names[node]
         if mask != "None":
             value = self.let(f"tl.where({mask}, {value}, {_constant(neutral, node.dtype)})")
-        return f"tl.broadcast_to({value}, ({LINES}, {BLOCK}))"
-
-    def _leave_partial(self, i: int, tile: str) -> None:
-        place = f"partials + chunk * {len(self.folds)} + {i}"
-        self.line(f"tl.store({place}, fold({self.folds[i].fold!r}, {tile}, None))")
+        return f"tl.broadcast_to({value}, ({self.height}, {BLOCK}))"

@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from fusestep.backends.gpu import kernels, library
-from fusestep.backends.launcher import Matrix
+from fusestep.backends.launcher import Listing, Matrix
 from fusestep.backends.table import FAN_IN, TableLauncher
 from fusestep.backends.transfer import on_device, upload
 from fusestep.compiler.program import Program, Walk
@@ -100,6 +100,11 @@ class GpuLauncher(TableLauncher):
                 slots,
                 store.fold,
             )
+
+    def gather(self, values: Tensor, ids: Tensor, order: Tensor, summed: bool) -> Listing:
+        """The kernels take it for granted that listed rows are aligned if their width allows."""
+        aligned = values.clone() if values.data_ptr() % 16 else values
+        return super().gather(aligned, ids, order, summed)
 
     def _sum_level(self, ids: Tensor, sources: Tensor, sums: Tensor, stride: int) -> None:
         sizes = (len(ids), sums.shape[1], stride, FAN_IN, kernels.LINES)

@@ -1,11 +1,13 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
 """Triton code that is the same for every program. Its arguments have no Python types."""
 
+import torch
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+TAKES_PTX = tl.constexpr(not INTERPRETED and torch.version.hip is None)
 
 
 @triton.jit
@@ -15,6 +17,17 @@ def fmod(x, y):
     else:  # compiled, `%` rounds its quotient  # noqa: RET505
         x, y = tl.broadcast(x, y)
         return libdevice.fmod(x, y)
+
+
+@triton.jit
+def rough_sqrt(x):
+    """One instruction, where the exact root takes ten."""
+    if TAKES_PTX:
+        return tl.inline_asm_elementwise(
+            "sqrt.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, is_pure=True, pack=1
+        )
+    else:  # noqa: RET505
+        return tl.sqrt(x)
 
 
 @triton.jit
