@@ -97,7 +97,7 @@ def openmp_parallel() -> Any | None:
 
 
 def c_function(name: str) -> int | None:
-    """The address of a function of PyTorch's stable C interface, where its library shows it."""
+    """The address of a function as PyTorch's own library finds it, if it does."""
     function = getattr(ctypes.CDLL(torch._C.__file__), name, None)
     return function and ctypes.cast(function, ctypes.c_void_p).value
 

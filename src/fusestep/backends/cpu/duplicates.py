@@ -7,6 +7,7 @@ from enum import IntEnum
 import torch
 
 from fusestep.backends.cpu.ir import Function, Value, vector
+from fusestep.backends.cpu.shares import claimed_chunks
 from fusestep.backends.cpu.values import TYPES
 from fusestep.backends.table import FAN_IN
 
@@ -15,14 +16,13 @@ _LANES = 8
 
 
 class SumJob(IntEnum):
-    NEXT = 0
-    CHUNKS = 1
-    COUNT = 2
-    WIDTH = 3
-    STRIDE = 4  # a power of two
-    IDS = 5
-    SOURCES = 6
-    SUMS = 7
+    SHARES = 0
+    COUNT = 1
+    WIDTH = 2
+    STRIDE = 3  # a power of two
+    IDS = 4
+    SOURCES = 5
+    SUMS = 6
 
 
 def source(dtype: torch.dtype) -> str:
@@ -46,7 +46,7 @@ def source(dtype: torch.dtype) -> str:
                 f.store(f.binary("fadd", a, b), f.at(target, element, column))
         f.store(target, place)
 
-    with f.claimed_chunks() as chunk:
+    with claimed_chunks(f, f.read(f.job, SumJob.SHARES, "ptr")) as chunk:
         start = f.mul(chunk, POSITIONS)
         with f.loop(start, f.least(f.add(start, POSITIONS), count)) as position:
             id = f.read(ids, position)

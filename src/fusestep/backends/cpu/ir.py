@@ -121,8 +121,8 @@ class Function:
         self.do(instruction)
         return Value(type, "")
 
-    def call_address(self, type: str, address: int, *args: Value) -> Value:
-        function = f"inttoptr (i64 {address} to ptr)"
+    def call_address(self, type: str, address: Value | int, *args: Value) -> Value:
+        function = self.convert("inttoptr", word(address), "ptr").name
         return self.emit(type, f"call {type} {function}({', '.join(map(str, args))})")
 
     def prefetch(self, address: Value) -> None:
@@ -182,19 +182,6 @@ class Function:
     def loop(self, start: Value | int, end: Value | int, step: int = 1) -> Iterator[Value]:
         with self.counting(start, lambda i: self.less(i, end), step) as current:
             yield current
-
-    @contextmanager
-    def claimed_chunks(self) -> Iterator[Value]:
-        """Shares chunks among the threads. A job starts with the next chunk and their number."""
-        chunks, claimed = self.read(self.job, 1), self.variable("i64")
-
-        def claim() -> Value:
-            chunk = self.emit("i64", f"atomicrmw add {self.job}, i64 1 monotonic")
-            self.store(chunk, claimed)
-            return self.less(chunk, chunks)
-
-        with self.as_long_as(claim):
-            yield self.load("i64", claimed)
 
     def has_id(self, ids: Value, position: Value, end: Value, id: Value) -> Value:
         """Whether a position lies in [0, end) and holds this id. `end` is at least 1."""

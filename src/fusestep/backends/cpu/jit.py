@@ -61,7 +61,7 @@ class Kernel:
         self._work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.address)
 
     def run(self, job: int, most_threads: int = 1) -> None:
-        threads = 1 if most_threads <= 1 or _forked else min(most_threads, torch.get_num_threads())
+        threads = threads_for(most_threads)
         if threads == 1:
             self._work(job)
         elif parallel := _parallel():
@@ -74,6 +74,10 @@ class Kernel:
             self._work(job)
             for helper in helpers:
                 helper.join()
+
+
+def threads_for(most: int) -> int:
+    return 1 if most <= 1 or _forked else min(most, torch.get_num_threads())
 
 
 @functools.cache

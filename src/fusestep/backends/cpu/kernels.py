@@ -7,6 +7,7 @@ from enum import IntEnum
 
 from fusestep.backends.cpu.ir import Function, Value, vector
 from fusestep.backends.cpu.phases import MOST_PHASES, Phase, phases_of
+from fusestep.backends.cpu.shares import claimed_chunks
 from fusestep.backends.cpu.values import IN_C_LIBRARY, TYPES, Values, literal
 from fusestep.backends.table import Column, column_of, row_length
 from fusestep.compiler.elementary import expanded
@@ -14,15 +15,15 @@ from fusestep.compiler.program import Program, Stage, Store, Walk
 from fusestep.language.graph import BLOCK, F64, Buffer, Extent, Node, Role
 
 _ROWS_AHEAD = 6  # of a sparse gradient, whose memory is asked for before it is needed
-_BYTES_AHEAD = 1024
+_BYTES_AHEAD = 512
 _CACHE_LINE = 64
 
 
 class Job(IntEnum):
-    """The words of a stage's job. A scalar stage's chunks are its tensors."""
+    """The words of a stage's job."""
 
-    NEXT = 0
-    CHUNKS = 1
+    SHARES = 0
+    TENSORS = 1
     TABLE = 2
     OWNERS = 3  # for each chunk, its tensor
     PARTIALS = 4  # for each chunk, the result of each fold
@@ -38,7 +39,7 @@ def source(program: Program, stage: Stage, lanes: int) -> str:
 def _scalar_stage(program: Program, stage: Stage) -> str:
     f = Function()
     values, table = Values(f, lanes=0), f.read(f.job, Job.TABLE, "ptr")
-    with f.loop(0, f.read(f.job, Job.CHUNKS)) as tensor:
+    with f.loop(0, f.read(f.job, Job.TENSORS)) as tensor:
         entry = f.at(table, "i64", f.mul(tensor, row_length(program)))
         bases = {x: f.read(entry, column_of(program, x), "ptr") for x in stage.buffers}
         for node in stage.nodes:
@@ -76,14 +77,11 @@ class _Pass:
         f = self.f
         for buffer, spare in self.spare.items():
             f.store(Value(vector(TYPES[buffer.dtype], self.lanes), "zeroinitializer"), spare)
-        # Read once: the line that holds the job changes hands at every claim.
-        table, owners, partials = (
-            f.read(f.job, x, "ptr") for x in (Job.TABLE, Job.OWNERS, Job.PARTIALS)
+        shares, table, owners, partials = (
+            f.read(f.job, x, "ptr") for x in (Job.SHARES, Job.TABLE, Job.OWNERS, Job.PARTIALS)
         )
-        last = f.add(f.read(f.job, Job.CHUNKS), -1)
         backwards = f.binary("icmp ne", f.read(f.job, Job.BACKWARDS), 0)
-        with f.claimed_chunks() as claimed:
-            chunk = f.select(backwards, f.binary("sub", last, claimed), claimed)
+        with claimed_chunks(f, shares, backwards) as chunk:
             entry = f.at(table, "i64", f.mul(f.read(owners, chunk), row_length(self.program)))
             self._chunk(chunk, entry)
             folds = self.stage.folds(Extent.TENSOR)

@@ -12,12 +12,14 @@ from torch import Tensor
 
 from fusestep.backends.cpu import duplicates, jit, kernels
 from fusestep.backends.cpu.kernels import Job
+from fusestep.backends.cpu.shares import Shares
 from fusestep.backends.launcher import Matrix
 from fusestep.backends.table import Column, TableLauncher
 from fusestep.compiler.program import Program, Walk
 from fusestep.language.graph import Extent
 
 _WORTH_A_THREAD = 1 << 15  # elements
+_COST_OF_A_CHUNK = 256  # as so many more elements
 _LONGEST_CHUNK = 1 << 18
 
 
@@ -40,7 +42,6 @@ class CpuLauncher(TableLauncher):
         self._kernels = _stage_kernels(program, jit.host())
         self._folds = [stage.folds(Extent.TENSOR) for stage in program.stages]
         self._jobs = np.zeros((len(program.stages), len(Job)), np.int64)
-        self._next_chunks = self._jobs[:, Job.NEXT].data  # quicker to set than through NumPy
         self._job_addresses = [job.ctypes.data for job in self._jobs]
         super().__init__(program, device, shapes)
         self._scratch = self.scratch.numpy()
@@ -61,8 +62,11 @@ class CpuLauncher(TableLauncher):
         units = self.words[:, Column.COUNT]
         elements = units if self.program.walk == Walk.FLAT else units * self.words[:, Column.WIDTH]
         self._threads = min(int(elements.sum()) // _WORTH_A_THREAD, self.chunks)
+        costs = np.repeat(elements / self.chunk_counts + _COST_OF_A_CHUNK, self.chunk_counts)
+        self._shares = Shares(costs, jit.threads_for(self._threads))
         is_pass = np.array([stage.is_pass for stage in self.program.stages], bool)
-        self._jobs[:, Job.CHUNKS] = np.where(is_pass, self.chunks, len(self.shapes))
+        self._jobs[:, Job.SHARES] = self._shares.address
+        self._jobs[:, Job.TENSORS] = len(self.shapes)
         self._jobs[:, Job.TABLE] = self.words.ctypes.data
         self._jobs[:, Job.OWNERS] = self._owners.ctypes.data
         self._jobs[:, Job.PARTIALS] = self._partials.ctypes.data
@@ -70,9 +74,11 @@ class CpuLauncher(TableLauncher):
         self._jobs[:, Job.BACKWARDS] = (is_pass.sum() - is_pass.cumsum()) % 2
 
     def run(self, index: int) -> None:
-        self._next_chunks[index] = 0
-        threads = self._threads if self.program.stages[index].is_pass else 1
-        self._kernels[index].run(self._job_addresses[index], threads)
+        if not self.program.stages[index].is_pass:
+            self._kernels[index].run(self._job_addresses[index])
+            return
+        self._shares.reset()
+        self._kernels[index].run(self._job_addresses[index], self._threads)
         folds = self._folds[index]
         for i, store in enumerate(folds):
             partials = self._partials[i : self.chunks * len(folds) : len(folds)]
@@ -83,7 +89,8 @@ class CpuLauncher(TableLauncher):
     def _sum_level(self, ids: Tensor, sources: Tensor, sums: Tensor, stride: int) -> None:
         chunks = -(-len(ids) // duplicates.POSITIONS)
         addresses = [tensor.data_ptr() for tensor in (ids, sources, sums)]
-        job = np.array([0, chunks, len(ids), sums.shape[1], stride, *addresses], np.int64)
+        shares = Shares(np.ones(chunks), jit.threads_for(chunks))
+        job = np.array([shares.address, len(ids), sums.shape[1], stride, *addresses], np.int64)
         _sum_kernel(sums.dtype, jit.host()).run(job.ctypes.data, chunks)
 
     @classmethod
