@@ -37,7 +37,7 @@ def check_instructions(report):
         assert any(f"ld.global.{x}" in instructions for x in wide), case
         assert any(f"st.global.{x}" in instructions for x in wide), case
         if not case.startswith("operations"):  # whose fmod is the C library's, and exact
-            inexact = ("approx", "full", "fma", "ftz")
+            inexact = ("approx", "full", "ftz")
             assert not [x for x in instructions if any(word in x for word in inexact)], case
 
 
@@ -46,6 +46,8 @@ def test_kernels_build_for_sm90_with_wide_loads_and_exact_arithmetic(tmp_path):
     report = build(tmp_path)
     assert len(report["float32"]) == 2  # a scalar stage and one pass
     check_instructions(report)
+    assert "fma.rn.f32" in report["float32"][-1]["instructions"]  # which AdamW asks for
+    assert "fma.rn.f32" not in report["float16"][-1]["instructions"]  # and SGD does not
     # At 80 registers, six programs fit a multiprocessor and keep enough loads in flight.
     assert max(report[case][-1]["registers"] for case in ("float32", "bfloat16")) <= 80
 

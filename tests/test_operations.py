@@ -144,3 +144,16 @@ def test_every_back_end_agrees_on_special_values(name, per, dtype, device):
     check(
         name, [next(x for x in texts if by_pytorch(x, columns) is not None)], columns, device, per
     )
+
+
+def test_a_product_is_fused_only_where_pytorch_fuses_it(device):
+    """An operator's product must cancel against a stored copy, or a sign would be noise."""
+    x, y = torch.randn(2, 1000)
+    product = x * y
+    plain, fused = evaluate(
+        [lambda k, x, y, z: z - x * y, lambda k, x, y, z: z.addcmul(x, y, value=-1)],
+        [x, y, product],
+        device,
+    )
+    assert not plain.any()
+    assert torch.equal(fused.double(), product.double() - x.double() * y.double())

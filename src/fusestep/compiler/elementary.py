@@ -31,7 +31,9 @@ _FORMATS = {
 
 def _polynomial(x: Node, coefficients: Sequence[float]) -> Node:
     *lower, highest = coefficients
-    return functools.reduce(lambda sum_, c: sum_ * x + c, reversed(lower), x.like(highest))
+    return functools.reduce(
+        lambda sum_, c: x.like(c).plus_product(sum_, x), reversed(lower), x.like(highest)
+    )
 
 
 def _nearest_integer(x: Node) -> Node:

@@ -5,6 +5,7 @@
 | `const`, `load` | a number, a value from a buffer |
 | `ramp` | `start + slope * position` in int32, for the element's position in memory |
 | `add sub mul div fmod sqrt abs` | IEEE arithmetic; integers wrap |
+| `fma` | `a * b + c` in float32, rounded once where the processor can |
 | `exp log tanh pow` | a back end that lacks them gets them from `compiler.elementary` |
 | `short_nan` | the value, but a NaN has zeros in its low 16 bits; also in `compiler.elementary` |
 | `rough_sqrt` | a float32 root that may err in its last bits, and take a subnormal for zero |
@@ -159,6 +160,11 @@ class Node:
 
     def ne(self, other: Operand) -> Node:
         return self.apply("ne", other)
+
+    def plus_product(self, a: Node, b: Node) -> Node:
+        """Fuses only when asked to: a product must cancel against a stored copy of itself."""
+        is_fused = self.dtype == F32 and self.like(1) not in (a, b)
+        return a.apply("fma", b, self) if is_fused else self + a * b
 
     def sqrt(self) -> Node:
         return self.apply("sqrt")

@@ -116,12 +116,14 @@ def _sign(x: Any) -> Any:
 def _add(x: Any, other: Any, *, alpha: Any = 1) -> Any:
     if _are_masks(x, other):
         return call("logical_or", x, call("logical_and", other, alpha))
-    return _apply(lambda a, b, scale: a + b * scale, x, other, alpha)
+    return _apply(Node.plus_product, x, other, alpha)
 
 
 @operation("sub subtract")
 def _sub(x: Any, other: Any, *, alpha: Any = 1) -> Any:
-    return _apply(lambda a, b, scale: a - b * scale, x, other, alpha)
+    if lift(alpha).node is const(1):
+        return _apply(Node.__sub__, x, other)
+    return _apply(Node.plus_product, x, other, call("neg", alpha))
 
 
 @operation("div divide true_divide")
@@ -133,7 +135,7 @@ def _div(x: Any, other: Any, *, rounding_mode: None = None) -> Any:
 
 @operation("addcmul")
 def _addcmul(x: Any, tensor1: Any, tensor2: Any, *, value: Any = 1) -> Any:
-    return x + lift(value) * tensor1 * tensor2
+    return _apply(Node.plus_product, x, lift(value) * tensor1, tensor2)
 
 
 @operation("addcdiv")
@@ -146,7 +148,8 @@ def _lerp(x: Any, end: Any, weight: Any) -> Any:
     # Measuring from the nearer end makes weights of 0 and 1 exact.
     weight = _apply(lambda w: w, weight)
     near_start = abs(weight) < 0.5
-    return _where(near_start, x, end) + _where(near_start, weight, weight - 1) * (lift(end) - x)
+    start, share = _where(near_start, x, end), _where(near_start, weight, weight - 1)
+    return _apply(Node.plus_product, start, share, lift(end) - x)
 
 
 _CHEAP_POWERS: dict[float, Callable[[Node], Node]] = {

@@ -15,8 +15,8 @@ Betas = tuple[Float, Float]
 
 
 def average_moments(g: Tensor, mean: Tensor, square: Tensor, betas: Betas) -> None:
-    mean.mul_(betas[0]).add_((1 - betas[0]) * g)
-    square.mul_(betas[1]).add_((1 - betas[1]) * g * g)
+    mean.mul_(betas[0]).add_(g, alpha=1 - betas[0])  # type: ignore[arg-type]
+    square.mul_(betas[1]).addcmul_((1 - betas[1]) * g, g)
 
 
 def debiased_root(square: Tensor, beta: Float, step: Tensor) -> Tensor:
@@ -62,7 +62,8 @@ class Adam(Optimizer):
         average_moments(g, exp_avg, exp_avg_sq, self.betas)
         square = max_exp_avg_sq.clamp_(min=exp_avg_sq) if self.amsgrad else exp_avg_sq
         root = torch.sqrt(1 - beta2**step)  # moved to the scalars, which spares each element
-        p -= self.lr * root / (1 - beta1**step) * exp_avg / (square.sqrt() + self.eps * root)
+        rate = self.lr * root / (1 - beta1**step)
+        p.addcmul_(-rate, exp_avg / (square.sqrt() + self.eps * root))
 
 
 class AdamW(Adam):
@@ -100,7 +101,7 @@ class SparseAdam(Optimizer):
         beta1, beta2 = self.betas
         average_moments(g, exp_avg, exp_avg_sq, self.betas)
         rate = self.lr * torch.sqrt(1 - beta2**step) / (1 - beta1**step)
-        p -= rate * exp_avg / (exp_avg_sq.sqrt() + self.eps)
+        p.addcmul_(-rate, exp_avg / (exp_avg_sq.sqrt() + self.eps))
 
 
 class Adamax(Optimizer):

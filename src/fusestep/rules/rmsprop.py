@@ -13,7 +13,7 @@ from fusestep.rules.markers import CenteredSquares, Wide
 
 def running_variance(g: Tensor, square: Tensor, mean: Tensor, rho: Float, centered: bool) -> Tensor:
     """Updates the averages. Rounding can take their difference below zero, so it has a floor."""
-    square.mul_(rho).add_((1 - rho) * g * g)
+    square.mul_(rho).addcmul_((1 - rho) * g, g)
     if not centered:
         return square
     mean.lerp_(g, 1 - rho)
@@ -159,7 +159,7 @@ class Adadelta(Optimizer):
     def update(self, p: Tensor, g: Tensor, step: Tensor, square_avg: Wide, acc_delta: Wide) -> None:
         if self.weight_decay:
             g = g + self.weight_decay * p
-        square_avg.mul_(self.rho).add_((1 - self.rho) * g * g)
+        square_avg.mul_(self.rho).addcmul_((1 - self.rho) * g, g)
         delta = g * (acc_delta + self.eps).sqrt() / (square_avg + self.eps).sqrt()
-        acc_delta.mul_(self.rho).add_((1 - self.rho) * delta * delta)
+        acc_delta.mul_(self.rho).addcmul_((1 - self.rho) * delta, delta)
         p -= self.lr * delta

@@ -13,8 +13,8 @@ from fusestep.compiler.program import Stage, Store
 from fusestep.language.graph import BOOL, F32, F64, Extent, Node, in_order
 
 MOST_PHASES = 8  # a power of two
-_CYCLES = {"sqrt": 16, "div": 11, "block_max": 16, "mul": 3, "add": 3, "sub": 3, "bitcast": 0}
-_LONG_CHAIN = 20  # cycles
+_CYCLES = {"sqrt": 16, "div": 11, "block_max": 16, "fma": 4, "mul": 3, "add": 3, "sub": 3}
+_LONG_CHAIN = 12  # cycles: a chain is cut where both parts are this long
 _MOST_HANDED_ON = 128  # values: bounds the stack, and a wider graph keeps the processor busy
 
 
@@ -52,17 +52,27 @@ def _chains(nodes: list[Node], most: int) -> tuple[dict[Node, int], dict[Node, N
     """The first phase that each node can be in, and the nodes at which a chain is cut."""
     ready: dict[Node, tuple[int, int]] = {}  # in which phase, and after how many cycles
     ends: dict[Node, None] = {}
+    to_go = _cycles_to_go(nodes)
     for node in nodes:
         starts = [(0, 0)]
         for arg in filter(ready.__contains__, node.args):
             phase, cycles = ready[arg]
-            is_due = cycles >= _LONG_CHAIN or _widens(node)
+            is_due = min(cycles, to_go[node]) >= _LONG_CHAIN or _widens(node)
             if is_due and phase + 1 < most and arg.dtype != BOOL:
                 ends[arg], phase, cycles = None, phase + 1, 0
             starts.append((phase, cycles))
         phase, cycles = max(starts)
         ready[node] = phase, cycles + _CYCLES.get(node.op, 1)
     return {node: phase for node, (phase, _) in ready.items()}, ends
+
+
+def _cycles_to_go(nodes: list[Node]) -> dict[Node, int]:
+    """The longest chain that starts with each node."""
+    to_go: dict[Node, int] = {}
+    for node in reversed(nodes):
+        to_go[node] = to_go.get(node, 0) + _CYCLES.get(node.op, 1)
+        to_go.update({arg: max(to_go.get(arg, 0), to_go[node]) for arg in node.args})
+    return to_go
 
 
 def _widens(node: Node) -> bool:

@@ -29,8 +29,8 @@ _ON_INTEGERS = {
     **{op: op for op in ("add", "sub", "mul", "and", "or", "xor", "shl")},
     **{"shr": "lshr", "lt": "icmp slt", "le": "icmp sle", "eq": "icmp eq", "ne": "icmp ne"},
 }
-_INTRINSICS = {"sqrt": "sqrt", "abs": "fabs", "exp": "exp", "log": "log", "pow": "pow"}
 IN_C_LIBRARY = ("exp", "log", "pow")  # worth calling for scalars only
+_INTRINSICS = {"abs": "fabs", "fma": "fmuladd", **{op: op for op in ("sqrt", *IN_C_LIBRARY)}}
 
 
 def literal(value: float, dtype: torch.dtype) -> Value:

@@ -35,6 +35,7 @@ _TEMPLATES = {
     "sqrt": "tl.sqrt({})",
     "rough_sqrt": "rough_sqrt({})",
     "abs": "tl.abs({})",
+    "fma": "fma({}, {}, {})",
     "fmod": "fmod({}, {})",
     "select": "tl.where({}, {}, {})",
 }

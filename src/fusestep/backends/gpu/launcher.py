@@ -21,7 +21,7 @@ from fusestep.backends.transfer import on_device, upload
 from fusestep.compiler.program import Program, Walk
 from fusestep.language.graph import BLOCK, F64, I32, I64, Extent
 
-# Without fused multiply-adds and flushing, every variant of a rule rounds alike.
+# Without flushing, or fusing more than the graph asks for, all variants of a rule round alike.
 OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
 if torch.version.hip is None:
     OPTIONS["enable_reflect_ftz"] = False

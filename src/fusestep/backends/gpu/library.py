@@ -20,6 +20,14 @@ def fmod(x, y):
 
 
 @triton.jit
+def fma(a, b, c):
+    if INTERPRETED:  # where `tl.fma` rounds twice
+        return (a.to(tl.float64) * b.to(tl.float64) + c.to(tl.float64)).to(tl.float32)
+    else:  # noqa: RET505
+        return tl.fma(a, b, c)
+
+
+@triton.jit
 def rough_sqrt(x):
     """One instruction, where the exact root takes ten."""
     if TAKES_PTX:
