@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,12 +18,7 @@ from fusestep.runtime import sparse
 from fusestep.runtime.errors import prefixed
 from fusestep.runtime.inputs import Inputs
 from fusestep.runtime.members import Member
-from fusestep.runtime.memory import (
-    Written,
-    as_matrix,
-    dense_strides,
-    lies_like,
-)
+from fusestep.runtime.memory import Written, as_matrix, dense_strides, lies_like
 from fusestep.runtime.shards import Partial
 from fusestep.runtime.state import Entry
 from fusestep.runtime.watch import Operands, Watch
@@ -42,9 +38,14 @@ class Kind(NamedTuple):
     row_groups: tuple[Any, ...]
     is_stand_in: bool  # holds a rank's place in collectives, and adds nothing to a total
 
+    @property
+    def can_rest(self) -> bool:
+        """Whether a parameter will pass for its own gradient, as `Plan` needs while it has none."""
+        return self.is_plain and not (self.is_sharded or self.variant.program.walk.is_sparse)
+
 
 class Bucket:
-    """A step calls `load`, runs the launcher's stages, and calls `store` and then `release`."""
+    """After `activate`, a step calls `load`, the launcher's stages, `store` and `release`."""
 
     def __init__(
         self,
@@ -62,26 +63,37 @@ class Bucket:
         self.watch = Watch(operands, self.labels) if kind.is_plain else None
 
         params = operands.columns[variant.param.buffer]
-        shapes = [
+        self._shapes = [
             as_matrix(param.shape, param.is_complex(), sparse.row_dims(grad, variant))
             for param, grad in zip(params, grads, strict=True)
         ]
-        self.launcher = kind.launcher(self.program, kind.device, shapes)
-        self._facts = on_device(np.array(list(map(_facts, members)), np.float64), kind.device)
-        self.launcher.attach(FACTS, self._facts.unbind())
-        self.launcher.attach(INPUTS, [inputs.rows[member.group] for member in members])
-        self._row_results: dict[Buffer, Tensor] = {}
-        self._make_row_results([0 if self.program.walk.is_sparse else x.rows for x in shapes])
-
+        facts = on_device(np.array(list(map(_facts, members)), np.float64), kind.device)
+        self._given = {FACTS: facts.unbind(), INPUTS: [inputs.rows[x.group] for x in members]}
         strides = [dense_strides(param, variant.needs_logical_order) for param in params]
         self._awkward = {
             buffer: misfits
             for buffer, tensors in (operands.columns | {variant.grad: operands.dense_grads}).items()
             if (misfits := self._misfits(buffer, tensors, strides))
         }
-        self._attached = False
+        self.active: list[int] = []  # the members that have a gradient
         self._held: list[Any] = []  # memory that lives for one step
         self._copies: list[tuple[Tensor, Tensor]] = []
+
+    def activate(self, active: list[int]) -> None:
+        """Makes the launches cover these members, and leave the others alone."""
+        if not active or active == self.active:
+            self.active = active
+            return
+        self.active, self._pick, self._attached = active, picker(active), False
+        shapes = self._pick(self._shapes)
+        self.launcher = self.kind.launcher(self.program, self.kind.device, shapes)
+        for buffer, tensors in self._given.items():
+            self._attach(buffer, tensors)
+        self._row_results: dict[Buffer, Tensor] = {}
+        self._make_row_results([0 if self.program.walk.is_sparse else x.rows for x in shapes])
+
+    def _attach(self, buffer: Buffer, tensors: Sequence[Tensor]) -> None:
+        self.launcher.attach(buffer, self._pick(tensors))
 
     def operands(self, grads: Sequence[Any], entries: Sequence[Entry]) -> Operands:
         return Operands(self.kind.variant, self._params, grads, entries, self.kind.is_sharded)
@@ -110,24 +122,24 @@ class Bucket:
         vetoes, grad, grads = [], self.kind.variant.grad, operands.grads
         if not self._attached:
             for buffer, tensors in operands.columns.items():
-                self.launcher.attach(buffer, tensors)
+                self._attach(buffer, tensors)
         if self.program.walk.is_sparse:
             vetoes = self._list_rows(grads)
-        elif (
-            not self.watch or self.watch.check_moved_gradients(grads, written) or not self._attached
-        ):
-            self.launcher.attach(grad, grads)
+        else:
+            moved = not self.watch or self.watch.check_moved_gradients(grads, written, self.active)
+            if moved or not self._attached:
+                self._attach(grad, grads)
         for buffer, misfits in self._awkward.items():
             tensors = list(grads if buffer == grad else operands.columns[buffer])
-            for i, strides in misfits.items():
+            for i in filter(misfits.__contains__, self.active):
                 original = tensors[i].detach()
                 tensors[i] = torch.empty_strided(
-                    original.shape, strides, dtype=original.dtype, device=self.kind.device
+                    original.shape, misfits[i], dtype=original.dtype, device=self.kind.device
                 ).copy_(original)
                 if buffer != grad:
                     self._copies.append((original, tensors[i]))
             self._held.append(tensors)
-            self.launcher.attach(buffer, tensors)
+            self._attach(buffer, tensors)
         return vetoes
 
     def _list_rows(self, grads: Sequence[Tensor]) -> list[Tensor]:
@@ -158,11 +170,18 @@ class Bucket:
     def store(self, operands: Operands) -> None:
         for original, copy in self._copies:
             original.copy_(copy)
-        operands.tell_autograd()
+        operands.tell_autograd(self._pick)
 
     def release(self) -> None:
         self._held, self._copies = [], []
         self._attached = self.launcher.release()
+
+
+def picker(indices: list[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """A quick function that takes these places out of a sequence."""
+    if indices == list(range(indices[0], indices[0] + len(indices))):
+        return operator.itemgetter(slice(indices[0], indices[-1] + 1))
+    return operator.itemgetter(*indices)
 
 
 def _facts(member: Member) -> tuple[int, int, int, int]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -62,20 +64,30 @@ class Engine:
         # replay writes its tables again.
         plan, self.plan, capturing = self.plan, None, is_capturing()
         if capturing or not (plan and key == self._plan_key and plan.takes(params, grads, states)):
-            plan = self._new_plan(groups, grads, states, scaling)
+            plan = self._new_plan(groups, grads, states, scaling, None if capturing else plan)
         plan.run(states, scaling)
         self._report(plan)
         self.plan, self._plan_key = None if capturing else plan, key
 
     def _new_plan(
-        self, groups: Groups, grads: Sequence[Tensor | None], states: States, scaling: Scaling
+        self,
+        groups: Groups,
+        grads: Sequence[Tensor | None],
+        states: States,
+        scaling: Scaling,
+        last: Plan | None,
     ) -> Plan:
         members, stand_ins = members_of(groups), self._stand_ins[: len(groups)]
         members += [
             Member(x, i, len(members) + i, is_stand_in=True) for i, x in enumerate(stand_ins)
         ]
         _put_last(stand_ins, states)
-        plan = Plan(self._settings, members, grads, states, scaling, self.process_group)
+        make = partial(Plan, self._settings, members, grads, states, scaling, self.process_group)
+        plan = None
+        if resting := last and last.might_rest(members, grads):
+            with suppress(ValueError):  # what is wrong with one of those is no fault of this step
+                plan = make(resting)
+        plan = plan or make()
         if plan.buckets:
             self._move_reports(plan.home)
         return plan

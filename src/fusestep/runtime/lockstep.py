@@ -68,7 +68,7 @@ class Lockstep:
             self.totals[total.name] = sums[self._home][i]
             terms = []
             for bucket in self._buckets:
-                bucket.launcher.attach(total, [sums[bucket.kind.device][i]] * len(bucket.members))
+                bucket.launcher.attach(total, [sums[bucket.kind.device][i]] * len(bucket.active))
                 if total in bucket.program.terms and not bucket.kind.is_stand_in:
                     terms.append(bucket.launcher.scratch[:, bucket.program.terms[total][1]])
             self._actions.append(partial(_add_up, terms, sums[self._home][i]))

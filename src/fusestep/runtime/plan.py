@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from fusestep.backends.transfer import is_capturing
 from fusestep.compiler import settings as settings_module
 from fusestep.compiler.settings import Settings
 from fusestep.language.graph import Extent
-from fusestep.runtime.bucket import Bucket, Kind
+from fusestep.runtime.bucket import Bucket, Kind, picker
 from fusestep.runtime.errors import prefixed
 from fusestep.runtime.inputs import Inputs
 from fusestep.runtime.lockstep import Lockstep
@@ -38,7 +39,11 @@ class Scaling(NamedTuple):
 
 
 class Plan:
-    """Holds for as long as the tensors, their layouts and the groups' structure do."""
+    """Holds for as long as the tensors, their layouts and the groups' structure do.
+
+    Dropped layers and idle experts lose their gradients for a step, and planning takes long. So
+    such a member *rests*: it is checked as if it were its own gradient, and left out of launches.
+    """
 
     def __init__(
         self,
@@ -48,12 +53,15 @@ class Plan:
         states: States,
         scaling: Scaling,
         process_group: Any | None,
+        resting: Sequence[int] = (),
     ) -> None:
         self._settings, self._rule_name = settings, settings[0].rule.__name__
         self._structures = _structures(settings)
         self._versions = [one.version for one in settings]
         self._params = [member.param for member in members]
-        self._absent = [i for i, grad in enumerate(grads) if grad is None]
+        self._process_group, self._resting, self._turnout = process_group, resting, _turnout(grads)
+        grads = self._filled(grads)
+        self._planned = _turnout(grads)
         present = {m: grad for m, grad in zip(members, grads, strict=True) if grad is not None}
         self.vetoable = bool(present) and (
             scaling.found_inf is not None
@@ -88,7 +96,11 @@ class Plan:
                 self.buckets.append(Bucket(kind, some, *tensors, self.inputs[kind.device]))
                 self._operands.append(self.buckets[-1].operands(*tensors))
             self._written = {device: self._written_on(device) for device in devices}
-            self.lockstep = Lockstep(self.buckets, self.home, process_group)
+            restful = [x for x in self.buckets if x.kind.can_rest and len(devices) == 1]
+            self._can_rest = {member.ordinal for bucket in restful for member in bucket.members}
+            if not self._can_rest.issuperset(resting):
+                raise ValueError("these parameters cannot rest")
+            self._activate()
         self._keys: list[Tensor] | None = None  # of the optimizer's state, after the first step
 
     def _classify(
@@ -103,10 +115,12 @@ class Plan:
             entry = self._entries[member] = self._conformer.conform(
                 found, member, variant, settings
             )
-            if is_capturing() and any(value is not found.get(key) for key, value in entry.items()):
+            if is_capturing() and _is_remade(entry, found):
                 raise ValueError(
                     "a CUDA graph would reset its state at each replay: step once first"
                 )
+            if not self._turnout[member.ordinal] and _is_remade(entry, found):
+                raise ValueError("it cannot rest while its state changes")
         tensors = [member.param, grad, *(entry[buffer.name] for buffer in variant.state_buffers)]
         subclass = subclass_among(map(local, tensors))
         sharding = member.sharding
@@ -140,6 +154,26 @@ class Plan:
             ]
         )
 
+    def _filled(self, grads: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        filled = list(grads)
+        for ordinal in self._resting:
+            filled[ordinal] = self._params[ordinal].detach()
+        return filled
+
+    def _activate(self) -> None:
+        """Orders the buckets as a plan without resting members would, so that totals add alike."""
+        for bucket in self.buckets:
+            bucket.activate([i for i, x in enumerate(bucket.members) if self._turnout[x.ordinal]])
+        active = [bucket for bucket in self.buckets if bucket.active]
+        active.sort(key=lambda bucket: bucket.members[bucket.active[0]].ordinal)
+        self.lockstep = Lockstep(active, self.home, self._process_group)
+
+    def might_rest(self, members: Sequence[Member], grads: Sequence[Tensor | None]) -> list[int]:
+        """Those without a gradient that this plan has, and the next one may keep."""
+        known = {id(self._params[ordinal]) for ordinal in self._can_rest}
+        absent = [x for x, grad in zip(members, grads, strict=True) if grad is None]
+        return [x.ordinal for x in absent if id(x.param) in known and len(absent) < len(members)]
+
     def takes(
         self, params: Sequence[Tensor], grads: Sequence[Tensor | None], states: States
     ) -> bool:
@@ -148,11 +182,11 @@ class Plan:
             self._keys is not None
             and _same_objects(params, self._params)
             and _same_objects(list(states), self._keys)
-            and all(grads[i] is None for i in self._absent)
             and self._fits_settings()
+            and self._fits_turnout(_turnout(grads))
         ):
             return False
-        entries = [*states.values(), {}]
+        grads, entries = self._filled(grads), [*states.values(), {}]
         for bucket, (its_grads, its_entries) in zip(self.buckets, self._pickers, strict=True):
             try:
                 operands = bucket.operands(its_grads(grads), its_entries(entries))
@@ -172,12 +206,26 @@ class Plan:
             return False
         if not all(settings[group].satisfies(variant.guards) for group, variant in self._uses):
             return False
-        check_agreement(self._uses, settings)
+        try:
+            check_agreement(self._uses, settings)
+        except ValueError:  # a new plan says so, unless the fault is with members that rest
+            return False
         self._versions = versions
         return True
 
+    def _fits_turnout(self, turnout: bytes) -> bool:
+        if turnout == self._turnout:
+            return True
+        changed = [i for i, planned in enumerate(self._planned) if turnout[i] != planned]
+        if not (any(turnout) and self._can_rest.issuperset(changed)):
+            return False
+        self._turnout, self._resting = turnout, changed
+        self._activate()
+        return True
+
     def run(self, states: States, scaling: Scaling) -> None:
-        work, self._operands = list(zip(self.buckets, self._operands, strict=True)), []
+        work = [pair for pair in zip(self.buckets, self._operands, strict=True) if pair[0].active]
+        self._operands = []
         try:
             vetoes = [] if scaling.found_inf is None else [scaling.found_inf]
             with prefixed(self._rule_name):
@@ -191,7 +239,7 @@ class Plan:
             for bucket, operands in work:
                 bucket.store(operands)
         finally:
-            for bucket in self.buckets:
+            for bucket, _ in work:
                 bucket.release()
 
     def _adopt(self, states: States) -> None:
@@ -200,8 +248,8 @@ class Plan:
         places = {key: place for place, key in enumerate(self._keys)}
         self._pickers = [
             (
-                _picker([member.ordinal for member in bucket.members]),
-                _picker([places.get(member.param, len(places)) for member in bucket.members]),
+                picker([member.ordinal for member in bucket.members]),
+                picker([places.get(member.param, len(places)) for member in bucket.members]),
             )
             for bucket in self.buckets
         ]
@@ -215,7 +263,10 @@ def _same_objects(these: Sequence[object], those: Sequence[object]) -> bool:
     return len(these) == len(those) and all(map(operator.is_, these, those))
 
 
-def _picker(indices: list[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    if indices == list(range(indices[0], indices[0] + len(indices))):
-        return operator.itemgetter(slice(indices[0], indices[-1] + 1))
-    return operator.itemgetter(*indices)
+def _turnout(grads: Sequence[Tensor | None]) -> bytes:
+    """For each member, whether it has a gradient."""
+    return bytes(map(operator.is_not, grads, repeat(None)))
+
+
+def _is_remade(entry: Entry, found: Entry) -> bool:
+    return entry.keys() != found.keys() or any(x is not found[key] for key, x in entry.items())

@@ -6,7 +6,7 @@ This runs for every tensor at every step, so its loops are left to `map` and to 
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
 
@@ -39,7 +39,7 @@ class Operands:
         for buffer in variant.state_buffers:
             self.columns[buffer] = list(map(operator.itemgetter(buffer.name), entries))
         self.grads = self.dense_grads = grads
-        self._seen_by_autograd = list(chain(*map(self.columns.__getitem__, variant.large_buffers)))
+        self._seen_by_autograd = list(map(self.columns.__getitem__, variant.large_buffers))
         self.forms: list[object] = []  # what matters in tensors that are more than their memory
         if variant.program.walk.is_sparse:
             self.dense_grads = ()
@@ -49,11 +49,11 @@ class Operands:
             self.grads = self.dense_grads = local_shards(grads)
             for buffer in variant.large_buffers:
                 self.columns[buffer] = list(map(torch_private.local_shard, self.columns[buffer]))
-            self._seen_by_autograd += self.columns[variant.param.buffer]
+            self._seen_by_autograd.append(self.columns[variant.param.buffer])
         self.memory = list(chain(*self.columns.values(), self.dense_grads))
 
-    def tell_autograd(self) -> None:
-        torch.autograd.graph.increment_version(self._seen_by_autograd)
+    def tell_autograd(self, pick: Callable[[Sequence[Tensor]], Sequence[Tensor]]) -> None:
+        torch.autograd.graph.increment_version(list(chain(*map(pick, self._seen_by_autograd))))
 
 
 class Watch:
@@ -79,13 +79,18 @@ class Watch:
             self._places, self._seen, self._gradients_moved = places, seen, True
         return seen.startswith(self._written)
 
-    def check_moved_gradients(self, grads: Sequence[Tensor], written: Written) -> bool:
+    def check_moved_gradients(
+        self, grads: Sequence[Tensor], written: Written, active: list[int]
+    ) -> bool:
         """Returns whether any had moved since the last step."""
         if not self._gradients_moved:
             return False
         starts, offsets, sizes = self._places[self._first_grad :].T
         for i in (offsets * grads[0].itemsize + self._spans > sizes).nonzero()[0].tolist():
             check_backed(grads[i], GRADIENT + self._owners[i])
-        written.check_gradients(grads, starts, starts + self._spans, self._owners)
+        ends = starts + self._spans
+        if len(active) < len(grads):  # the others are not read, so they end before all memory
+            ends[np.isin(np.arange(len(grads)), active, invert=True)] = 0
+        written.check_gradients(grads, starts, ends, self._owners)
         self._gradients_moved = False
         return True

@@ -1,5 +1,6 @@
 """One contender at one piece of work: checked, built on the shared tensors, and ready to step."""
 
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import cycle
@@ -63,6 +64,7 @@ class Entrant:
         self._work, self._tensors, self._habits, self._place = entry.work, tensors, habits, place
         # Parameters of its own on the shared memory, since peers may change their attributes.
         self.params: list[torch.Tensor] = [torch.nn.Parameter(place(x)) for x in tensors.weights]
+        self._chance = random.Random(0)
         self._hand_out_gradients()
         self.optimizer, step = entry.contender.build(entry.work, self.params)
         self.timed = Timed(step, self._ready_next_step)
@@ -84,5 +86,8 @@ class Entrant:
             self._tensors.reset_gradients()
         if self._habits.spoils_gradients or self._work.churn or self._work.model.ids:
             self._hand_out_gradients()
+        for param in self.params if self._work.missing else ():
+            if self._chance.random() < self._work.missing:
+                param.grad = None
         if self._work.churn:
             self.optimizer.param_groups[0]["lr"] *= next(self._rate_factors)

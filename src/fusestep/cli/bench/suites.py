@@ -167,11 +167,14 @@ def _int8(setup: Setup) -> Iterator[Trial]:
 
 
 def _training(setup: Setup) -> Iterator[Trial]:
-    """AdamW as in training: new gradient tensors and a new rate at every step"""
+    """AdamW as in training: new gradients and a new rate at every step, and some missing"""
     for model in (setup.large, setup.gpt("small"), setup.many):
         entries = _beside(Work(AdamW, model, churn=True), FUSED)
         title = f"AdamW with new gradients and rates, {model.name}"
         yield Race(title, entries, [goals.speedup(FUSED.name)])
+    entries = _beside(Work(AdamW, setup.many, churn=True, missing=0.2), FUSED)
+    title = f"AdamW with a changing fifth of the gradients missing, {setup.many.name}"
+    yield Race(title, entries, [goals.speedup(FUSED.name)], with_roof=False)
 
 
 def _growth(setup: Setup) -> Iterator[Trial]:
