@@ -16,7 +16,6 @@ from fusestep.cli.bench.entrant import Entrant, Entry
 from fusestep.cli.bench.session import Session
 from fusestep.cli.bench.trials import Race
 from fusestep.cli.main import app
-from fusestep.reports import bytes_per_element
 
 CPU = torch.device("cpu")
 ADAMW = Work(fusestep.AdamW, models.alike(3, 5000))
@@ -253,7 +252,7 @@ def test_the_roof_moves_the_same_bytes_and_changes_none(work):
     ours = entrant(FUSESTEP, work)
     ours.timed.step()
     (bucket,) = ours.optimizer._engine.plan.buckets
-    assert bytes_per_element(roof.bare_program(bucket.program)) == bytes_per_element(bucket.program)
+    assert roof.bare_program(bucket.program).bytes_per_element == bucket.program.bytes_per_element
     tensors = [
         x for m in bucket.members for x in (m.param, *ours.optimizer.state[m.param].values())
     ]

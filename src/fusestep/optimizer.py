@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fusestep import checkpoint, constructor, master_weights, reports, torch_private
+from fusestep import constructor, master_weights, reports, torch_private
 from fusestep.backends.choice import launcher_for
+from fusestep.checkpoint import loading, saving
 from fusestep.compiler.options import Options
 from fusestep.compiler.settings import Settings
 from fusestep.compiler.variants import Case, variant_for
@@ -94,7 +95,7 @@ class Optimizer(Options, torch.optim.Optimizer):
             self.param_groups.pop()
             raise
         param_group.update(settings.values)
-        self._options_given |= checkpoint.options_set_in(rule, param_group)
+        self._options_given |= saving.options_set_in(rule, param_group)
 
     def _check_new_members(self, settings: Settings) -> None:
         seen: dict[int, Member] = {}
@@ -164,9 +165,7 @@ class Optimizer(Options, torch.optim.Optimizer):
         for hook in torch_private.hooks(self, "state_dict_pre"):
             hook(self)
         with torch.no_grad():
-            saved = checkpoint.save(
-                self._engine, self.param_groups, self.state, self._options_given
-            )
+            saved = saving.save(self._engine, self.param_groups, self.state, self._options_given)
         return self._through_hooks("state_dict_post", saved)
 
     @torch_private.hidden_from_dynamo
@@ -174,7 +173,7 @@ class Optimizer(Options, torch.optim.Optimizer):
         """Load a checkpoint of this rule or of its `torch.optim` namesake, or change nothing."""
         saved = self._through_hooks("load_state_dict_pre", state_dict.copy())
         with torch.no_grad():
-            checkpoint.load(self._engine, self.param_groups, self.state, saved)
+            loading.load(self._engine, self.param_groups, self.state, saved)
         for hook in torch_private.hooks(self, "load_state_dict_post"):
             hook(self)
 

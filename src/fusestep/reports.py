@@ -11,7 +11,7 @@ from typing import Any, overload
 import torch
 
 from fusestep.backends.launcher import Launcher
-from fusestep.compiler.program import Program, Stage
+from fusestep.compiler.program import Stage
 from fusestep.compiler.settings import Settings
 from fusestep.compiler.storage import Split
 from fusestep.compiler.variants import Variant
@@ -98,17 +98,13 @@ def explain(
             f"{_count(elements, 'element')}",
             f"back end: {launcher.name}",
             f"passes: {passes} ({program.walk.value})",
-            f"bytes moved per element: {bytes_per_element(program):g}",
+            f"bytes moved per element: {program.bytes_per_element:g}",
             *(f"stage {i}: {_summary(stage)}" for i, stage in enumerate(program.stages)),
         ]
         for index in range(len(program.stages)) if code else ():
             lines += ["", f"code of stage {index}:", launcher.code(program, index)]
         sections.append("\n".join(lines))
     return "\n\n".join(sections) or f"{name}: no trainable parameters"
-
-
-def bytes_per_element(program: Program) -> float:
-    return sum(stage.bytes_per_element for stage in program.stages)
 
 
 def _count(number: int, noun: str) -> str:

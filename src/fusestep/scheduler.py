@@ -1,24 +1,26 @@
 """A learning-rate scheduler that drives any float of any parameter group."""
 
-import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from difflib import get_close_matches
-from numbers import Real
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-import numpy as np
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from fusestep.scheduled_values import (
+    Group,
+    Value,
+    check_key,
+    check_tensors,
+    checked_value,
+    filled,
+    plain,
+)
+
 __all__ = ["Scheduler"]
 
 _Function: TypeAlias = Callable[[int], Any]
-# `None` is a switched-off option, or the open end of a pair of bounds.
-_Value: TypeAlias = float | tuple[float | None, ...] | None
-_Group: TypeAlias = dict[str, Any]
 
 
 class Scheduler(LRScheduler):
@@ -50,7 +52,7 @@ class Scheduler(LRScheduler):
         }
         for index, group in enumerate(groups):
             for key in self._functions(index):
-                _check_key(key, group, index)
+                check_key(key, group, index)
         self._common_start = {
             key: _common_start(key, groups)
             for key, schedule in self._schedules.items()
@@ -64,7 +66,7 @@ class Scheduler(LRScheduler):
         rates = self._rates()
         for index, scheduled in enumerate(self._values_at(max(self.last_epoch, 0))):
             if isinstance(rate := scheduled.get("lr"), float):
-                rates[index] = _filled(rates[index], rate)
+                rates[index] = filled(rates[index], rate)
         return rates
 
     def state_dict(self) -> dict[str, Any]:
@@ -72,7 +74,7 @@ class Scheduler(LRScheduler):
         # The groups' values, not the functions': in a SequentialLR another scheduler may be in
         # charge, and loading this one must not undo its work.
         values = [
-            {key: _plain(group[key]) for key in self._functions(index) if key in group}
+            {key: plain(group[key]) for key in self._functions(index) if key in group}
             for index, group in enumerate(self.optimizer.param_groups)
         ]
         return {"last_epoch": self.last_epoch, "_step_count": self._step_count, "values": values}
@@ -113,22 +115,22 @@ class Scheduler(LRScheduler):
                 functions[key] = function
         return functions
 
-    def _values_at(self, step: int) -> list[dict[str, _Value]]:
-        values: list[dict[str, _Value]] = []
+    def _values_at(self, step: int) -> list[dict[str, Value]]:
+        values: list[dict[str, Value]] = []
         for index, group in enumerate(self.optimizer.param_groups):
             values.append({})
             for key, function in self._functions(index).items():
-                _check_key(key, group, index)
+                check_key(key, group, index)
                 source = f"the {key} schedule of group {index}, at step {step},"
-                values[index][key] = _checked_value(function(step), group[key], source)
+                values[index][key] = checked_value(function(step), group[key], source)
         return values
 
-    def _apply(self, values: list[dict[str, _Value]]) -> None:
+    def _apply(self, values: list[dict[str, Value]]) -> None:
         groups = self.optimizer.param_groups
-        _check_tensors(groups, values)
+        check_tensors(groups, values)
         for group, scheduled in zip(groups, values, strict=True):
             for key, value in scheduled.items():
-                group[key] = _filled(group[key], value)
+                group[key] = filled(group[key], value)
         self._last_lr = self._rates()
 
     def _rates(self) -> list[float | Tensor]:
@@ -151,8 +153,8 @@ class Scheduler(LRScheduler):
             return f"is not in the list of {key} schedules, so its {key} is left alone"
         groups = self.optimizer.param_groups
         unremarkable = (self._common_start[key], self.optimizer.defaults.get(key), groups[0][key])
-        own = _plain(groups[index][key])
-        if own in map(_plain, unremarkable):
+        own = plain(groups[index][key])
+        if own in map(plain, unremarkable):
             return None
         return f"came with {key}={own}, which the schedule replaces. {_advice(key)}"
 
@@ -176,36 +178,11 @@ def _checked_schedule(
     return list(schedule)
 
 
-def _check_key(key: str, group: _Group, index: int) -> None:
-    if key not in group:
-        drivable = [name for name in group if name != "params" and _is_drivable(group[name])]
-        near = get_close_matches(key, drivable)
-        hint = f"Near names: {', '.join(near)}" if near else f"It has: {', '.join(drivable)}"
-        raise ValueError(f"Scheduler: parameter group {index} has no key {key!r}. {hint}")
-    if key == "params" or not _is_drivable(group[key]):
-        raise TypeError(
-            f"Scheduler: {key} of group {index} cannot be driven: it must hold a float, a "
-            f"one-element floating-point tensor or a tuple of them, got {type(group[key]).__name__}"
-        )
-
-
-def _is_drivable(value: object) -> bool:
-    if isinstance(value, tuple | list):
-        return all(map(_is_drivable, value))
-    if isinstance(value, Tensor):
-        return value.numel() == 1 and value.is_floating_point()
-    return value is None or _is_number(value)
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool)
-
-
-def _common_start(key: str, groups: list[_Group]) -> _Value:
+def _common_start(key: str, groups: list[Group]) -> Value:
     """The value that all groups start from. One function would erase any difference."""
     # After a resume, or behind another scheduler, `lr` is no longer what the user chose.
-    starts: list[_Value] = [
-        _plain(group.get("initial_lr", group[key]) if key == "lr" else group[key])
+    starts: list[Value] = [
+        plain(group.get("initial_lr", group[key]) if key == "lr" else group[key])
         for group in groups
     ]
     if any(start != starts[0] for start in starts):
@@ -221,81 +198,3 @@ def _advice(key: str) -> str:
     if key == "lr":
         return f"{advice}, or keep the ratio in the groups' lr_factor (fusestep optimizers)."
     return f"{advice}."
-
-
-def _plain(value: Any) -> Any:
-    """`value` with tensors and NumPy values turned into Python's, and sequences into tuples."""
-    if isinstance(value, Tensor | np.ndarray | np.generic):
-        value = value.item() if math.prod(value.shape) == 1 else value.tolist()
-    if isinstance(value, tuple | list):
-        return tuple(map(_plain, value))
-    return value
-
-
-def _checked_value(result: object, current: object, source: str) -> _Value:
-    """What a schedule returned, as finite floats in the shape of the value that it replaces."""
-    value = _plain(result)
-
-    def complaint(allowed: str) -> str:
-        return f"Scheduler: {source} must return {allowed}, got {result!r}"
-
-    def number(item: Any, replaced: object) -> float | None:
-        if item is None and replaced is None:
-            return None
-        if not _is_number(item):
-            raise TypeError(complaint("numbers" if isinstance(value, tuple) else "a number"))
-        if not math.isfinite(item):
-            raise ValueError(complaint("a finite value"))
-        return float(item)
-
-    if isinstance(current, tuple | list):
-        if not isinstance(value, tuple) or len(value) != len(current):
-            raise TypeError(complaint(f"a tuple of {len(current)} numbers"))
-        return tuple(map(number, value, current))
-    if isinstance(value, tuple):
-        if current is not None:
-            raise TypeError(complaint("one number"))
-        return tuple(number(item, None) for item in value)
-    return number(value, current)
-
-
-def _check_tensors(groups: list[_Group], values: list[dict[str, _Value]]) -> None:
-    """Refuse a fill that does not fit its tensor, or would change another user of that tensor."""
-    first_use: dict[tuple[torch.device, int], tuple[str, float | None]] = {}
-    for place, tensor, value in _tensor_fills(groups, values):
-        if value is not None and abs(value) > torch.finfo(tensor.dtype).max:
-            raise ValueError(f"Scheduler: {place} is {tensor.dtype}, which cannot hold {value}")
-        address = (tensor.device, tensor.data_ptr())
-        other_place, other_value = first_use.setdefault(address, (place, value))
-        if value != other_value:
-            wanted = ["no change" if v is None else v for v in (other_value, value)]
-            raise ValueError(
-                f"Scheduler: {other_place} and {place} are one tensor, but need {wanted[0]} and "
-                f"{wanted[1]}. Give each its own tensor."
-            )
-
-
-def _tensor_fills(
-    groups: list[_Group], values: list[dict[str, _Value]]
-) -> Iterator[tuple[str, Tensor, float | None]]:
-    """Every hyper-parameter tensor with its next value, which is `None` if it is not driven."""
-    for index, (group, scheduled) in enumerate(zip(groups, values, strict=True)):
-        for key, current in group.items():
-            if key in ("params", "param_names"):
-                continue
-            items = current if isinstance(current, tuple | list) else (current,)
-            value = scheduled.get(key)
-            for position, item in enumerate(items):
-                if isinstance(item, Tensor):
-                    fill = value[position] if isinstance(value, tuple) else value
-                    yield f"{key} of group {index}", item, fill
-
-
-def _filled(current: Any, value: _Value) -> Any:
-    """`value` in the place of `current`. Tensors stay, since a CUDA graph may read them."""
-    if isinstance(current, tuple | list) and isinstance(value, tuple):
-        return tuple(map(_filled, current, value))
-    if isinstance(current, Tensor) and isinstance(value, int | float):
-        current.detach().fill_(value)
-        return current
-    return value

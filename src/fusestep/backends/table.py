@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fusestep.backends.launcher import Launcher, Listing, Matrix
 from fusestep.compiler.program import Program, Walk
-from fusestep.language.graph import Buffer
+from fusestep.language.graph import Buffer, Extent
 
 FAN_IN = 32  # duplicates are summed as a tree, which spreads a long run over many workers
 
@@ -42,6 +42,7 @@ class TableLauncher(Launcher):
     def __init__(self, program: Program, device: torch.device, shapes: Sequence[Matrix]) -> None:
         self.words = np.zeros((len(shapes), row_length(program)), np.int64)
         self.changed = True
+        self._folds = [stage.folds(Extent.TENSOR) for stage in program.stages]
         self._columns = {buffer: column_of(program, buffer) for buffer in program.buffers}
         super().__init__(program, device, shapes)
         rows, widths = np.array(shapes, np.int64).T
@@ -56,6 +57,7 @@ class TableLauncher(Launcher):
         self.chunk_counts = np.maximum(-(-np.asarray(counts) // self.words[:, Column.SPAN]), 1)
         self.words[:, Column.FIRST] = np.cumsum(self.chunk_counts) - self.chunk_counts
         self.chunks = int(self.chunk_counts.sum())
+        self._partial_count = self.chunks * max(map(len, self._folds), default=0)
         self.changed = True
         self._allocate()
 

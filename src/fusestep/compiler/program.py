@@ -100,3 +100,11 @@ class Program:
     def buffers(self) -> tuple[Buffer, ...]:
         used = (buffer for stage in self.stages for buffer in stage.buffers)
         return tuple(dict.fromkeys((SCRATCH, *used)))
+
+    @property
+    def bytes_per_element(self) -> float:
+        return sum(stage.bytes_per_element for stage in self.stages)
+
+    def runs_backwards(self, index: int) -> bool:
+        """A pass starts with what the one before has left in the cache. The last goes forwards."""
+        return sum(stage.is_pass for stage in self.stages[index + 1 :]) % 2 == 1

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -96,13 +96,14 @@ def _check_reach(bucket: Bucket, group: Any | None) -> None:
             "norm would count it twice: name only ranks that hold other parameters"
         )
     flattened = (x for x in bucket.members if torch_private.is_fsdp1_shard(x.param))
-    if (member := next(flattened, None)) and _needs_whole_tensors(bucket.program):
+    if _needs_whole_tensors(bucket.program) and (member := next(flattened, None)):
         raise ValueError(
             f"FSDP1 has flattened and cut {member.label}, so a reduction over the tensor or its "
             "rows would cover one piece: use FSDP2 (fully_shard)"
         )
 
 
+@cache
 def _needs_whole_tensors(program: Program) -> bool:
     """Whether a reduction reaches a parameter or state by another way than through a total."""
     reduced: set[tuple[Buffer, int]] = set()

@@ -16,7 +16,6 @@ from fusestep.backends.cpu.shares import Shares
 from fusestep.backends.launcher import Matrix
 from fusestep.backends.table import Column, TableLauncher
 from fusestep.compiler.program import Program, Walk
-from fusestep.language.graph import Extent
 
 _WORTH_A_THREAD = 1 << 15  # elements
 _COST_OF_A_CHUNK = 256  # as so many more elements
@@ -40,8 +39,9 @@ class CpuLauncher(TableLauncher):
 
     def __init__(self, program: Program, device: torch.device, shapes: Sequence[Matrix]) -> None:
         self._kernels = _stage_kernels(program, jit.host())
-        self._folds = [stage.folds(Extent.TENSOR) for stage in program.stages]
         self._jobs = np.zeros((len(program.stages), len(Job)), np.int64)
+        self._jobs[:, Job.TENSORS] = len(shapes)
+        self._jobs[:, Job.BACKWARDS] = list(map(program.runs_backwards, range(len(self._jobs))))
         self._job_addresses = [job.ctypes.data for job in self._jobs]
         super().__init__(program, device, shapes)
         self._scratch = self.scratch.numpy()
@@ -58,20 +58,16 @@ class CpuLauncher(TableLauncher):
 
     def _allocate(self) -> None:
         self._owners = np.repeat(np.arange(len(self.shapes), dtype=np.int64), self.chunk_counts)
-        self._partials = np.empty(self.chunks * max(map(len, self._folds), default=0))
+        self._partials = np.empty(self._partial_count)
         units = self.words[:, Column.COUNT]
         elements = units if self.program.walk == Walk.FLAT else units * self.words[:, Column.WIDTH]
         self._threads = min(int(elements.sum()) // _WORTH_A_THREAD, self.chunks)
         costs = np.repeat(elements / self.chunk_counts + _COST_OF_A_CHUNK, self.chunk_counts)
         self._shares = Shares(costs, jit.threads_for(self._threads))
-        is_pass = np.array([stage.is_pass for stage in self.program.stages], bool)
         self._jobs[:, Job.SHARES] = self._shares.address
-        self._jobs[:, Job.TENSORS] = len(self.shapes)
         self._jobs[:, Job.TABLE] = self.words.ctypes.data
         self._jobs[:, Job.OWNERS] = self._owners.ctypes.data
         self._jobs[:, Job.PARTIALS] = self._partials.ctypes.data
-        # Each pass starts with what the one before has left in the cache; the last goes forwards.
-        self._jobs[:, Job.BACKWARDS] = (is_pass.sum() - is_pass.cumsum()) % 2
 
     def run(self, index: int) -> None:
         if not self.program.stages[index].is_pass:

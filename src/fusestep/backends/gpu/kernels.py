@@ -1,4 +1,4 @@
-"""Writes a stage as the source of a Triton kernel. Only numbers go into it, never names.
+"""The Triton kernels, around the arithmetic of a stage.
 
 Elements are handled in tiles of 32 x 32: flat memory fills a tile line by line, and a walk over
 rows puts one row on each line. Either way a line is a block. Only a whole tile at aligned addresses
@@ -8,38 +8,17 @@ and the registers that it takes would keep whole tiles from filling the device.
 
 from __future__ import annotations
 
-import struct
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from itertools import count
+from collections.abc import Iterator
 
-import torch
-
+from fusestep.backends.gpu.writer import Writer, constant, type_of
 from fusestep.backends.table import Column, column_of, row_length
 from fusestep.compiler.elementary import expanded
 from fusestep.compiler.program import Program, Stage, Store, Walk
-from fusestep.language.graph import BITS_OF, BLOCK, BOOL, F32, Buffer, Extent, Node, Role
+from fusestep.language.graph import BLOCK, Buffer, Extent, Node, Role
 
 LINES = 32
 _FEW_LINES = 8
 TENSORS = 128  # that one program of a scalar stage handles
-
-_INFIX = {"add": "+", "sub": "-", "mul": "*", "lt": "<", "le": "<=", "eq": "==", "ne": "!="}
-_TEMPLATES = {
-    **{op: f"{{}} {sign} {{}}" for op, sign in _INFIX.items()},
-    "and": "{} & {}",
-    "or": "{} | {}",
-    "xor": "{} ^ {}",
-    "shl": "{} << {}",
-    "div": "{} / {}",
-    "sqrt": "tl.sqrt({})",
-    "rough_sqrt": "rough_sqrt({})",
-    "abs": "tl.abs({})",
-    "fma": "fma({}, {}, {})",
-    "fmod": "fmod({}, {})",
-    "select": "tl.where({}, {}, {})",
-}
-_FLOAT32_TEMPLATES = {"div": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}  # else approximate
 
 
 def source(program: Program, stage: Stage) -> str:
@@ -47,72 +26,7 @@ def source(program: Program, stage: Stage) -> str:
     return writer(program, expanded(stage, ["rough_sqrt"])).source()
 
 
-def _type(dtype: torch.dtype) -> str:
-    special = {BOOL: "int1", torch.bfloat16: "int16"}
-    return "tl." + special.get(dtype, str(dtype).removeprefix("torch."))
-
-
-def _constant(value: float, dtype: torch.dtype) -> str:
-    if not dtype.is_floating_point:
-        return f"tl.full((), {int(value)}, {_type(dtype)})"
-    # Through its bits, since a literal is float32 and loses the sign of zero.
-    (bits,) = struct.unpack(
-        "i" if dtype == F32 else "q", struct.pack("f" if dtype == F32 else "d", value)
-    )
-    return f"{_constant(bits, BITS_OF[dtype])}.to({_type(dtype)}, bitcast=True)"
-
-
-class _Writer:
-    def __init__(self, program: Program, stage: Stage) -> None:
-        self.program, self.stage = program, stage
-        self.names: dict[Node, str] = {}
-        self._lines: list[str] = []
-        self._depth = 0
-        self._numbers = count()
-
-    def line(self, text: str) -> None:
-        self._lines.append("    " * self._depth + text)
-
-    def let(self, expression: str) -> str:
-        """A name of its own for each value, since Triton's variables cannot change type."""
-        name = f"v{next(self._numbers)}"
-        self.line(f"{name} = {expression}")
-        return name
-
-    @contextmanager
-    def block(self, header: str) -> Iterator[None]:
-        self.line(f"{header}:")
-        self._depth += 1
-        yield
-        self._depth -= 1
-
-    def text(self) -> str:
-        return "\n".join(self._lines) + "\n"
-
-    def compute(self, extents: tuple[Extent, ...], special: Callable[[Node], str]) -> None:
-        for node in self.stage.nodes:
-            if node.extent in extents:
-                is_special = node.op in ("load", "ramp", "block_max")
-                self.names[node] = self.let(special(node) if is_special else self._expression(node))
-
-    def _expression(self, node: Node) -> str:
-        args, type = [self.names[arg] for arg in node.args], _type(node.dtype)
-        if node.op == "const":
-            return _constant(node.attr, node.dtype)
-        if node.op in ("cast", "bitcast"):
-            return f"{args[0]}.to({type}, bitcast={node.op == 'bitcast'})"
-        if node.op == "shr":
-            unsigned = type.replace("int", "uint")
-            return f"({args[0]}.to({unsigned}) >> {args[1]}.to({unsigned})).to({type})"
-        template = _FLOAT32_TEMPLATES.get(node.op) if node.dtype == F32 else None
-        expression = (template or _TEMPLATES[node.op]).format(*args)
-        if node.dtype == BOOL and node.extent <= Extent.TENSOR:
-            # The interpreter would spread a scalar comparison in the type of its operands.
-            return f"tl.where({expression}, True, False)"
-        return expression
-
-
-class _ScalarStage(_Writer):
+class _ScalarStage(Writer):
     def source(self) -> str:
         with self.block("def kernel(table, tensors)"):
             self.line(f"tensor = tl.program_id(0) * {TENSORS} + tl.arange(0, {TENSORS})")
@@ -135,7 +49,7 @@ class _ScalarStage(_Writer):
         return self.text()
 
 
-class _Pass(_Writer):
+class _Pass(Writer):
     def source(self) -> str:
         stage = self.stage
         self.elements = [x for x in stage.buffers if x.extent == Extent.ELEMENT]
@@ -162,7 +76,9 @@ class _Pass(_Writer):
         return self.text()
 
     def _pointer(self, buffer: Buffer, aligned: bool = False, address: str | None = None) -> str:
-        pointer = f"{address or self.addresses[buffer]}.to(tl.pointer_type({_type(buffer.dtype)}))"
+        pointer = (
+            f"{address or self.addresses[buffer]}.to(tl.pointer_type({type_of(buffer.dtype)}))"
+        )
         return f"tl.multiple_of({pointer}, {'[16, 16]' if address else 16})" if aligned else pointer
 
     def _is_listed(self, buffer: Buffer) -> bool:
@@ -278,13 +194,13 @@ class _Pass(_Writer):
                 return f"tl.max({self._term(node.args[0], 0, mask)}, 1)[:, None]"
             buffer = node.attr[0]
             masking = "" if masks[buffer] == "None" else f", {masks[buffer]}, other=0"
-            return f"tl.load({places[buffer]}{masking}).to({_type(node.dtype)})"
+            return f"tl.load({places[buffer]}{masking}).to({type_of(node.dtype)})"
 
         self.compute((Extent.BLOCK, Extent.ELEMENT), special)
         if self.stage.plain_stores(Extent.BLOCK):
             self.line("tl.debug_barrier()")  # many threads load a block's value, and one stores it
         for store in self.stage.plain_stores(Extent.BLOCK, Extent.ELEMENT):
-            value = f"{self.names[store.value]}.to({_type(store.buffer.dtype)})"
+            value = f"{self.names[store.value]}.to({type_of(store.buffer.dtype)})"
             self.line(f"tl.store({places[store.buffer]}, {value}, {masks[store.buffer]})")
         for store, name in self.running.items():
             term = self._term(store.value, store.neutral, mask)
@@ -294,5 +210,5 @@ class _Pass(_Writer):
         """A whole tile of the node, neutral where the mask is off."""
         value = self.names[node]
         if mask != "None":
-            value = self.let(f"tl.where({mask}, {value}, {_constant(neutral, node.dtype)})")
+            value = self.let(f"tl.where({mask}, {value}, {constant(neutral, node.dtype)})")
         return f"tl.broadcast_to({value}, ({self.height}, {BLOCK}))"

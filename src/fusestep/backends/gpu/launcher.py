@@ -19,7 +19,7 @@ from fusestep.backends.launcher import Listing, Matrix
 from fusestep.backends.table import FAN_IN, TableLauncher
 from fusestep.backends.transfer import on_device, upload
 from fusestep.compiler.program import Program, Walk
-from fusestep.language.graph import BLOCK, F64, I32, I64, Extent
+from fusestep.language.graph import BLOCK, F64, I32, I64
 
 # Without flushing, or fusing more than the graph asks for, all variants of a rule round alike.
 OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
@@ -56,7 +56,6 @@ class GpuLauncher(TableLauncher):
     def __init__(self, program: Program, device: torch.device, shapes: Sequence[Matrix]) -> None:
         check_device(device)
         self._kernels = _stage_kernels(program)
-        self._folds = [stage.folds(Extent.TENSOR) for stage in program.stages]
         super().__init__(program, device, shapes)
         self._table = torch.empty(self.words.shape, dtype=I64, device=device)
         if not library.INTERPRETED:  # a failure to compile must come before the first write
@@ -70,7 +69,7 @@ class GpuLauncher(TableLauncher):
         self._bounds = on_device(np.concatenate([[0], self.chunk_counts.cumsum()]), self.device)
         chunks = torch.arange(self.chunks, device=self.device)
         self._owners = torch.searchsorted(self._bounds[1:], chunks, right=True).to(I32)
-        size = max(self.chunks * max(map(len, self._folds), default=0), 1)
+        size = max(self._partial_count, 1)
         self._partials = torch.empty(size, dtype=F64, device=self.device)
 
     def run(self, index: int) -> None:
@@ -85,8 +84,7 @@ class GpuLauncher(TableLauncher):
         if not stages[index].is_pass:
             launch(kernel, -(-tensors // kernels.TENSORS), self._table, tensors)
             return
-        # Each pass starts with what the one before has left in the cache; the last goes forwards.
-        backwards = sum(stage.is_pass for stage in stages[index + 1 :]) % 2 == 1
+        backwards = self.program.runs_backwards(index)
         launch(kernel, self.chunks, self._table, self._owners, self._partials, backwards)
         folds, slots = self._folds[index], self.scratch.shape[1]
         for i, store in enumerate(folds):

@@ -10,7 +10,6 @@ from fusestep.backends.launcher import Launcher, Matrix
 from fusestep.compiler.program import SCRATCH, Program, Stage, Store, Walk
 from fusestep.language.graph import F32, F64, I32, Buffer, Extent, Node, load
 from fusestep.optimizer import Optimizer
-from fusestep.reports import bytes_per_element
 from fusestep.runtime.bucket import Bucket
 
 _ZERO, _SINK = range(2)  # slots of the scratch memory, which starts as zeros
@@ -23,7 +22,7 @@ class Roof(NamedTuple):
 
 def bytes_moved(optimizer: Optimizer) -> float:
     return sum(
-        bytes_per_element(bucket.program) * sum(x.param.numel() for x in bucket.members)
+        bucket.program.bytes_per_element * sum(x.param.numel() for x in bucket.members)
         for bucket in _buckets(optimizer)
     )
 

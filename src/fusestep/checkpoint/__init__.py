@@ -1,0 +1,1 @@
+"""Writes and reads `state_dict`s. docs/checkpoints.md describes the format."""
