@@ -252,7 +252,11 @@ def test_the_roof_moves_the_same_bytes_and_changes_none(work):
     ours = entrant(FUSESTEP, work)
     ours.timed.step()
     (bucket,) = ours.optimizer._engine.plan.buckets
-    assert roof.bare_program(bucket.program).bytes_per_element == bucket.program.bytes_per_element
+    moved = sum(
+        launcher.program.stages[index].bytes_per_element * sum(x.width for x in launcher.shapes)
+        for launcher, index, _ in roof._launches(bucket, ours.optimizer)
+    )
+    assert moved == roof.bytes_moved(ours.optimizer)
     tensors = [
         x for m in bucket.members for x in (m.param, *ours.optimizer.state[m.param].values())
     ]
@@ -265,7 +269,7 @@ def test_the_roof_really_loads_and_stores():
     """With ones in place of its zero, each stored value must gain the gradient's bits."""
     ours = entrant(FUSESTEP, ADAMW)
     ours.timed.step()
-    launcher, _ = roof._launcher(ours.optimizer._engine.plan.buckets[0], ours.optimizer)
+    ((launcher, _, _),) = roof._launches(ours.optimizer._engine.plan.buckets[0], ours.optimizer)
     expected = [x.detach().view(torch.int32) + x.grad.view(torch.int32) for x in ours.params]
     launcher.scratch.fill_(-1)
     launcher.run(0)

@@ -1,7 +1,7 @@
 """The least time in which a step could move its bytes."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -36,12 +36,11 @@ def copy(size: int, moved: float, device: torch.device) -> Roof:
 
 def loop(optimizer: Optimizer) -> Roof:
     """The CPU's roof: the last step's loads and stores, with one addition and no checks."""
-    launches = [_launcher(bucket, optimizer) for bucket in _buckets(optimizer)]
+    launches = [launch for bucket in _buckets(optimizer) for launch in _launches(bucket, optimizer)]
 
     def run() -> None:
-        for launcher, _ in launches:
-            for index in range(len(launcher.program.stages)):
-                launcher.run(index)
+        for launcher, index, _ in launches:
+            launcher.run(index)
 
     return Roof(run)
 
@@ -51,27 +50,39 @@ def _buckets(optimizer: Optimizer) -> list[Bucket]:
     return optimizer._engine.plan.buckets
 
 
-def _launcher(bucket: Bucket, optimizer: Optimizer) -> tuple[Launcher, object]:
-    """It holds only addresses, so it comes with the tensors that must outlive it."""
+def _launches(bucket: Bucket, optimizer: Optimizer) -> Iterator[tuple[Launcher, int, object]]:
+    """A launcher holds only addresses, so each comes with the tensors that must outlive it."""
     grads = [x.param.grad for x in bucket.members if x.param.grad is not None]
     entries = [optimizer.state.get(member.param, {}) for member in bucket.members]
     columns = bucket.operands(grads, entries).columns | {bucket.kind.variant.grad: grads}
-    shapes = [Matrix(1, grad.numel()) for grad in grads]
-    launcher = bucket.kind.launcher(bare_program(bucket.program), bucket.kind.device, shapes)
-    for buffer, tensors in columns.items():
-        launcher.attach(buffer, tensors)
-    return launcher, columns
+    passes = [stage for stage in bucket.program.stages if stage.bytes_per_element]
+    program = Program(tuple(map(_bare_pass, passes)), Walk.FLAT, scratch_slots=2)
+    for index, stage in enumerate(passes):
+        shapes = [Matrix(1, grad.numel() // (2 if _reads_pairs(stage) else 1)) for grad in grads]
+        launcher = bucket.kind.launcher(program, bucket.kind.device, shapes)
+        for buffer, tensors in columns.items():
+            launcher.attach(buffer, tensors)
+            launcher.attach(_as_pairs(buffer), tensors)
+        yield launcher, index, columns
 
 
-def bare_program(program: Program) -> Program:
-    passes = [_bare_pass(stage) for stage in program.stages if stage.bytes_per_element]
-    return Program(tuple(passes), Walk.FLAT, scratch_slots=2)
+def _reads_pairs(stage: Stage) -> bool:
+    """To sum 16-bit numbers one by one takes longer than to read them."""
+    return not _large(stage.writes) and all(x.dtype.itemsize == 2 for x in _large(stage.reads))
+
+
+def _as_pairs(buffer: Buffer) -> Buffer:
+    return buffer._replace(dtype=F32)
+
+
+def _large(buffers: list[Buffer]) -> list[Buffer]:
+    return [buffer for buffer in buffers if buffer.extent >= Extent.BLOCK]
 
 
 def _bare_pass(stage: Stage) -> Stage:
     """Adds to what is stored a zero that the compiler cannot foresee, made of all other loads."""
-    reads = [x for x in stage.reads if x.extent >= Extent.BLOCK]
-    writes = [x for x in stage.writes if x.extent >= Extent.BLOCK]
+    reads, writes = _large(stage.reads), _large(stage.writes)
+    reads = list(map(_as_pairs, reads)) if _reads_pairs(stage) else reads
     only_read = [x for x in reads if x not in writes]
     zero = load(SCRATCH, _ZERO).cast(I32)
     addend = functools.reduce(_masked, map(_bits, only_read), zero)
