@@ -301,3 +301,20 @@ def test_contenders_take_turns():
     timed = {x: timing.Timed(lambda x=x: order.append(x)) for x in contenders.BY_NAME}
     timing.take_turns(timed, 3, CPU)
     assert [x for i, x in enumerate(order) if order[i - 1] != x] == list(timed) * 3
+
+
+@pytest.mark.parametrize(("renews", "turn"), [(False, "|ssssssssss|"), (True, "|s|r")])
+def test_a_gpu_is_waited_for_only_where_the_clock_stops(renews, turn, monkeypatch):
+    events = []
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: events.append("|"))
+    timed = timing.Timed(
+        lambda: events.append("s"), (lambda: events.append("r")) if renews else None
+    )
+    timing.take_turns({"ours": timed}, 1, torch.device("cuda"))
+    assert set("".join(events).split(turn)) == {""}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_results_load_as_powershell_saves_them(saved, encoding, tmp_path):
+    (tmp_path / "resaved.json").write_text(saved.read_text(), encoding=encoding, newline="\r\n")
+    assert bench("--load", tmp_path / "resaved.json").stdout == bench("--load", saved).stdout

@@ -23,7 +23,7 @@ class Work:
     storage: Mapping[str, Any] = field(default_factory=dict)  # that only fusestep takes
     max_grad_norm: float | None = None
     churn: bool = False  # new gradient tensors and a new rate at every step
-    missing: float = 0.0  # the chance that a tensor has no gradient at a step
+    missing: float = 0.0  # with churn: the chance that a tensor has no gradient at a step
     sharded: bool = False
 
     @property

@@ -67,7 +67,10 @@ class Entrant:
         self._chance = random.Random(0)
         self._hand_out_gradients()
         self.optimizer, step = entry.contender.build(entry.work, self.params)
-        self.timed = Timed(step, self._ready_next_step)
+        self._renews_gradients = bool(
+            habits.spoils_gradients or entry.work.churn or entry.work.model.ids
+        )
+        self.timed = Timed(step, self.ready_next_step if self._renews_gradients else None)
         self._rate_factors = cycle((0.99, 1 / 0.99))
 
     def adopt(self, states: list[dict[str, Any]]) -> None:
@@ -81,10 +84,10 @@ class Entrant:
         for param, gradient in zip(self.params, gradients, strict=True):
             param.grad = self._place(gradient)
 
-    def _ready_next_step(self) -> None:
+    def ready_next_step(self) -> None:
         if self._habits.spoils_gradients:
             self._tensors.reset_gradients()
-        if self._habits.spoils_gradients or self._work.churn or self._work.model.ids:
+        if self._renews_gradients:
             self._hand_out_gradients()
         for param in self.params if self._work.missing else ():
             if self._chance.random() < self._work.missing:

@@ -84,7 +84,7 @@ def load(files: Sequence[Path], suites: Sequence[str]) -> Report:
 
 def _read(file: Path) -> Report:
     try:
-        report: Report = json.loads(file.read_text(encoding="utf-8"))
+        report: Report = json.loads(file.read_bytes())
     except ValueError as error:
         raise ValueError(f"{file} is not JSON: {error}") from None
     is_whole = isinstance(report, dict) and Report.__required_keys__ <= report.keys()

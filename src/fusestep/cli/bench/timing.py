@@ -10,11 +10,12 @@ import torch
 
 # A turn is one long step or several short ones, which then find their tensors in the cache.
 _TURN_SECONDS, _MOST_STEPS_IN_A_TURN = 0.02, 20
+_STEPS_IN_A_QUEUE = 10
 
 
 class Timed(NamedTuple):
     step: Callable[[], object]
-    afterwards: Callable[[], object] = lambda: None  # readies the next step, off the clock
+    afterwards: Callable[[], object] | None = None  # readies the next step, off the clock
 
 
 class Timing(NamedTuple):
@@ -23,14 +24,16 @@ class Timing(NamedTuple):
     high: float
 
 
-def seconds(timed: Timed, device: torch.device) -> float:
+def seconds(timed: Timed, device: torch.device, steps: int = 1) -> float:
     _wait_for(device)
     start = time.perf_counter()
-    timed.step()
+    for _ in range(steps):
+        timed.step()
     _wait_for(device)
     elapsed = time.perf_counter() - start
-    timed.afterwards()
-    return elapsed
+    if timed.afterwards:
+        timed.afterwards()
+    return elapsed / steps
 
 
 def take_turns(
@@ -44,6 +47,9 @@ def take_turns(
 
 
 def _turn(timed: Timed, device: torch.device) -> float:
+    if device.type == "cuda" and not timed.afterwards:
+        # As in training, the host works on one step while the device is at the one before.
+        return seconds(timed, device, _STEPS_IN_A_QUEUE)
     times: list[float] = []
     while sum(times) < _TURN_SECONDS and len(times) < _MOST_STEPS_IN_A_TURN:
         times.append(seconds(timed, device))

@@ -123,7 +123,7 @@ def _first_steps(entrant: Entrant, row: Row, device: torch.device) -> None:
     """Two steps, which also warm it up."""
     first_step = timing.seconds(entrant.timed, device)
     extra = memory.peak_extra_bytes(entrant.timed.step, device)
-    entrant.timed.afterwards()
+    entrant.ready_next_step()
     params = entrant.params
     held = memory.held_bytes([params, [x.grad for x in params], entrant.optimizer.state])
     row["first_step_seconds"], row["extra_bytes"] = first_step, extra
