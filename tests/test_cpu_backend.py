@@ -97,6 +97,19 @@ def test_staggered_loops_of_any_length_give_the_rules_result(depth, breadth):
     follow(Chains(params, depth, breadth))
 
 
+class Delayed(fusestep.Optimizer):
+    """Writes the parameter at once, and needs the gradient only after a root."""
+
+    def update(self, p, g, m):
+        p -= m
+        m.copy_((m.abs().sqrt() / 3 + g) / (1 + m.abs()).sqrt())
+
+
+def test_a_gradient_that_is_its_parameter_is_read_before_that_is_written():
+    param = parameter(64, 128)
+    follow(Delayed([param]), gradient=torch.Tensor.detach)
+
+
 def large_run(seed=0, steps=2):
     generator = torch.Generator().manual_seed(seed)
     params = [torch.randn(size, generator=generator).bfloat16() for size in (400_001, 7, 90_000)]

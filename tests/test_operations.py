@@ -157,3 +157,9 @@ def test_a_product_is_fused_only_where_pytorch_fuses_it(device):
     )
     assert not plain.any()
     assert torch.equal(fused.double(), product.double() - x.double() * y.double())
+
+
+def test_a_product_of_scalars_stays_in_float64():
+    x = torch.zeros(3)
+    (result,) = evaluate([lambda k, x: x.addcmul(k * 1e-50, k * 1e50)], [x])
+    assert result.tolist() == [0.75**2] * 3

@@ -1,5 +1,6 @@
 """Gradients that come and go, as with dropped layers: one plan serves, and changes no result."""
 
+import copy
 import random
 
 import pytest
@@ -93,3 +94,25 @@ def test_only_groups_with_gradients_must_agree_on_shared_state():
     stepped(optimizer, params, [1, 0])
     with pytest.raises(ValueError, match="must agree on beta"):
         stepped(optimizer, params, [1, 1])
+
+
+def test_a_parameter_that_rests_may_be_anothers_gradient():
+    params = moving, resting = parameter(8), parameter(8)
+    optimizer = fusestep.SGD(params, lr=1)
+    stepped(optimizer, params, [1, 1])
+    expected = moving.detach() - resting.detach()
+    moving.grad, resting.grad = resting.detach(), None
+    optimizer.step()
+    assert torch.equal(moving, expected)
+
+
+def test_a_copy_of_shared_state_never_turns_the_clock_back():
+    params = idle, _ = parameter(4), parameter(4)
+    optimizer = fusestep.GlobalYellowFin(params)
+    stepped(optimizer, params, [1, 1])
+    optimizer._engine.plan = None  # so that the idle one is in no plan
+    stepped(optimizer, params, [0, 1])
+    optimizer.state[idle] = copy.deepcopy(optimizer.state[idle])
+    stepped(optimizer, params, [0, 1])
+    stepped(optimizer, params, [1, 1])
+    assert [optimizer.state[param]["tuner_step"] for param in params] == [4, 4]

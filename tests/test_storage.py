@@ -424,3 +424,19 @@ def test_no_nan_rounds_into_a_number_whatever_its_bits(device):
     optimizer.state[param]["scalar"] = torch.tensor(2**63 - 1, device=device).view(torch.float64)
     optimizer.step()
     assert all(x.isnan().all() for x in (param, *(optimizer.state[param][key] for key in "abcd")))
+
+
+class SpreadsRows(fusestep.Optimizer):
+    def update(self, p, g, m, rows: Annotated[torch.Tensor, fusestep.State(per="row")]):
+        m.copy_(rows)
+
+
+@pytest.mark.parametrize("rounding", ["stochastic", "nearest"])
+def test_nor_does_the_nan_of_a_row(rounding, device):
+    param = parameter(4, 64, dtype=BF16, device=device)
+    param.grad = torch.zeros_like(param)
+    optimizer = SpreadsRows([param], rounding=rounding)
+    loud = torch.full((4, 1), 0x7FFFFFFF, dtype=torch.int32, device=device)
+    optimizer.state[param]["rows"] = loud.view(torch.float32)
+    optimizer.step()
+    assert optimizer.state[param]["m"].isnan().all()

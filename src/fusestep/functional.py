@@ -64,7 +64,8 @@ def update_(
     _check_made_alike(call, states)
     with torch.no_grad():
         plan = Plan([call.settings], call.members, gradients, states, Scaling(), None)
-        plan.run(states, Scaling())
+        plan.load(Scaling())
+        plan.run(states)
         for param, entry in zip(call.params, given, strict=True):
             _write_back(call.as_given(states[param]), entry)
 

@@ -1,4 +1,4 @@
-"""`exp`, `log`, `tanh`, `pow` and `short_nan` in plain arithmetic, for back ends without them.
+"""`exp`, `log`, `tanh`, `pow` and a few shortcuts in plain arithmetic, for back ends without them.
 
 LLVM would call the C library lane by lane, and Triton's interpreter has no `pow` or `tanh`.
 """
@@ -164,6 +164,7 @@ _EXPANSIONS: dict[str, Callable[..., Node]] = {
     "log": _log,
     "tanh": _tanh,
     "pow": _pow,
+    "low_product": lambda a, b: (a * b) & 0xFFFF,
     "rough_sqrt": Node.sqrt,
     "short_nan": lambda x: select(x.is_nan(), math.nan, x),
 }

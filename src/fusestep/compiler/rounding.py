@@ -42,7 +42,7 @@ class Noise:
 
     def draw(self) -> Node:
         factor = pow(_SHUFFLE, next(self._draws), 2**16)
-        return self._first if factor == 1 else (self._first * factor) & 0xFFFF
+        return self._first if factor == 1 else self._first.apply("low_product", factor)
 
     def fraction(self) -> Node:
         """A draw as a float32 strictly between 0 and 1. At 128, the last bit is worth 2**-16."""

@@ -135,7 +135,10 @@ def _div(x: Any, other: Any, *, rounding_mode: None = None) -> Any:
 
 @operation("addcmul")
 def _addcmul(x: Any, tensor1: Any, tensor2: Any, *, value: Any = 1) -> Any:
-    return _apply(Node.plus_product, x, lift(value) * tensor1, tensor2)
+    scaled = lift(value) * tensor1
+    if max(scaled.extent, lift(tensor2).extent) <= Extent.TENSOR:  # a product for float64
+        return x + scaled * tensor2
+    return _apply(Node.plus_product, x, scaled, tensor2)
 
 
 @operation("addcdiv")

@@ -45,7 +45,7 @@ class Kind(NamedTuple):
 
 
 class Bucket:
-    """After `activate`, a step calls `load`, the launcher's stages, `store` and `release`."""
+    """After `activate`, a step calls `load`, the launcher's stages, and `finish`."""
 
     def __init__(
         self,
@@ -167,12 +167,10 @@ class Bucket:
         ]
         return [partial for partial in found if partial.groups]
 
-    def store(self, operands: Operands) -> None:
+    def finish(self, operands: Operands) -> None:
         for original, copy in self._copies:
             original.copy_(copy)
         operands.tell_autograd(self._pick)
-
-    def release(self) -> None:
         self._held, self._copies = [], []
         self._attached = self.launcher.release()
 

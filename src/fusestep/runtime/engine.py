@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -62,34 +61,38 @@ class Engine:
         )
         # A plan that fails is not used again. A captured step gets one of its own, since each
         # replay writes its tables again.
-        plan, self.plan, capturing = self.plan, None, is_capturing()
-        if capturing or not (plan and key == self._plan_key and plan.takes(params, grads, states)):
-            plan = self._new_plan(groups, grads, states, scaling, None if capturing else plan)
-        plan.run(states, scaling)
+        last, self.plan, capturing = self.plan, None, is_capturing()
+        plan = None
+        if last and not capturing:
+            # A fresh plan says what is wrong, unless the fault is with a parameter that rests.
+            with suppress(ValueError):
+                if key == self._plan_key and last.take(params, grads, states):
+                    last.load(scaling)
+                    plan = last
+                elif resting := last.might_rest(params, grads):
+                    plan = self._loaded_plan(groups, grads, states, scaling, resting)
+        plan = plan or self._loaded_plan(groups, grads, states, scaling)
+        plan.run(states)
         self._report(plan)
         self.plan, self._plan_key = None if capturing else plan, key
 
-    def _new_plan(
+    def _loaded_plan(
         self,
         groups: Groups,
         grads: Sequence[Tensor | None],
         states: States,
         scaling: Scaling,
-        last: Plan | None,
+        resting: Sequence[int] = (),
     ) -> Plan:
         members, stand_ins = members_of(groups), self._stand_ins[: len(groups)]
         members += [
             Member(x, i, len(members) + i, is_stand_in=True) for i, x in enumerate(stand_ins)
         ]
         _put_last(stand_ins, states)
-        make = partial(Plan, self._settings, members, grads, states, scaling, self.process_group)
-        plan = None
-        if resting := last and last.might_rest(members, grads):
-            with suppress(ValueError):  # what is wrong with one of those is no fault of this step
-                plan = make(resting)
-        plan = plan or make()
+        plan = Plan(self._settings, members, grads, states, scaling, self.process_group, resting)
         if plan.buckets:
             self._move_reports(plan.home)
+        plan.load(scaling)
         return plan
 
     def _stand_ins_for(self, groups: int, params: Sequence[Tensor]) -> list[Tensor]:

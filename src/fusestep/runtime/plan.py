@@ -24,7 +24,7 @@ from fusestep.runtime.lockstep import Lockstep
 from fusestep.runtime.members import Member
 from fusestep.runtime.memory import Written, subclass_among
 from fusestep.runtime.shards import local
-from fusestep.runtime.shared_state import check_agreement
+from fusestep.runtime.shared_state import check_agreement, has_one_copy
 from fusestep.runtime.state import Conformer, Entry
 from fusestep.runtime.watch import Operands
 
@@ -168,22 +168,24 @@ class Plan:
         active.sort(key=lambda bucket: bucket.members[bucket.active[0]].ordinal)
         self.lockstep = Lockstep(active, self.home, self._process_group)
 
-    def might_rest(self, members: Sequence[Member], grads: Sequence[Tensor | None]) -> list[int]:
+    def might_rest(self, params: Sequence[Tensor], grads: Sequence[Tensor | None]) -> list[int]:
         """Those without a gradient that this plan has, and the next one may keep."""
-        known = {id(self._params[ordinal]) for ordinal in self._can_rest}
-        absent = [x for x, grad in zip(members, grads, strict=True) if grad is None]
-        return [x.ordinal for x in absent if id(x.param) in known and len(absent) < len(members)]
+        known, turnout = {id(self._params[i]) for i in self._can_rest}, _turnout(grads)
+        if not any(turnout):
+            return []
+        return [i for i, param in enumerate(params) if not turnout[i] and id(param) in known]
 
-    def takes(
+    def take(
         self, params: Sequence[Tensor], grads: Sequence[Tensor | None], states: States
     ) -> bool:
-        """Reads afresh all that the plan relies on. If that is as it was, `run` may follow."""
+        """Reads afresh all that the plan relies on. If that is as it was, `load` may follow."""
         if not (
             self._keys is not None
             and _same_objects(params, self._params)
             and _same_objects(list(states), self._keys)
             and self._fits_settings()
-            and self._fits_turnout(_turnout(grads))
+            and has_one_copy(self._shared_names, states.values())
+            and self._follow_turnout(_turnout(grads))
         ):
             return False
         grads, entries = self._filled(grads), [*states.values(), {}]
@@ -206,14 +208,12 @@ class Plan:
             return False
         if not all(settings[group].satisfies(variant.guards) for group, variant in self._uses):
             return False
-        try:
-            check_agreement(self._uses, settings)
-        except ValueError:  # a new plan says so, unless the fault is with members that rest
-            return False
+        check_agreement(self._uses, settings)
         self._versions = versions
         return True
 
-    def _fits_turnout(self, turnout: bytes) -> bool:
+    def _follow_turnout(self, turnout: bytes) -> bool:
+        """Wakes and rests members. Returns False if that is not enough."""
         if turnout == self._turnout:
             return True
         changed = [i for i, planned in enumerate(self._planned) if turnout[i] != planned]
@@ -223,27 +223,29 @@ class Plan:
         self._activate()
         return True
 
-    def run(self, states: States, scaling: Scaling) -> None:
-        work = [pair for pair in zip(self.buckets, self._operands, strict=True) if pair[0].active]
+    def load(self, scaling: Scaling) -> None:
+        """Makes the last checks, and changes nothing."""
+        vetoes = [] if scaling.found_inf is None else [scaling.found_inf]
+        with prefixed(self._rule_name):
+            for bucket, operands in self._work():
+                vetoes += bucket.load(operands, self._written[bucket.kind.device])
+        for inputs in self.inputs.values():
+            inputs.write(self._settings, scaling.grad_scale, vetoes)
+
+    def run(self, states: States) -> None:
+        if self._keys is None:
+            self._adopt(states)
+        self.lockstep.run()
+        for bucket, operands in self._work():
+            bucket.finish(operands)
         self._operands = []
-        try:
-            vetoes = [] if scaling.found_inf is None else [scaling.found_inf]
-            with prefixed(self._rule_name):
-                for bucket, operands in work:
-                    vetoes += bucket.load(operands, self._written[bucket.kind.device])
-            for inputs in self.inputs.values():
-                inputs.write(self._settings, scaling.grad_scale, vetoes)
-            if self._keys is None:  # nothing can be refused from here on
-                self._adopt(states)
-            self.lockstep.run()
-            for bucket, operands in work:
-                bucket.store(operands)
-        finally:
-            for bucket, _ in work:
-                bucket.release()
+
+    def _work(self) -> list[tuple[Bucket, Operands]]:
+        return [pair for pair in zip(self.buckets, self._operands, strict=True) if pair[0].active]
 
     def _adopt(self, states: States) -> None:
         self._conformer.install({m.param: x for m, x in self._entries.items()}, states)
+        self._shared_names = list(self._conformer.shared)
         self._conformer, self._entries, self._keys = Conformer(()), {}, list(states)
         places = {key: place for place, key in enumerate(self._keys)}
         self._pickers = [

@@ -1,8 +1,9 @@
-"""One state for all tensors can follow only one set of hyper-parameters."""
+"""One state for all tensors has one copy, and can follow only one set of hyper-parameters."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
 
 from fusestep.compiler.settings import Settings, slot_of
 from fusestep.compiler.variants import Variant
@@ -32,3 +33,11 @@ def check_agreement(uses: Iterable[tuple[int, Variant]], settings: Sequence[Sett
                 f"{rule.__name__} keeps one state for all tensors, so groups {first} and {group} "
                 f"must agree on {', '.join(names) or 'the fields that shape it'}"
             )
+
+
+def has_one_copy(names: Iterable[str], entries: Collection[Any]) -> bool:
+    """A second copy would go stale, and a later plan might take it for the state."""
+    return all(
+        len({id(x[name]) for x in entries if isinstance(x, dict) and name in x}) == 1
+        for name in names
+    )

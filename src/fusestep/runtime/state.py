@@ -68,7 +68,8 @@ class Conformer:
     ) -> Entry:
         maker, entry = _Maker(member, variant, settings), dict(found)
         for state in variant.states:
-            entry.pop(state.name + SCALE_SUFFIX, None)
+            if not isinstance(state.format, Blocks):
+                entry.pop(state.name + SCALE_SUFFIX, None)
             if state.marker.extent != Extent.SHARED:
                 entry |= maker.state(state, found)
                 continue

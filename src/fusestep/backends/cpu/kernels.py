@@ -60,7 +60,8 @@ class _Pass:
         self.elements = [x for x in stage.buffers if x.extent == Extent.ELEMENT]
         self.blocks = [x for x in stage.buffers if x.extent == Extent.BLOCK]
         paired = all(TYPES[x.dtype] == "i16" for x in self.elements)
-        self.program, self.stage = program, expanded(stage, ["short_nan"] if paired else [])
+        native = ["low_product", "short_nan"] if paired else ["low_product"]
+        self.program, self.stage = program, expanded(stage, native)
         self.phases = phases_of(self.stage)
         # Two registers at a time hide some latency, and more would spill.
         self.lanes = lanes = BLOCK if self.blocks else 2 * lanes

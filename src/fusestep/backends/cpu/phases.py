@@ -10,7 +10,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from fusestep.compiler.program import Stage, Store
-from fusestep.language.graph import BOOL, F32, F64, Extent, Node, in_order
+from fusestep.language.graph import BOOL, F32, F64, Extent, Node, Role, in_order
 
 MOST_PHASES = 8  # a power of two
 _CYCLES = {"sqrt": 16, "div": 11, "block_max": 16, "fma": 4, "mul": 3, "add": 3, "sub": 3}
@@ -38,6 +38,8 @@ def _divided(stage: Stage, most: int) -> list[Phase]:
     for number in range(max(earliest.values(), default=0) + 1):
         due = [store for store in stores if earliest.get(store.value, 0) == number]
         overwritten = {store.buffer for store in due}
+        if any(x.role == Role.PARAM for x in overwritten):  # which may be its own gradient
+            overwritten.update(x for x in stage.reads if x.role == Role.GRAD)
         roots = [x for x in ends if earliest[x] == number] + [store.value for store in due]
         # What is overwritten now is read now, even if only a later phase needs it.
         roots += [x for x in inner if x.op == "load" and x.attr[0] in overwritten and x not in done]

@@ -8,7 +8,7 @@ import struct
 import torch
 
 from fusestep.backends.cpu.ir import Function, Value, integers, mangled, vector
-from fusestep.language.graph import BOOL, F32, F64, I16, I32, I64, Buffer, Extent, Node, const
+from fusestep.language.graph import BOOL, F32, F64, I16, I32, I64, Buffer, Extent, Node
 
 TYPES = {
     BOOL: "i1",
@@ -39,11 +39,6 @@ def literal(value: float, dtype: torch.dtype) -> Value:
     return Value(TYPES[dtype], str(int(value)))
 
 
-def _is_low_product(node: Node) -> bool:
-    is_low_half = node.op == "and" and node.args[1] is const(0xFFFF, I32)
-    return is_low_half and node.args[0].op == "mul" and node.extent == Extent.ELEMENT
-
-
 class Values:
     """With `paired`, all elements are 16-bit integers in memory, and are widened two from a word.
 
@@ -69,7 +64,9 @@ class Values:
                 value = self.f.convert("sext", value, "i32")
             elif self.paired and node.dtype.is_floating_point and not value.lanes:
                 is_nan = self.f.binary("fcmp uno", value, value)
-                value = self.f.select(is_nan, literal(math.nan, node.dtype), value)
+                self._values[node] = value = self.f.select(
+                    is_nan, literal(math.nan, node.dtype), value
+                )
             self._vectors[node] = value if value.lanes else self.f.splat(value, self.lanes)
 
     @staticmethod
@@ -87,8 +84,8 @@ class Values:
         args = [self.spread(x) if node.extent == Extent.ELEMENT else self[x] for x in node.args]
         if node.op == "short_nan":
             return args[0]
-        if _is_low_product(node):
-            return self._low_product(*map(self.spread, node.args[0].args))
+        if node.op == "low_product":
+            return self._low_product(*args)
         if node.op == "select":
             return self.f.select(*args)
         if node.op == "cast":
@@ -126,7 +123,7 @@ class Values:
         self.f.store(self.convert(value, node.dtype, buffer.dtype), address)
 
     def _low_product(self, a: Value, b: Value) -> Value:
-        """`a * b & 0xFFFF` in one instruction, which LLVM does not find."""
+        """In one instruction, which LLVM does not find."""
         f = self.f
         halves = (f.reinterpret(x, "i16", 2 * a.lanes) for x in (a, f.binary("and", b, 0xFFFF)))
         return f.reinterpret(f.mul(*halves), "i32", a.lanes)
