@@ -21,7 +21,7 @@ import fusestep
 from fusestep.backends.cpu import jit, kernels
 
 OTHER_TARGETS = [
-    jit.Target("x86_64-unknown-linux-gnu", "haswell", "+f16c"),
+    jit.Target("x86_64-unknown-linux-gnu", "haswell", "+f16c,+avx2"),
     jit.Target("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx512f,+f16c"),
     jit.Target("aarch64-unknown-linux-gnu", "generic", "+neon"),
 ]
@@ -46,7 +46,7 @@ def test_kernels_for_other_processors_call_only_the_c_library(target):
         program = stepped(*case)._engine.plan.buckets[0].program
         for stage in program.stages:
             machine = target.machine()
-            module = jit.optimized(kernels.source(program, stage, target.lanes), machine)
+            module = jit.optimized(kernels.source(program, stage, target), machine)
             code = re.sub(r'"[^"]*"', "", machine.emit_assembly(module))
             called |= set(
                 re.findall(r"(?:movabsq\s+\$|call\w*\s+|bl\s+|:got:|:abs_g\w+:)([a-z_]\w+)", code)

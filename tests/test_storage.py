@@ -426,6 +426,27 @@ def test_no_nan_rounds_into_a_number_whatever_its_bits(device):
     assert all(x.isnan().all() for x in (param, *(optimizer.state[param][key] for key in "abcd")))
 
 
+class Constant(fusestep.Optimizer):
+    level: float = 0
+
+    def update(self, p, g, uniform, varied):
+        uniform.fill_(self.level)
+        varied.copy_(g * self.level)
+
+
+@pytest.mark.parametrize("rounding", ["stochastic", "nearest"])
+@pytest.mark.parametrize("dtype", [BF16, torch.float32])
+def test_bfloat16_state_keeps_every_normal_number_and_no_subnormal(dtype, rounding, device):
+    param = ones(40, device, dtype, grad=1)
+    optimizer = Constant([param], state_dtype=BF16, rounding=rounding)
+    tiny = torch.finfo(BF16).tiny
+    for level, kept in ((tiny, tiny), (-tiny, -tiny), (tiny / 2, 0), (-tiny / 2, 0), (-3, -3)):
+        optimizer.param_groups[0]["level"] = level
+        optimizer.step()
+        for name in ("uniform", "varied"):
+            assert optimizer.state[param][name].tolist() == [kept] * 40
+
+
 class SpreadsRows(fusestep.Optimizer):
     def update(self, p, g, m, rows: Annotated[torch.Tensor, fusestep.State(per="row")]):
         m.copy_(rows)

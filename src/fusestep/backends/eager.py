@@ -31,6 +31,7 @@ _OPERATIONS: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(torch, f"bitwise_{name}") for name in ("and", "or", "xor")},
     "short_nan": lambda x: x.masked_fill(x.isnan(), torch.nan),
     "fma": lambda a, b, c: (a.double() * b.double() + c.double()).float(),
+    "gate": lambda x, guide: x * (guide != 0),
     "low_product": lambda a, b: (a * b) & 0xFFFF,
     "rough_sqrt": torch.sqrt,
     "select": torch.where,

@@ -164,6 +164,7 @@ _EXPANSIONS: dict[str, Callable[..., Node]] = {
     "log": _log,
     "tanh": _tanh,
     "pow": _pow,
+    "gate": lambda x, guide: select(guide.eq(0), 0, x),
     "low_product": lambda a, b: (a * b) & 0xFFFF,
     "rough_sqrt": Node.sqrt,
     "short_nan": lambda x: select(x.is_nan(), math.nan, x),

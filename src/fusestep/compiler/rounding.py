@@ -86,5 +86,5 @@ def rounded(x: Node, dtype: torch.dtype, noise: Noise | None) -> Node:
 def flushed(stored: Node) -> Node:
     """Zero in place of a subnormal, which would halve the speed of every later step."""
     if stored.dtype == I16:  # bfloat16
-        return select((stored & 0x7F80).eq(0), 0, stored)
+        return stored.apply("gate", stored & 0x7F80)
     return select(abs(stored) < torch.finfo(stored.dtype).tiny, 0, stored)

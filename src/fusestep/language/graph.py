@@ -6,10 +6,11 @@
 | `ramp` | `start + slope * position` in int32, for the element's position in memory |
 | `add sub mul div fmod sqrt abs` | IEEE arithmetic; integers wrap |
 | `fma` | `a * b + c` in float32, rounded once where the processor can |
-| `exp log tanh pow` | a back end that lacks them, or the next three, has `compiler.elementary` |
+| `exp log tanh pow` | a back end that lacks them, or the next four, has `compiler.elementary` |
 | `short_nan` | the value, but a NaN has zeros in its low 16 bits |
 | `rough_sqrt` | a float32 root that may err in its last bits, and take a subnormal for zero |
 | `low_product` | the low 16 bits of a product of int32 |
+| `gate` | an int16, or zero where a second one is; that one is never negative |
 | `lt le eq ne`, `select` | comparison and choice |
 | `and or xor shl shr` | logic and bits; `shr` shifts zeros in |
 | `cast`, `bitcast` | another type for the same value, or for the same bits |

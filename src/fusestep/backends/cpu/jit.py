@@ -24,6 +24,10 @@ class Target(NamedTuple):
         return 16 if "+avx512f" in self.features else 8
 
     @property
+    def has_avx2(self) -> bool:
+        return "+avx2" in self.features
+
+    @property
     def converts_half(self) -> bool:
         """Without an instruction, LLVM calls a helper that the process may not have."""
         return not self.triple.startswith("x86") or "+f16c" in self.features

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from enum import IntEnum
 
 from fusestep.backends.cpu.ir import Function, Value, vector
+from fusestep.backends.cpu.jit import Target
 from fusestep.backends.cpu.phases import MOST_PHASES, Phase, phases_of
 from fusestep.backends.cpu.shares import claimed_chunks
 from fusestep.backends.cpu.values import IN_C_LIBRARY, TYPES, Values, literal
@@ -30,10 +31,10 @@ class Job(IntEnum):
     BACKWARDS = 5
 
 
-def source(program: Program, stage: Stage, lanes: int) -> str:
+def source(program: Program, stage: Stage, target: Target) -> str:
     if not stage.is_pass:
         return _scalar_stage(program, expanded(stage, IN_C_LIBRARY))
-    return _Pass(program, stage, lanes).source()
+    return _Pass(program, stage, target).source()
 
 
 def _scalar_stage(program: Program, stage: Stage) -> str:
@@ -56,15 +57,15 @@ def _scalar_stage(program: Program, stage: Stage) -> str:
 class _Pass:
     """Each node is computed in the outermost loop that its extent allows."""
 
-    def __init__(self, program: Program, stage: Stage, lanes: int) -> None:
+    def __init__(self, program: Program, stage: Stage, target: Target) -> None:
         self.elements = [x for x in stage.buffers if x.extent == Extent.ELEMENT]
         self.blocks = [x for x in stage.buffers if x.extent == Extent.BLOCK]
         paired = all(TYPES[x.dtype] == "i16" for x in self.elements)
-        native = ["low_product", "short_nan"] if paired else ["low_product"]
-        self.program, self.stage = program, expanded(stage, native)
-        self.phases = phases_of(self.stage)
         # Two registers at a time hide some latency, and more would spill.
-        self.lanes = lanes = BLOCK if self.blocks else 2 * lanes
+        self.lanes = lanes = BLOCK if self.blocks else 2 * target.lanes
+        can = {"low_product": True, "short_nan": paired, "gate": target.has_avx2 and lanes == 16}
+        self.program, self.stage = program, expanded(stage, [op for op in can if can[op]])
+        self.phases = phases_of(self.stage)
         self.f = f = Function()
         self.values = Values(f, lanes, paired)
         self.spare = {x: f.variable(vector(TYPES[x.dtype], lanes)) for x in self.elements}
@@ -102,11 +103,8 @@ class _Pass:
         start = f.mul(f.binary("sub", chunk, self.words[Column.FIRST]), span)
         end = f.least(f.add(start, span), self.words[Column.COUNT])
         self._compute((Extent.SHARED, Extent.TENSOR), self._address)
-        self.rises = {
-            x: f.mul(self.values.spread(x.args[1]), self.values.positions)
-            for x in stage.nodes
-            if x.op == "ramp"
-        }
+        ramps = [x for x in stage.nodes if x.op == "ramp"]
+        self.rises = {x: f.mul(self.values.spread(x.args[1]), self.values.positions) for x in ramps}
         if stage.skip:
             end = f.select(self.values[stage.skip], start, end)
         self._restart(Extent.TENSOR)

@@ -26,7 +26,7 @@ _LONGEST_CHUNK = 1 << 18
 def _stage_kernels(program: Program, target: jit.Target) -> list[jit.Kernel]:
     if not target.converts_half and any(x.dtype == torch.float16 for x in program.buffers):
         raise RuntimeError('this processor cannot convert float16: use fusestep.backend("eager")')
-    return [jit.kernel(kernels.source(program, x, target.lanes), target) for x in program.stages]
+    return [jit.kernel(kernels.source(program, x, target), target) for x in program.stages]
 
 
 @functools.cache
@@ -91,4 +91,4 @@ class CpuLauncher(TableLauncher):
 
     @classmethod
     def code(cls, program: Program, index: int) -> str:
-        return kernels.source(program, program.stages[index], jit.host().lanes)
+        return kernels.source(program, program.stages[index], jit.host())

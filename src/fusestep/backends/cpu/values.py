@@ -86,6 +86,8 @@ class Values:
             return args[0]
         if node.op == "low_product":
             return self._low_product(*args)
+        if node.op == "gate":
+            return self._gate(*args)
         if node.op == "select":
             return self.f.select(*args)
         if node.op == "cast":
@@ -127,6 +129,11 @@ class Values:
         f = self.f
         halves = (f.reinterpret(x, "i16", 2 * a.lanes) for x in (a, f.binary("and", b, 0xFFFF)))
         return f.reinterpret(f.mul(*halves), "i32", a.lanes)
+
+    def _gate(self, x: Value, guide: Value) -> Value:
+        if x.lanes:
+            return self.f.call(x.type, "llvm.x86.avx2.psign.w", x, guide)
+        return self.f.select(self.f.binary("icmp eq", guide, 0), literal(0, I16), x)
 
     def _unpacked(self, pairs: Value) -> Value:
         f, words = self.f, self.f.reinterpret(pairs, "i32", pairs.lanes // 2)
