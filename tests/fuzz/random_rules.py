@@ -115,8 +115,8 @@ def arguments_of(name):
 
 
 class _Drawer:
-    def __init__(self, draw):
-        self.draw, self.values = draw, list(INPUTS)
+    def __init__(self, draw, without):
+        self.draw, self.values, self.without = draw, list(INPUTS), without
 
     def add(self, value):
         self.values.append(value)
@@ -137,7 +137,7 @@ class _Drawer:
         return self.add(Value("constant", "all", detail=one_of(self.draw, CONSTANTS)))
 
     def elementwise(self):
-        name = one_of(self.draw, sorted(ELEMENTWISE))
+        name = one_of(self.draw, sorted(ELEMENTWISE.keys() - self.without))
         extents = BROADCASTS[one_of(self.draw, ["element", "element", *reversed(MARKERS)])]
         operands = []
         for argument in arguments_of(name):
@@ -166,7 +166,8 @@ class _Drawer:
     def reduction(self):
         spans = [("element", "tensor"), ("element", "row"), ("row", "tensor"), ("window", "tensor")]
         source, extent = one_of(self.draw, spans)
-        self.add(Value(one_of(self.draw, REDUCTIONS), extent, (self.pick([source]),)))
+        name = one_of(self.draw, [x for x in REDUCTIONS if x not in self.without])
+        self.add(Value(name, extent, (self.pick([source]),)))
 
     def total(self):
         self.add(Value("total", "all", (self.pick(["tensor", "all"]),)))
@@ -176,8 +177,8 @@ class _Drawer:
         self.add(Value("cell", "tensor", (self.pick(["window"]),), position))
 
 
-def draw_rule(draw, most_lines):
-    drawer = _Drawer(draw)
+def draw_rule(draw, most_lines, without=()):
+    drawer = _Drawer(draw, set(without))
     moves = ["elementwise"] * 10 + ["reduction"] * 3 + ["total", "cell"]
     for _ in range(draw(st.integers(most_lines // 2, most_lines))):
         getattr(drawer, one_of(draw, moves))()

@@ -3,7 +3,7 @@
 A random formula has no useful error bound: one rounding may flip a comparison. So each rule runs
 twice. Once it records every line, and each line is checked, to a few units in the last place,
 against PyTorch on the operands that the back end itself had. Then it runs as written, and must
-store the same values.
+store the same values. In bfloat16, it must store a neighbour of what it stores in float32.
 """
 
 import math
@@ -54,7 +54,7 @@ def draw_tensors(draw, shapes):
     return tensors
 
 
-def step(rule, records, tensors, device):
+def step(rule, records, tensors, device, **options):
     """For each parameter, its value and its states after one step."""
 
     def body(self, p, g, **states):
@@ -64,7 +64,8 @@ def step(rule, records, tensors, device):
     markers = STATES | {name: x for record in records for name, x in record.states.items()}
     params = [inputs["p"].to(device, copy=True) for inputs in tensors]
     pairs = list(zip(params, tensors, strict=True))
-    optimizer = rule_of(body, markers)([{"params": [p], "k": x["k"].item()} for p, x in pairs])
+    groups = [{"params": [p], "k": x["k"].item()} for p, x in pairs]
+    optimizer = rule_of(body, markers)(groups, **options)
     for param, inputs in pairs:
         param.grad = inputs["g"].to(device, copy=True)
         optimizer.state[param] = {name: inputs[name].to(device, copy=True) for name in STATES}
@@ -193,3 +194,40 @@ def test_random_rules(effort, device, request):
         request,
         device,
     )
+
+
+def with_loud_nans(x):
+    """Every bit of the fraction set, so that rounding by addition would carry out of it."""
+    kind = {2: torch.int16, 4: torch.int32, 8: torch.int64}[x.itemsize]
+    return x.view(kind).masked_fill(x.isnan(), torch.iinfo(kind).max).view(x.dtype)
+
+
+def check_random_rule_in_bfloat16(draw, device, counts, most_lines):
+    # A sum's order and a NaN's sign are a kernel's own affair.
+    rule = draw_rule(draw, most_lines, without=["sum", "mean", "norm 1", "norm 2", "copysign"])
+    dtypes = dict.fromkeys(("p", "g", "elements"), torch.bfloat16) | {"rows": torch.float32}
+    narrow = {
+        name: with_loud_nans(x.to(dtypes.get(name, F64)))
+        for name, x in draw_tensors(draw, [*SMALL_SHAPES, (33, 35)])[0].items()
+    }
+    wide = {name: x.float() if name in dtypes else x for name, x in narrow.items()}
+    rounding = one_of(draw, ["stochastic", "nearest"])
+    (actual,) = step(rule, [], [narrow], device, rounding=rounding)
+    (expected,) = step(rule, [], [wide], device)
+    for name in ("p", "elements"):
+        ours, exact = actual[name].cpu().float(), expected[name].cpu()
+        lower = exact.view(torch.int32) & -0x10000
+        neighbours = (lower + 0x10000 * (exact.view(torch.int32) != lower)).int(), lower
+        fits = torch.stack([ours == x.view(torch.float32) for x in neighbours]).any(0)
+        if name != "p":  # a subnormal may round up before it is flushed
+            tiny = torch.finfo(torch.float32).tiny
+            fits |= (exact.abs() < tiny) & (ours.abs() <= tiny)
+        assert torch.where(exact.isnan(), ours.isnan(), fits).all(), name
+        counts["values checked"] += ours.numel()
+    counts["rules"] += 1
+
+
+@lengths
+def test_random_rules_in_bfloat16(effort, device, request):
+    examples = {"eager": 10, "cpu": 60, "gpu": 3}
+    run(lambda *given: check_random_rule_in_bfloat16(*given, 12), examples, request, device)
