@@ -41,7 +41,7 @@ def assert_sound(report, names):
         for row in result["rows"]:
             if row["contender"].startswith(("fusestep", "torch.", "roof")):
                 assert row["status"] == "ok", row
-                assert row.keys() & {"seconds", "first_step_seconds", "grown_bytes"}
+                assert row.keys() & {"seconds", "first_step_seconds", "grown_bytes", "gb_per_s"}
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +70,7 @@ def test_the_suites_that_compile_peers():
 @pytest.mark.gpu
 def test_every_suite_runs_on_a_gpu():
     output = bench(*QUICK, "--rule", "lamb", "--json", "--device", "cuda").stdout
-    assert_sound(json.loads(output), QUICK)
+    assert_sound(json.loads(output), [name for name in QUICK if name != "arithmetic"])
 
 
 @pytest.mark.parametrize(("device", "model"), [("cpu", "distilgpt2"), ("cuda", "gpt2-xl")])

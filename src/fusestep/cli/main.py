@@ -102,7 +102,7 @@ def bench(
     names: Annotated[list[str] | None, typer.Argument(metavar="[SUITE]...")] = None,
     rules: Annotated[
         list[str] | None,
-        typer.Option("--rule", help="For `rules` and `first-step`; or module:Class. Repeatable."),
+        typer.Option("--rule", help="For the suites of each rule; or module:Class. Repeatable."),
     ] = None,
     repeats: Annotated[int, typer.Option(help="Turns for each contender.")] = 7,
     device: Annotated[str | None, typer.Option(help="cpu or cuda[:N]; a GPU if any.")] = None,

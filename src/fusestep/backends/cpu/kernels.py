@@ -16,7 +16,7 @@ from fusestep.compiler.program import Program, Stage, Store, Walk
 from fusestep.language.graph import BLOCK, F64, Buffer, Extent, Node, Role
 
 _ROWS_AHEAD = 6  # of a sparse gradient, whose memory is asked for before it is needed
-_BYTES_AHEAD = 512
+_BYTES_AHEAD = 256  # further ahead slowed the heavy rules
 _CACHE_LINE = 64
 
 

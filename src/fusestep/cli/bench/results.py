@@ -24,6 +24,7 @@ class Row(TypedDict):
     elements: NotRequired[int]
     seconds: NotRequired[float]  # the median
     quartiles: NotRequired[list[float]]
+    seconds_per_element: NotRequired[float]  # in the cache, on one thread
     first_step_seconds: NotRequired[float]
     extra_bytes: NotRequired[int]  # the peak of what one step allocates
     bytes_per_parameter: NotRequired[float]  # weights, gradients and state

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from fusestep.cli.arguments import dtype_name
-from fusestep.cli.bench import contenders, goals, models
+from fusestep.cli.bench import arithmetic, contenders, goals, models
 from fusestep.cli.bench.contenders import DEFAULT, FOREACH, FUSED, FUSESTEP, Contender, Work
 from fusestep.cli.bench.entrant import Entry
 from fusestep.cli.bench.results import OURS
@@ -156,6 +156,20 @@ def _rules(setup: Setup) -> Iterator[Trial]:
             yield Race(f"{title}, with clipping", clipped, [setup.at_the_roof], states=states)
 
 
+def _arithmetic(setup: Setup) -> Iterator[Trial]:
+    """on a CPU, each rule's kernels in the cache, and the bandwidth that they could use"""
+    for rule in () if setup.session.on_gpu else setup.rules.values():
+        narrow = Work(rule, arithmetic.LONG, torch.bfloat16)
+        works = {
+            "float32": Work(rule, arithmetic.LONG),
+            "bfloat16": narrow,
+            "bfloat16, with clipping": replace(narrow, max_grad_norm=1.0),
+            "bfloat16, int8 state": replace(narrow, storage=_INT8),
+        }
+        entries = {label: Entry(FUSESTEP, work) for label, work in works.items()}
+        yield arithmetic.InCache(f"{rule.__name__} in the cache", entries)
+
+
 def _int8(setup: Setup) -> Iterator[Trial]:
     """int8 state with master_bits=24 against the roof and FlashOptim"""
     work = Work(AdamW, setup.largest, torch.bfloat16, storage=_INT8_WITH_MASTER)
@@ -252,6 +266,7 @@ SUITES: dict[str, Callable[[Setup], Iterable[Trial]]] = {
     "memory": _memory,
     "first-step": _first_step,
     "rules": _rules,
+    "arithmetic": _arithmetic,
     "int8": _int8,
     "training": _training,
     "growth": _growth,
@@ -282,8 +297,8 @@ def trials(
 ) -> list[tuple[str, Trial]]:
     """Each with its suite's name. Nothing is allocated before a trial runs."""
     by_rule = ("rules", "first-step")
-    if rules and names and not set(names) & set(by_rule):
-        raise ValueError(f"--rule applies only to the suites {' and '.join(by_rule)}")
+    if rules and names and not set(names) & {*by_rule, "arithmetic"}:
+        raise ValueError(f"--rule applies only to the suites {', '.join(by_rule)} and arithmetic")
     setup = Setup(session, rules or (optimizers() if names else {"AdamW": AdamW}))
     names = names or (by_rule if rules else HEADLINE)
     return [(name, trial) for name in names for trial in SUITES[name](setup)]

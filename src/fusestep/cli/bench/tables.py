@@ -16,6 +16,7 @@ from fusestep.cli.bench.results import OURS, ROOF, Report, Result, Row, Target
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "seconds": ("time", units.duration),
     "spread": ("spread", "±{:.0%}".format),
+    "seconds_per_element": ("an element", lambda seconds: f"{seconds * 1e9:.2f} ns"),
     "share_of_roof": ("of roof", "{:.0%}".format),
     "gb_per_s": ("GB/s", "{:,.1f}".format),
     "bytes_per_parameter": ("B/param", "{:.2f}".format),
