@@ -17,6 +17,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        may_be_slow = item.get_closest_marker("slow_interpreted") and not torch.cuda.is_available()
+        if may_be_slow and item.callspec.params["device"] == "gpu":
+            item.add_marker(pytest.mark.slow)
 
 
 def _on(backend):

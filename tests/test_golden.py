@@ -9,7 +9,12 @@ import torch
 import fusestep
 
 FILES = sorted(set((Path(__file__).parent / "golden").glob("*.json")))
-CASES = [path for path in FILES if path.stem != "djl_trackers"]
+LONG = ("yellowfin_authors_sparsity_decay", "yellowfin_nesterov", "yellowfin_no_debias_zero_grad")
+CASES = [
+    pytest.param(path, id=path.stem, marks=[pytest.mark.slow_interpreted] * (path.stem in LONG))
+    for path in FILES
+    if path.stem != "djl_trackers"
+]
 
 
 def relative_error(ours, golden):
@@ -17,7 +22,7 @@ def relative_error(ours, golden):
     return ((ours.cpu().reshape(golden.shape) - golden).abs().max() / golden.abs().max()).item()
 
 
-@pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", CASES)
 def test_golden_trajectory(path, device):
     golden = json.loads(path.read_text())
     start = torch.tensor(golden["param"], device=device)
