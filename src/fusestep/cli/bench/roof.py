@@ -11,6 +11,7 @@ from fusestep.compiler.program import SCRATCH, Program, Stage, Store, Walk
 from fusestep.language.graph import F32, F64, I32, Buffer, Extent, Node, load
 from fusestep.optimizer import Optimizer
 from fusestep.runtime.bucket import Bucket
+from fusestep.runtime.plan import Plan
 
 _ZERO, _SINK = range(2)  # slots of the scratch memory, which starts as zeros
 
@@ -23,7 +24,7 @@ class Roof(NamedTuple):
 def bytes_moved(optimizer: Optimizer) -> float:
     return sum(
         bucket.program.bytes_per_element * sum(x.param.numel() for x in bucket.members)
-        for bucket in _buckets(optimizer)
+        for bucket in last_plan(optimizer).buckets
     )
 
 
@@ -36,7 +37,8 @@ def copy(size: int, moved: float, device: torch.device) -> Roof:
 
 def loop(optimizer: Optimizer) -> Roof:
     """The CPU's roof: the last step's loads and stores, with one addition and no checks."""
-    launches = [launch for bucket in _buckets(optimizer) for launch in _launches(bucket, optimizer)]
+    buckets = last_plan(optimizer).buckets
+    launches = [launch for bucket in buckets for launch in _launches(bucket, optimizer)]
 
     def run() -> None:
         for launcher, index, _ in launches:
@@ -45,9 +47,9 @@ def loop(optimizer: Optimizer) -> Roof:
     return Roof(run)
 
 
-def _buckets(optimizer: Optimizer) -> list[Bucket]:
+def last_plan(optimizer: Optimizer) -> Plan:
     assert optimizer._engine.plan, "it has not stepped yet"
-    return optimizer._engine.plan.buckets
+    return optimizer._engine.plan
 
 
 def _launches(bucket: Bucket, optimizer: Optimizer) -> Iterator[tuple[Launcher, int, object]]:

@@ -139,11 +139,8 @@ def _roof_of(optimizer: torch.optim.Optimizer, session: Session) -> tuple[roof.R
     return roof.loop(optimizer), moved
 
 
-@dataclass
-class ColdStart(Trial):
-    """The first step on `small`, each in a new process with empty compiler caches."""
-
-    rule_name: str = "AdamW"  # as the command line takes it
+class OneByOne(Trial):
+    """Measures each entry that passes the check by itself, with no turns."""
 
     def _measure(
         self, rows: dict[str, Row], places: Mapping[str, sharding.Placer], session: Session
@@ -151,9 +148,20 @@ class ColdStart(Trial):
         for label, entry in self.entries.items():
             if entry.admit(rows[label], session.device):
                 with failure_noted_in(rows[label]):
-                    rows[label]["first_step_seconds"] = self._in_new_process(entry, session)
+                    self._measure_one(entry, rows[label], session)
 
-    def _in_new_process(self, entry: Entry, session: Session) -> float:
+    @abstractmethod
+    def _measure_one(self, entry: Entry, row: Row, session: Session) -> None:
+        """Fills in the row."""
+
+
+@dataclass
+class ColdStart(OneByOne):
+    """The first step on `small`, each in a new process with empty compiler caches."""
+
+    rule_name: str = "AdamW"  # as the command line takes it
+
+    def _measure_one(self, entry: Entry, row: Row, session: Session) -> None:
         with tempfile.TemporaryDirectory() as folder:
             caches = dict.fromkeys(("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"), folder)
             answer = Path(folder, "seconds")
@@ -169,7 +177,7 @@ class ColdStart(Trial):
             if done.returncode:
                 last_line = done.stderr.strip().rpartition("\n")[2]
                 raise ChildProcessError(last_line or f"exit status {done.returncode}")
-            return float(answer.read_text())
+            row["first_step_seconds"] = float(answer.read_text())
 
 
 @dataclass
