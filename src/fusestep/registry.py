@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import difflib
 import dis
+import importlib
+import sys
 from collections.abc import Iterator
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -60,3 +63,24 @@ def find(name: str) -> type[Optimizer]:
 def create(name: str, params: ParamsT, **options: Any) -> Optimizer:
     """Build a shipped rule, or one of your own, by its name in any letter case."""
     return find(name)(params, **options)
+
+
+def find_or_import(name: str) -> type[Optimizer]:
+    """A shipped rule in any letter case, or the user's own as `module:Class` or `file.py:Class`."""
+    source, colon, class_name = name.rpartition(":")
+    if not colon:
+        return find(name)
+    is_file = source.endswith(".py")
+    # An installed command does not look in the working directory by itself.
+    folder = str(Path(source).parent.resolve() if is_file else Path.cwd())
+    sys.path.insert(0, folder)
+    try:
+        module = importlib.import_module(Path(source).stem if is_file else source)
+    except Exception as error:
+        raise ValueError(f"cannot import {source!r}: {type(error).__name__}: {error}") from error
+    finally:
+        sys.path.remove(folder)
+    found = getattr(module, class_name, None)
+    if not (isinstance(found, type) and issubclass(found, Optimizer)):
+        raise ValueError(f"{source!r} has no subclass of fusestep.Optimizer called {class_name!r}")
+    return found

@@ -107,6 +107,10 @@ def explain(
     return "\n\n".join(sections) or f"{name}: no trainable parameters"
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

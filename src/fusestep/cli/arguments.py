@@ -1,19 +1,16 @@
-"""Turns what users type into shapes, dtypes, devices, settings and rules."""
+"""Turns what users type into shapes, dtypes, devices and settings."""
 
 import ast
-import importlib
 import math
 import re
-import sys
 from collections.abc import Iterable
 from decimal import Decimal
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from fusestep.optimizer import Optimizer
-from fusestep.registry import find
+from fusestep.reports import dtype_name
 from fusestep.runtime.members import DTYPES
 
 _SIZE = re.compile(r"(0|[1-9][0-9_]*)(\.[0-9]+)?(e\+?[0-9]{1,2})?")
@@ -40,10 +37,6 @@ def dtype(text: str) -> torch.dtype:
     if found is None or found not in DTYPES:
         raise ValueError(f"the dtype must be {', '.join(map(dtype_name, DTYPES))}, got {text!r}")
     return found
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _dtype_called(text: str) -> torch.dtype | None:
@@ -85,24 +78,3 @@ def _value(text: str) -> Any:
         return ast.literal_eval(text)
     except (ValueError, SyntaxError, TypeError):
         return text
-
-
-def rule(name: str) -> type[Optimizer]:
-    """A shipped rule in any letter case, or the user's own as `module:Class` or `file.py:Class`."""
-    source, colon, class_name = name.rpartition(":")
-    if not colon:
-        return find(name)
-    is_file = source.endswith(".py")
-    # An installed command does not look in the working directory by itself.
-    folder = str(Path(source).parent.resolve() if is_file else Path.cwd())
-    sys.path.insert(0, folder)
-    try:
-        module = importlib.import_module(Path(source).stem if is_file else source)
-    except Exception as error:
-        raise ValueError(f"cannot import {source!r}: {type(error).__name__}: {error}") from error
-    finally:
-        sys.path.remove(folder)
-    found = getattr(module, class_name, None)
-    if not (isinstance(found, type) and issubclass(found, Optimizer)):
-        raise ValueError(f"{source!r} has no subclass of fusestep.Optimizer called {class_name!r}")
-    return found

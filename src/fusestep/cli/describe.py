@@ -10,9 +10,9 @@ from rich.table import Table
 from fusestep import constructor, reports
 from fusestep.backends.choice import BackendName, backend, launcher_for
 from fusestep.cli import units
-from fusestep.cli.arguments import dtype_name
 from fusestep.compiler.settings import Settings
 from fusestep.optimizer import Optimizer
+from fusestep.reports import dtype_name
 from fusestep.runtime.members import Member
 
 

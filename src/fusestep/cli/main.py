@@ -13,11 +13,11 @@ import typer
 from rich.console import Console
 
 from fusestep.backends.choice import BackendName
-from fusestep.cli import arguments
-from fusestep.cli.bench import chart, results, runner, suites, tables
-from fusestep.cli.bench.session import Session
+from fusestep.bench import results, runner, suites
+from fusestep.bench.session import Session
+from fusestep.cli import arguments, chart, tables
 from fusestep.cli.describe import Sketch, state_table
-from fusestep.registry import optimizers
+from fusestep.registry import find_or_import, optimizers
 
 app = typer.Typer(
     help="PyTorch optimizers, compiled into one pass over memory.",
@@ -86,7 +86,7 @@ def explain(
     with _errors_in_one_line():
         if backend.lower() not in _BACKENDS:
             raise ValueError(f"the back end must be {', '.join(_BACKENDS)}, got {backend!r}")
-        rule = arguments.rule(name)
+        rule = find_or_import(name)
         options = arguments.settings(rule, assignments or ())
         sketch = Sketch(rule, arguments.shape(shape), arguments.dtype(dtype), options, sparse)
         program = sketch.program(_BACKENDS[backend.lower()], code)
@@ -130,7 +130,7 @@ def bench(
                 raise ValueError(f"--scale must be a positive number, got {scale}")
             with redirect_stdout(sys.stderr):  # what rules and peers print would spoil the JSON
                 session = Session(arguments.device(device), scale, repeats)
-                trials = suites.trials(chosen, session, {x: arguments.rule(x) for x in rules or ()})
+                trials = suites.trials(chosen, session, {x: find_or_import(x) for x in rules or ()})
                 report = runner.run(trials, session, _console(stderr=True))
         if as_json:
             typer.echo(json.dumps(report, indent=1, allow_nan=False))

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from fusestep.cli.bench.contenders import Work
-from fusestep.cli.bench.models import Model, Tensors
+from fusestep.bench.contenders import Work
+from fusestep.bench.models import Model, Tensors
 
 
 @dataclass

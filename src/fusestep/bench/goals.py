@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from fusestep.cli.bench.results import OURS, Row, Target
+from fusestep.bench.results import OURS, Row, Target
 
 Figures = Mapping[str, Mapping[str, Any]]  # the rows that are "ok", by label
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusestep.cli.bench.models import Model
-from fusestep.cli.bench.results import OURS
+from fusestep.bench.models import Model
+from fusestep.bench.results import OURS
 from fusestep.optimizer import Optimizer
 
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from fusestep.backends.choice import backend
-from fusestep.cli.bench.contenders import DEFAULT, Contender, Stepper, Work, with_clipping
-from fusestep.cli.bench.models import sparse_gradient
-from fusestep.cli.bench.sharding import Placer, unsharded
+from fusestep.bench.contenders import DEFAULT, Contender, Stepper, Work, with_clipping
+from fusestep.bench.models import sparse_gradient
+from fusestep.bench.sharding import Placer, unsharded
 from fusestep.runtime.shards import local
 
 _SHAPES = ((64, 128), (33, 70), (257,))  # one that takes 8-bit state, and two with tails

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import torch
 
-from fusestep.cli.bench import models, roof, timing
-from fusestep.cli.bench.check import Habits
-from fusestep.cli.bench.entrant import Entrant, Entry
-from fusestep.cli.bench.results import Row
-from fusestep.cli.bench.session import Session
-from fusestep.cli.bench.trials import OneByOne
+from fusestep.bench import models, roof, timing
+from fusestep.bench.check import Habits
+from fusestep.bench.entrant import Entrant, Entry
+from fusestep.bench.results import Row
+from fusestep.bench.session import Session
+from fusestep.bench.trials import OneByOne
 from fusestep.optimizer import Optimizer
 
 # The difference between the two leaves out what a launch costs. Both are large enough for int8.

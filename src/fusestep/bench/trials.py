@@ -13,11 +13,11 @@ from typing import Any
 
 import torch
 
-from fusestep.cli.bench import memory, models, roof, sharding, timing
-from fusestep.cli.bench.entrant import Entrant, Entry, failure_noted_in
-from fusestep.cli.bench.goals import Goal
-from fusestep.cli.bench.results import ROOF, Row
-from fusestep.cli.bench.session import Session
+from fusestep.bench import memory, models, roof, sharding, timing
+from fusestep.bench.entrant import Entrant, Entry, failure_noted_in
+from fusestep.bench.goals import Goal
+from fusestep.bench.results import ROOF, Row
+from fusestep.bench.session import Session
 from fusestep.optimizer import Optimizer
 
 _LARGE_COPY = 1 << 32  # bytes

@@ -7,9 +7,9 @@ import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from fusestep.bench.results import OURS, ROOF, Report, Result, Row
 from fusestep.cli import units
-from fusestep.cli.bench.results import OURS, ROOF, Report, Result, Row
-from fusestep.cli.bench.tables import hardware
+from fusestep.cli.tables import hardware
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

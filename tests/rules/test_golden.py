@@ -8,7 +8,7 @@ import torch
 
 import fusestep
 
-FILES = sorted(set((Path(__file__).parent / "golden").glob("*.json")))
+FILES = sorted(set((Path(__file__).parents[1] / "golden").glob("*.json")))
 LONG = ("yellowfin_authors_sparsity_decay", "yellowfin_nesterov", "yellowfin_no_debias_zero_grad")
 CASES = [
     pytest.param(path, id=path.stem, marks=[pytest.mark.slow_interpreted] * (path.stem in LONG))

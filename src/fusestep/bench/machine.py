@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
-from fusestep.cli.bench import models, timing
-from fusestep.cli.bench.results import Machine
-from fusestep.cli.bench.session import Session
+from fusestep.bench import models, timing
+from fusestep.bench.results import Machine
+from fusestep.bench.session import Session
 
 _PEERS = ("heavyball", "torch-optimi", "flashoptim", "torchao", "pytorch-optimizer")
 _CPU_INFO = Path("/proc/cpuinfo")

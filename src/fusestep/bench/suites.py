@@ -7,15 +7,15 @@ from typing import Any, TypeVar
 
 import torch
 
-from fusestep.cli.arguments import dtype_name
-from fusestep.cli.bench import arithmetic, contenders, goals, models
-from fusestep.cli.bench.contenders import DEFAULT, FOREACH, FUSED, FUSESTEP, Contender, Work
-from fusestep.cli.bench.entrant import Entry
-from fusestep.cli.bench.results import OURS
-from fusestep.cli.bench.session import Session
-from fusestep.cli.bench.trials import ColdStart, LongRun, Race, Trial
+from fusestep.bench import arithmetic, contenders, goals, models
+from fusestep.bench.contenders import DEFAULT, FOREACH, FUSED, FUSESTEP, Contender, Work
+from fusestep.bench.entrant import Entry
+from fusestep.bench.results import OURS
+from fusestep.bench.session import Session
+from fusestep.bench.trials import ColdStart, LongRun, Race, Trial
 from fusestep.optimizer import Optimizer
 from fusestep.registry import optimizers
+from fusestep.reports import dtype_name
 from fusestep.rules.adam import AdamW, SparseAdam
 from fusestep.rules.rmsprop import RMSprop
 

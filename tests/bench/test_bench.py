@@ -9,12 +9,12 @@ import torch
 from typer.testing import CliRunner
 
 import fusestep
-from fusestep.cli.bench import contenders, goals, memory, models, roof, suites, timing
-from fusestep.cli.bench.check import WrongResult, check
-from fusestep.cli.bench.contenders import FUSED, FUSESTEP, Contender, Stepper, Work
-from fusestep.cli.bench.entrant import Entrant, Entry
-from fusestep.cli.bench.session import Session
-from fusestep.cli.bench.trials import Race
+from fusestep.bench import contenders, goals, memory, models, roof, suites, timing
+from fusestep.bench.check import WrongResult, check
+from fusestep.bench.contenders import FUSED, FUSESTEP, Contender, Stepper, Work
+from fusestep.bench.entrant import Entrant, Entry
+from fusestep.bench.session import Session
+from fusestep.bench.trials import Race
 from fusestep.cli.main import app
 
 CPU = torch.device("cpu")

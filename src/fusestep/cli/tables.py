@@ -10,8 +10,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from fusestep.bench.results import OURS, ROOF, Report, Result, Row, Target
 from fusestep.cli import units
-from fusestep.cli.bench.results import OURS, ROOF, Report, Result, Row, Target
 
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "seconds": ("time", units.duration),

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fusestep.cli.arguments import dtype_name
-from fusestep.cli.bench.check import Habits, WrongResult, check
-from fusestep.cli.bench.contenders import Contender, Work
-from fusestep.cli.bench.models import Tensors
-from fusestep.cli.bench.results import Row
-from fusestep.cli.bench.sharding import Placer, unsharded
-from fusestep.cli.bench.timing import Timed
+from fusestep.bench.check import Habits, WrongResult, check
+from fusestep.bench.contenders import Contender, Work
+from fusestep.bench.models import Tensors
+from fusestep.bench.results import Row
+from fusestep.bench.sharding import Placer, unsharded
+from fusestep.bench.timing import Timed
+from fusestep.reports import dtype_name
 
 
 class Entry(NamedTuple):

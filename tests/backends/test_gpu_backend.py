@@ -153,7 +153,7 @@ def test_one_norm_spans_devices():
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 def test_under_compute_sanitizer():
-    tests = [HERE / f"test_{name}.py" for name in ("tensors", "sparse")]
+    tests = [HERE.parent / f"runtime/test_{name}.py" for name in ("tensors", "sparse")]
     command = [
         "compute-sanitizer",
         "--error-exitcode=1",

@@ -7,10 +7,10 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from fusestep.cli.bench import machine
-from fusestep.cli.bench.results import FORMAT, Report, Result
-from fusestep.cli.bench.session import Session
-from fusestep.cli.bench.trials import Trial
+from fusestep.bench import machine
+from fusestep.bench.results import FORMAT, Report, Result
+from fusestep.bench.session import Session
+from fusestep.bench.trials import Trial
 
 
 def run(trials: Sequence[tuple[str, Trial]], session: Session, console: Console) -> Report:

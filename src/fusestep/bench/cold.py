@@ -5,15 +5,15 @@ from pathlib import Path
 
 import torch
 
-from fusestep.cli import arguments
-from fusestep.cli.bench import contenders, models, timing
-from fusestep.cli.bench.check import Habits
-from fusestep.cli.bench.entrant import Entrant, Entry
+from fusestep.bench import contenders, models, timing
+from fusestep.bench.check import Habits
+from fusestep.bench.entrant import Entrant, Entry
+from fusestep.registry import find_or_import
 
 
 def main(contender: str, rule: str, device_name: str, scale: str, answer: str) -> None:
     device = torch.device(device_name)
-    work = contenders.Work(arguments.rule(rule), models.gpt("small", float(scale)))
+    work = contenders.Work(find_or_import(rule), models.gpt("small", float(scale)))
     tensors = models.Tensors(work.model, work.dtype, device)
     tensors.reset_weights()
     entry = Entry(contenders.BY_NAME[contender], work)
