@@ -14,9 +14,9 @@ from torch.optim.optimizer import ParamsT
 from fusestep import constructor, master_weights, reports, torch_private
 from fusestep.backends.choice import launcher_for
 from fusestep.checkpoint import loading, saving
+from fusestep.compiler.compilation import CacheKey, compile_rule
 from fusestep.compiler.options import Options
 from fusestep.compiler.settings import Settings
-from fusestep.compiler.variants import Case, variant_for
 from fusestep.runtime.engine import Engine
 from fusestep.runtime.members import Member, members_of
 from fusestep.runtime.memory import subclass_among
@@ -87,7 +87,7 @@ class Optimizer(Options, torch.optim.Optimizer):
         settings = Settings(rule, self.defaults | param_group)
         settings.check(rule.check)
         if settings["lazy"] or not settings["sum_duplicates"]:
-            variant_for(settings, Case(sparse=True))  # refuses these beside a reduction
+            compile_rule(settings, CacheKey(sparse=True))  # refuses these beside a reduction
         super().add_param_group(param_group)
         try:
             self._check_new_members(settings)
@@ -213,9 +213,11 @@ class Optimizer(Options, torch.optim.Optimizer):
     def explain(self, code: bool = True) -> str:
         """The back end, the passes, the bytes moved per element and the generated code."""
         settings, uses = self._engine.settings(self.param_groups), []
-        watched = any(one["skip_nonfinite"] for one in settings)
+        checks_finite = any(one["skip_nonfinite"] for one in settings)
         for member in self._trainable():
-            variant = member.variant(settings[member.group], member.param.grad, watched=watched)
+            variant = member.variant(
+                settings[member.group], member.param.grad, checks_finite=checks_finite
+            )
             param = local(member.param)
             uses.append((variant, launcher_for(param.device, subclass_among([param])), member))
         return reports.explain(self.display_name, uses, code)

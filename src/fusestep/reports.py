@@ -11,10 +11,10 @@ from typing import Any, overload
 import torch
 
 from fusestep.backends.launcher import Launcher
+from fusestep.compiler.compilation import CompiledRule
 from fusestep.compiler.program import Stage
 from fusestep.compiler.settings import Settings
 from fusestep.compiler.storage import Split
-from fusestep.compiler.variants import Variant
 from fusestep.language.graph import Buffer, Extent, Role
 from fusestep.runtime.members import Member
 from fusestep.runtime.state import dtype_of, shape_of
@@ -83,9 +83,9 @@ def _states_of(member: Member, settings: Settings) -> Iterator[StateInfo]:
 
 
 def explain(
-    name: str, uses: Sequence[tuple[Variant, type[Launcher], Member]], code: bool = True
+    name: str, uses: Sequence[tuple[CompiledRule, type[Launcher], Member]], code: bool = True
 ) -> str:
-    kinds: dict[tuple[Variant, type[Launcher]], list[Member]] = {}
+    kinds: dict[tuple[CompiledRule, type[Launcher]], list[Member]] = {}
     for variant, launcher, member in uses:
         kinds.setdefault((variant, launcher), []).append(member)
     sections = []

@@ -46,8 +46,8 @@ class Sketch:
         return f"one {dtype} parameter of {shape} ({units.size(self.param.nbytes)})"
 
     def program(self, backend_name: BackendName, code: bool) -> str:
-        watched = self.settings["skip_nonfinite"]
-        variant = self.member.variant(self.settings, self.param.grad, watched=watched)
+        checks_finite = self.settings["skip_nonfinite"]
+        variant = self.member.variant(self.settings, self.param.grad, checks_finite=checks_finite)
         with backend(backend_name):
             launcher = launcher_for(torch.device("cpu"))
         return reports.explain(self.rule.display_name, [(variant, launcher, self.member)], code)

@@ -1,5 +1,6 @@
 """The options of every optimizer, written in the rule language around its `update`."""
 
+from collections import ChainMap
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Any, Literal
@@ -70,8 +71,8 @@ class Surroundings:
     """What the step as a whole asks of one group's program."""
 
     grad_scale: Any  # GradScaler's, still to be divided out
-    veto: Any  # non-zero: the runtime has found a reason to skip
-    watched: bool  # some group has skip_nonfinite
+    skip: Any  # non-zero: the runtime has found a reason to skip
+    checks_finite: bool  # some group has skip_nonfinite
 
 
 def prepare_gradient(
@@ -87,8 +88,8 @@ def prepare_gradient(
     for factor in factors:
         scale = scale * factor
 
-    skip: Any = None if around.veto is None else around.veto != 0
-    if around.watched:
+    skip: Any = None if around.skip is None else around.skip != 0
+    if around.checks_finite:
         # Squares are summed in float64, where only those of float64 elements can overflow.
         probe = (g * 0).sum() if g.dtype == F64 else g.norm()
         nonfinite = _total(~probe.isfinite(), NONFINITE) != 0
@@ -99,7 +100,7 @@ def prepare_gradient(
         overall = _total(norm.square(), self.norm_scope).sqrt()
         norm = overall if self.norm_scope == "global" else norm
         scale = scale * (self.max_grad_norm / (norm + 1e-6)).clamp(max=1.0)
-    elif around.watched:
+    elif around.checks_finite:
         _total((g.norm() * scale).square(), "unclipped")
     if factors or self.max_grad_norm is not None:
         g = rescaled(g, scale)
@@ -114,7 +115,7 @@ def run_update(self: Options, p: Any, update: Callable[[Options], None]) -> None
     """Runs the rule between the options that act on the rate and on the parameter."""
     values = vars(self)["_values"]
     if self.lr_factor != 1:
-        values = values | {"lr": values["lr"] * self.lr_factor}
+        values = ChainMap({"lr": values["lr"] * self.lr_factor}, values)
     if self.decoupled_decay:
         p *= 1 - self.decoupled_decay * (values["lr"] if self.decay_with_lr else 1)
     update(self._bind(values))

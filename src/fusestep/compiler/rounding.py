@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 
 import torch
 
@@ -30,10 +31,10 @@ class Noise:
     squares are evenly spread, so no rounding has a bias.
     """
 
-    def __init__(self, seed: int, step: Node) -> None:
+    def __init__(self, seed: Sequence[Node], step: Node) -> None:
         key = _low_bits(load(FACTS, Fact.ORDINAL)) * 0x9E3779B1 + 0x7F4A7C15
-        for word in (seed, seed >> 32):
-            key = _mix(key ^ word)
+        for word in seed:
+            key = _mix(key ^ _low_bits(word))
         key = _mix(key + _low_bits(step))
         slope = _mix(key + 1) << 2 | 2
         point = ramp((key | 1) + slope * _low_bits(load(FACTS, Fact.OFFSET)), slope)

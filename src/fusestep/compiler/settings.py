@@ -16,7 +16,7 @@ from fusestep.compiler.options import Options, check_options
 from fusestep.language.fields import Field, Range
 
 # Inputs of the whole step come first, and then the group's fields.
-GRAD_SCALE, VETO, FIRST_FIELD = range(3)
+GRAD_SCALE, SKIP, *SEED, FIRST_FIELD = range(5)  # the seed in two words of 32 bits
 
 _UNSEEN = object()
 
@@ -93,6 +93,15 @@ class Settings:
             field.clean(self.rule.__name__, field.joined(read))
         self.values[field.name], self._readable[field.name] = value, field.joined(readable)
         self._shapes[field.name] = tuple(float if type(x) is float else x for x in readable)
+        if field.name == "seed" and isinstance(value, int):
+            self.floats[SEED[0]], self.floats[SEED[1]] = (
+                float(value >> x & 0xFFFFFFFF) for x in (0, 32)
+            )
+            self._shapes["seed"] = int
+
+    @property
+    def has_seed_input(self) -> bool:
+        return self._shapes["seed"] is int
 
     def resolve(self, reference: Any) -> Any:
         """A marker's value, which may be the name of a field."""

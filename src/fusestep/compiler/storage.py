@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from enum import Enum
 from typing import ClassVar
 
 import torch
@@ -15,7 +16,7 @@ from fusestep.language.graph import F32, I32, Buffer, Extent, Node, Role, load, 
 
 # A colon keeps these keys apart from any state that a rule can name.
 LOW_BITS = "param:low"
-SCALE_SUFFIX = ":scale"
+SCALE_SUFFIX, ROOT_SCALE_SUFFIX = ":scale", ":root_scale"
 
 
 @dataclass(frozen=True)
@@ -43,71 +44,90 @@ class Plain:
         return [Store(self.buffer, value, slot)]
 
 
+class Coding(Enum):
+    """What the levels of an int8 block stand for. Each value is the level of the lowest root."""
+
+    LEVELS = 0  # the state itself
+    NONNEGATIVE = 36  # its square root, with the codes of both signs: -125 is the floor, -126 zero
+    ROOTS = 18  # the square root of its size, with its sign: 1 and -1 are the floor
+
+
 @dataclass(frozen=True)
 class Blocks:
     """int8 codes with one bfloat16 scale for each block: |x| = (level * scale)**2.
 
-    The square spends the levels where most values are, near zero. A state that is never negative
-    is coded in this way through its square root, and uses the sign's codes for more levels. Rules
-    divide by such a root, so its levels start at a floor, 1/64 of the block's largest root.
+    The square spends the levels where most values are, near zero. A state that rules divide by is
+    coded in this way through its square root, and its levels start at a floor, 1/64 of the block's
+    largest root. If it is never negative, it uses the sign's codes for more levels.
     """
 
     buffer: Buffer
-    nonnegative: bool
+    coding: Coding
 
     is_narrow: ClassVar[bool] = True
     LAST_CODE: ClassVar[int] = 126  # 127 is inf, and -128 NaN
-    FLOOR: ClassVar[int] = 36  # the level of code -125; code -126 is zero
 
     @property
     def scales(self) -> Buffer:
-        return Buffer(Role.STATE, self.buffer.name + SCALE_SUFFIX, Extent.BLOCK, torch.bfloat16)
+        """A marker says which of the first two codings a state has, and this key the third."""
+        suffix = ROOT_SCALE_SUFFIX if self.coding == Coding.ROOTS else SCALE_SUFFIX
+        return Buffer(Role.STATE, self.buffer.name + suffix, Extent.BLOCK, torch.bfloat16)
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
         return self.buffer, self.scales
 
     @property
+    def _has_roots(self) -> bool:
+        return self.coding != Coding.LEVELS
+
+    @property
     def _level_of_code_zero(self) -> int:
-        return self.FLOOR + self.LAST_CODE - 1 if self.nonnegative else 0
+        below_zero = self.LAST_CODE if self.coding == Coding.NONNEGATIVE else 0
+        return self.coding.value + below_zero - 1 if self._has_roots else 0
 
     def _power(self, x: Node) -> Node:
-        return (x * x) * (x * x) if self.nonnegative else x * abs(x)
+        return (x * x) * (x * x) if self._has_roots else x * abs(x)
 
     def _root(self, x: Node) -> Node:
         """It only finds the scale, and the two levels to choose from, so its last bits may err."""
         root = x.apply("rough_sqrt")
-        return root.apply("rough_sqrt") if self.nonnegative else root
+        return root.apply("rough_sqrt") if self._has_roots else root
 
     def load(self, slot: int = 0) -> Node:
         code = level = load(self.buffer).cast(F32)
-        if self.nonnegative:
+        if self.coding == Coding.NONNEGATIVE:
             level = select(code > -self.LAST_CODE, code + self._level_of_code_zero, 0)
+        elif self.coding == Coding.ROOTS:
+            level = select(code.ne(0), abs(code) + self._level_of_code_zero, 0)
         value = self._power(level * rounding.from_bfloat16(load(self.scales)))
+        value = value.copysign(code) if self.coding == Coding.ROOTS else value
         special = select(code.eq(-128), math.nan, code * math.inf)
         return select(abs(code) > self.LAST_CODE, special, value)
 
     def store(self, value: Node, noise: Noise | None, slot: int = 0) -> list[Store]:
         value = value.cast(F32)
         finite, top = value.is_finite(), self.LAST_CODE + self._level_of_code_zero
-        size = value if self.nonnegative else abs(value)
+        size = value if self.coding == Coding.NONNEGATIVE else abs(value)
         size = select(finite & (size >= torch.finfo(F32).tiny), size, 0)
         # Upwards, so that no level overflows. A new scale rounds the whole block again, and a slow
         # average would gather that noise: coarse scales change seldom.
-        spare = 0x7FFFF if self.nonnegative else 0xFFFF
+        spare = 0x7FFFF if self._has_roots else 0xFFFF
         exact = self._root(reduce("block_max", size, Extent.BLOCK)) * (1 / top)
         scale = ((exact.bits() + spare) & ~spare).bitcast(F32)
         inverse = select(scale > 0, scale.like(1) / scale, 0)
-        inverse_square = inverse * inverse if self.nonnegative else inverse
+        inverse_square = inverse * inverse if self._has_roots else inverse
         scaled = size * inverse_square * inverse_square
         # Choosing between the two values, not between their levels, keeps the rounding unbiased.
         level = self._root(scaled).cast(I32).cast(F32)
         below, above = self._power(level), self._power(level + 1)
         chance = noise.fraction() if noise else value.like(0.5)
         level = (level + (scaled - below > (above - below) * chance).cast(F32)).minimum(top)
-        if self.nonnegative:
-            floored = level.maximum(self.FLOOR) - self._level_of_code_zero
+        floored = level.maximum(self.coding.value) - self._level_of_code_zero
+        if self.coding == Coding.NONNEGATIVE:
             code = select(size > 0, floored, -self.LAST_CODE)
+        elif self.coding == Coding.ROOTS:
+            code = select(size > 0, floored, 0).copysign(value)
         else:
             code = level.copysign(value)
         special = select(value.is_nan(), -128, value.like(self.LAST_CODE + 1).copysign(value))
@@ -182,6 +202,6 @@ def param_format(dtype: torch.dtype, master_bits: int | None) -> Format:
     return Split(buffer, master_bits - 16) if master_bits and dtype.itemsize == 2 else Plain(buffer)
 
 
-def state_format(name: str, extent: Extent, dtype: torch.dtype, nonnegative: bool) -> Format:
+def state_format(name: str, extent: Extent, dtype: torch.dtype, coding: Coding) -> Format:
     buffer = Buffer(Role.STATE, name, extent, dtype)
-    return Blocks(buffer, nonnegative) if dtype == torch.int8 else Plain(buffer)
+    return Blocks(buffer, coding) if dtype == torch.int8 else Plain(buffer)

@@ -32,13 +32,14 @@ class State:
         window: Makes the state a vector of this length (a number or the name of a field),
             for each tensor or, with `per="all"`, for all together.
         nonnegative: A promise that the state is never negative, which 8-bit storage uses.
+            Without one, its coding follows from its use; False insists on the plain coding.
         wide: Never store it in less than float32. The name of a field makes that conditional.
     """
 
     start: float | str = 0.0
     per: Literal["element", "row", "tensor", "all"] = "element"
     window: int | str | None = None
-    nonnegative: bool = False
+    nonnegative: bool | None = None
     wide: bool | str = False
 
     def __post_init__(self) -> None:

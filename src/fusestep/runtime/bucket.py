@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fusestep.backends.launcher import Launcher, Listing
 from fusestep.backends.transfer import on_device
-from fusestep.compiler.variants import Variant
+from fusestep.compiler.compilation import CompiledRule
 from fusestep.language.graph import F64, FACTS, INPUTS, Buffer, Extent, Role
 from fusestep.runtime import sparse
 from fusestep.runtime.errors import prefixed
@@ -29,7 +29,7 @@ Strides = tuple[int, ...]
 class Kind(NamedTuple):
     """What the members of a bucket have in common."""
 
-    variant: Variant
+    variant: CompiledRule
     device: torch.device
     launcher: type[Launcher]
     is_plain: bool  # ordinary memory, whose addresses mean something

@@ -115,11 +115,11 @@ class Engine:
 
     def _report(self, plan: Plan) -> None:
         totals, self.grad_norm = plan.lockstep.totals, None
-        if not (totals or plan.vetoable):
+        if not (totals or plan.skippable):
             return
         squared = next((totals[name] for name in SQUARED_NORMS if name in totals), None)
         self.grad_norm = None if squared is None else torch.sqrt(squared, out=self._norm)
-        reasons = [plan.inputs[plan.home].vetoed] if plan.vetoable else []
+        reasons = [plan.inputs[plan.home].vetoed] if plan.skippable else []
         reasons += [totals[NONFINITE]] if NONFINITE in totals else []
         if reasons:
             self.skipped_steps += sum(reasons[1:], reasons[0]) != 0

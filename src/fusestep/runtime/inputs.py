@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fusestep.backends.transfer import is_capturing, on_device, upload
-from fusestep.compiler.settings import GRAD_SCALE, VETO, Settings
+from fusestep.compiler.settings import GRAD_SCALE, SKIP, Settings
 from fusestep.language.graph import F64
 
 
@@ -19,7 +19,7 @@ class Inputs:
         self._matrix = torch.zeros(len(settings), width, dtype=F64, device=device)
         self._device = device
         self.rows = self._matrix.unbind()
-        self.vetoed = self._matrix[0, VETO]
+        self.vetoed = self._matrix[0, SKIP]
         self._written: list[list[float]] = []
         self._vetoed_before = False
         remote = [
@@ -51,7 +51,7 @@ class Inputs:
         if grad_scale is not None:
             matrix[:, GRAD_SCALE] = torch.as_tensor(grad_scale).reshape(()).to(device)
         if vetoes:
-            matrix[:, VETO] = torch.stack(vetoes).any()
+            matrix[:, SKIP] = torch.stack(vetoes).any()
         elif self._vetoed_before:
-            matrix[:, VETO] = 0
+            matrix[:, SKIP] = 0
         self._vetoed_before = bool(vetoes)

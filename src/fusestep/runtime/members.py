@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusestep.compiler.compilation import CacheKey, CompiledRule, compile_rule
 from fusestep.compiler.program import Walk
 from fusestep.compiler.settings import Settings
-from fusestep.compiler.variants import Case, Variant, variant_for
 from fusestep.language.graph import BLOCK, F32, F64
 from fusestep.runtime.errors import prefixed
 from fusestep.runtime.shards import Sharding, is_sharded, local
@@ -79,25 +79,38 @@ class Member:
         if not same_kind or (mine.shape, mine.device) != (its.shape, its.device):
             raise ValueError(f"it is {_describe(mine)}, but its gradient is {_describe(its)}")
 
-    def variant(self, settings: Settings, grad: Tensor | None = None, **flags: bool) -> Variant:
+    def variant(
+        self,
+        settings: Settings,
+        grad: Tensor | None = None,
+        fits_blocks: bool = True,
+        **flags: bool,
+    ) -> CompiledRule:
         param, shape = self.param, self.param.shape
         dtype, width = param.dtype.to_real(), math.prod(shape[1:])
-        case = Case(dtype, dtype, param.is_complex(), **flags)
+        case = CacheKey(dtype, dtype, param.is_complex(), **flags)
         if grad is not None:
             # Sparse rows are widened before they are summed.
             grad_dtype = case.compute_dtype if grad.is_sparse else grad.dtype.to_real()
             case = replace(case, grad_dtype=grad_dtype, sparse=grad.is_sparse)
         if settings["state_dtype"] != torch.int8:
-            return variant_for(settings, case)
+            return compile_rule(settings, case)
         # Blocks lie within rows, so that sparse steps and sharding by rows never cut one.
         splits = [dim for _, dim in self.sharding.splits] if self.sharding else []
         if len(shape) > 1:
             fits = width >= MIN_BLOCKED_WIDTH and not any(splits)
         else:
-            fits = not splits and variant_for(settings, case).program.walk == Walk.FLAT
-        fits &= case.fits_blocks and param.numel() >= MIN_BLOCKED_NUMEL
+            fits = not splits and compile_rule(settings, case).program.walk == Walk.FLAT
+        fits &= fits_blocks and param.numel() >= MIN_BLOCKED_NUMEL
         ragged = len(shape) > 1 and width % BLOCK > 0
-        return variant_for(settings, replace(case, fits_blocks=fits, ragged=fits and ragged))
+        return compile_rule(
+            settings,
+            replace(
+                case,
+                compact_dtype=torch.int8 if fits else case.compute_dtype,
+                ragged=fits and ragged,
+            ),
+        )
 
 
 def members_of(groups: Sequence[Mapping[str, Any]], start: int = 0) -> list[Member]:

@@ -63,15 +63,15 @@ class Plan:
         grads = self._filled(grads)
         self._planned = _turnout(grads)
         present = {m: grad for m, grad in zip(members, grads, strict=True) if grad is not None}
-        self.vetoable = bool(present) and (
+        self.skippable = bool(present) and (
             scaling.found_inf is not None
             or any(one.remote for one in settings)
             or any(x.is_sparse and not settings_module.host_can_read(x) for x in present.values())
         )
         flags = {
             "scaled": scaling.grad_scale is not None,
-            "vetoable": self.vetoable,
-            "watched": any(one["skip_nonfinite"] for one in settings),
+            "skippable": self.skippable,
+            "checks_finite": any(one["skip_nonfinite"] for one in settings),
         }
         self._conformer = Conformer(states.values())
         self._entries: dict[Member, Entry] = {}

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
+from fusestep.compiler.compilation import CompiledRule
 from fusestep.compiler.settings import Settings, slot_of
-from fusestep.compiler.variants import Variant
 from fusestep.language.graph import INPUTS, in_order
 
 
-def check_agreement(uses: Iterable[tuple[int, Variant]], settings: Sequence[Settings]) -> None:
+def check_agreement(uses: Iterable[tuple[int, CompiledRule]], settings: Sequence[Settings]) -> None:
     """`uses` pairs each group with the variants that its tensors run."""
     sharing = sorted((use for use in uses if use[1].shared_stores), key=lambda use: use[0])
     if len({group for group, _ in sharing}) < 2:

@@ -10,13 +10,13 @@ from torch import Tensor
 from fusestep import torch_private
 from fusestep.backends.launcher import Launcher, Listing
 from fusestep.compiler import settings
+from fusestep.compiler.compilation import CompiledRule
 from fusestep.compiler.program import Walk
-from fusestep.compiler.variants import Variant
 from fusestep.language.graph import Extent
 from fusestep.runtime.memory import check_backed
 
 
-def row_dims(grad: Tensor, variant: Variant) -> int:
+def row_dims(grad: Tensor, variant: CompiledRule) -> int:
     """The leading dimensions that make a row's id. Row state and blocks need whole rows."""
     if not grad.is_sparse:
         return 1
@@ -24,7 +24,9 @@ def row_dims(grad: Tensor, variant: Variant) -> int:
     return 1 if extents & {Extent.ROW, Extent.BLOCK} else grad.sparse_dim()
 
 
-def list_rows(grad: Tensor, variant: Variant, launcher: Launcher) -> tuple[Listing, Tensor | None]:
+def list_rows(
+    grad: Tensor, variant: CompiledRule, launcher: Launcher
+) -> tuple[Listing, Tensor | None]:
     """The listing, and on a device that is not read, whether an id is out of range."""
     parts = torch_private.entries(grad.detach())
     for part in parts:

@@ -12,10 +12,18 @@ from torch import Tensor
 
 from fusestep.backends.eager import EagerLauncher
 from fusestep.backends.launcher import Matrix
+from fusestep.compiler.compilation import CompiledRule, StoredState
 from fusestep.compiler.program import Program, Stage, Walk
 from fusestep.compiler.settings import Settings
-from fusestep.compiler.storage import LOW_BITS, SCALE_SUFFIX, Blocks, Format, Split, state_format
-from fusestep.compiler.variants import StoredState, Variant
+from fusestep.compiler.storage import (
+    LOW_BITS,
+    SCALE_SUFFIX,
+    Blocks,
+    Coding,
+    Format,
+    Split,
+    state_format,
+)
 from fusestep.language.graph import BLOCK, F32, Buffer, Extent
 from fusestep.runtime.members import Member
 from fusestep.runtime.memory import as_matrix, dense_strides
@@ -64,7 +72,7 @@ class Conformer:
     @torch.inference_mode(False)  # state outlives the mode
     @torch.no_grad()
     def conform(
-        self, found: Mapping[str, Any], member: Member, variant: Variant, settings: Settings
+        self, found: Mapping[str, Any], member: Member, variant: CompiledRule, settings: Settings
     ) -> Entry:
         maker, entry = _Maker(member, variant, settings), dict(found)
         for state in variant.states:
@@ -97,7 +105,7 @@ class Conformer:
 
 
 class _Maker:
-    def __init__(self, member: Member, variant: Variant, settings: Settings) -> None:
+    def __init__(self, member: Member, variant: CompiledRule, settings: Settings) -> None:
         self.member, self.variant, self.settings = member, variant, settings
         self.shard = local(member.param).detach()
 
@@ -201,7 +209,16 @@ class _Maker:
         return [new[0].copy_(wide)]
 
     def _format(self, state: StoredState, dtype: torch.dtype) -> Format:
-        return state_format(state.name, Extent.ELEMENT, dtype, state.marker.nonnegative)
+        return state_format(
+            state.name,
+            Extent.ELEMENT,
+            dtype,
+            state.format.coding
+            if isinstance(state.format, Blocks)
+            else Coding.NONNEGATIVE
+            if state.marker.nonnegative
+            else Coding.LEVELS,
+        )
 
     def _shard(self, given: Any, buffer: Buffer, window: int | None = None) -> Tensor:
         """This rank's part of a state, in whatever dtype and on whatever device it came."""

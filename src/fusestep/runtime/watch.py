@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from fusestep import torch_private
-from fusestep.compiler.variants import Variant
+from fusestep.compiler.compilation import CompiledRule
 from fusestep.language.graph import Buffer
 from fusestep.runtime.memory import GRADIENT, Written, byte_span, check_backed
 from fusestep.runtime.shards import local_shards
@@ -28,7 +28,7 @@ class Operands:
 
     def __init__(
         self,
-        variant: Variant,
+        variant: CompiledRule,
         params: Sequence[Tensor],
         grads: Sequence[Any],
         entries: Sequence[Entry],
