@@ -33,6 +33,45 @@ def test_the_optimizer_gets_tensors_names_and_options(model):
     assert patterns == {"*.bias": {"weight_decay": 0}}
 
 
+@pytest.mark.parametrize(
+    ("pattern", "expected"),
+    [
+        ("ndim<2", ["scale", "body.bias", "head.bias"]),
+        ("ndim <= 1", ["scale", "body.bias", "head.bias"]),
+        ("ndim==0", ["scale"]),
+        ("ndim>1", ["body.weight", "head.weight"]),
+        ("ndim>=3", []),
+        ("head.* ndim!=1", ["head.weight"]),
+        ("head.bias ndim==2", []),
+    ],
+)
+def test_selects_by_rank(model, pattern, expected):
+    model.scale = nn.Parameter(torch.ones(()))
+    groups = param_groups(model, {pattern: {"lr": 1}})
+    assert [name for x in groups if "lr" in x for name in x["param_names"]] == expected
+    assert sum(len(x["params"]) for x in groups) == 5
+
+
+def test_ranks_merge_with_names_as_any_pattern_does(model):
+    by_rank = param_groups(model, {"head.*": {"lr": 1, "eps": 2}, "ndim<2": {"lr": 3}})
+    by_name = param_groups(model, {"head.*": {"lr": 1, "eps": 2}, "*.bias": {"lr": 3}})
+    assert without_tensors(by_rank) == without_tensors(by_name)
+
+
+def test_a_name_that_reads_as_a_rank_is_a_name():
+    named = {"ndim<2": torch.ones(2, 2), "bias": torch.ones(2)}
+    assert param_groups(named, {"ndim<2": {}})[1]["param_names"] == ["ndim<2"]
+
+
+def test_mistakes_with_ranks(model):
+    with pytest.raises(ValueError, match=r"'haed.\*' matches no parameter. Near names: head"):
+        param_groups(model, {"haed.* ndim<2": {}})
+    with pytest.raises(ValueError, match="written as in 'ndim<2'"):
+        param_groups(model, {"rank<2": {}})
+    with pytest.raises(ValueError, match="is lazy and has no rank yet"):
+        param_groups(nn.LazyLinear(2), {"ndim<2": {}})
+
+
 def test_no_group_is_empty(model):
     assert len(param_groups(model, {"*": {"lr": 1}})) == len(param_groups(model, {})) == 1
 

@@ -1,5 +1,7 @@
-"""Parameter groups chosen by name."""
+"""Parameter groups chosen by name and by rank."""
 
+import operator
+import re
 from collections.abc import Iterable, Mapping
 from difflib import SequenceMatcher
 from fnmatch import fnmatchcase
@@ -11,14 +13,25 @@ __all__ = ["param_groups"]
 
 _Model: TypeAlias = nn.Module | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 
+_COMPARISONS = {
+    "<": operator.lt,
+    "<=": operator.le,
+    "==": operator.eq,
+    "!=": operator.ne,
+    ">=": operator.ge,
+    ">": operator.gt,
+}
+_WITH_RANK = re.compile(rf"(?:(.*\S) +)?ndim *({'|'.join(_COMPARISONS)}) *(\d+)")
+
 
 def param_groups(model: _Model, patterns: Mapping[str, Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """Split a model's parameters into optimizer groups by name.
+    """Split a model's parameters into optimizer groups by name and by rank.
 
-        param_groups(model, {"*.bias": {"weight_decay": 0}, "head.*": {"lr_factor": 10}})
+        param_groups(model, {"ndim<2": {"weight_decay": 0}, "head.*": {"lr_factor": 10}})
 
     `model` is a module or its `named_parameters()`. A pattern is a parameter's exact name, or else
     a case-sensitive glob whose `*` also crosses dots; one that matches nothing is an error.
+    A test of the rank, such as `ndim<2`, may stand alone or follow it: `"head.* ndim==2"`.
     A parameter gets the options of every pattern that matches any of its names, and where those
     disagree the later pattern wins.
 
@@ -27,8 +40,8 @@ def param_groups(model: _Model, patterns: Mapping[str, Mapping[str, Any]]) -> li
     """
     _check_patterns(patterns)
     names_of = _names_by_parameter(model)
-    all_names = [name for names in names_of.values() for name in names]
-    matches = [_matching_names(pattern, all_names) for pattern in patterns]
+    by_name = {name: parameter for parameter, names in names_of.items() for name in names}
+    matches = [_matching_names(pattern, by_name) for pattern in patterns]
     options = list(patterns.values())
 
     # Keyed by patterns and not by option values, so that tuning a value keeps checkpoints loadable.
@@ -89,15 +102,28 @@ def _names_by_parameter(model: _Model) -> dict[Tensor, list[str]]:
     return names_of
 
 
-def _matching_names(pattern: str, names: list[str]) -> set[str]:
-    if pattern in names:
+def _matching_names(pattern: str, parameters: Mapping[str, Tensor]) -> set[str]:
+    if pattern in parameters:
         return {pattern}
-    if matching := {name for name in names if fnmatchcase(name, pattern)}:
+    if matching := {name for name in parameters if fnmatchcase(name, pattern)}:
         return matching
-    nearest = sorted(names, key=lambda name: -_likeness(pattern, name))[:5]
+    if with_rank := _WITH_RANK.fullmatch(pattern):
+        # A rank that no parameter has is no typo: one recipe serves models with and without biases.
+        glob, sign, rank = with_rank.groups()
+        names = _matching_names(glob or "*", parameters)
+        return {x for x in names if _COMPARISONS[sign](_rank(x, parameters[x]), int(rank))}
+    nearest = sorted(parameters, key=lambda name: -_likeness(pattern, name))[:5]
+    hint = ". A rank is written as in 'ndim<2' or 'head.* ndim==2'"
     raise ValueError(
         f"param_groups: {pattern!r} matches no parameter. Near names: {', '.join(nearest)}"
+        + hint * bool(re.search("[<=>]", pattern))
     )
+
+
+def _rank(name: str, parameter: Tensor) -> int:
+    if isinstance(parameter, nn.UninitializedParameter):
+        raise ValueError(f"param_groups: {name} is lazy and has no rank yet; run the model once")
+    return parameter.ndim
 
 
 def _likeness(pattern: str, name: str) -> float:
