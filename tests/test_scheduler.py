@@ -7,6 +7,7 @@ import torch
 from torch.optim import SGD, Adam
 from torch.optim.lr_scheduler import ExponentialLR, SequentialLR
 
+import fusestep
 from fusestep.scheduler import Scheduler
 from fusestep.schedules import fixed, linear
 
@@ -61,6 +62,44 @@ def test_drives_options_that_start_as_none():
     advance(Scheduler(optimizer, limit=RISING, bounds=lambda step: (None, RISING(step))))
     assert optimizer.param_groups[0]["limit"] == 0.25
     assert optimizer.param_groups[0]["bounds"] == (None, 0.25)
+
+
+@pytest.mark.parametrize(
+    ("key", "sequence"),
+    [
+        ("max_grad_norm", [2.0, None, 1.0, None]),
+        ("grad_bounds", [(-1, 1), (None, 1), None, (-2, None)]),
+    ],
+)
+@pytest.mark.parametrize("starts_on", [False, True])
+def test_switches_an_option_off_and_on(key, sequence, starts_on):
+    optimizer = fusestep.SGD([group()], **{key: sequence[0] if starts_on else None})
+    scheduler = Scheduler(optimizer, **{key: sequence.__getitem__})
+    for expected in sequence[1:]:
+        advance(scheduler)
+        assert optimizer.param_groups[0][key] == expected
+
+
+def test_an_optional_limit_may_be_infinite_but_not_nan():
+    optimizer = SGD([group(limit=None)])
+    Scheduler(optimizer, limit=lambda step: math.inf)
+    assert values(optimizer, "limit") == [math.inf]
+    with pytest.raises(ValueError, match="a finite number, got nan"):
+        Scheduler(SGD([group(limit=None)]), limit=lambda step: math.nan)
+
+
+@pytest.mark.parametrize(
+    "option", [{"max_grad_norm": torch.tensor(1.0)}, {"grad_bounds": (None, torch.tensor(1.0))}]
+)
+def test_a_tensor_is_not_switched_off(option):
+    with pytest.raises(TypeError, match="got None"):
+        Scheduler(fusestep.SGD([group()], **option), **dict.fromkeys(option, lambda step: None))
+
+
+def test_a_tuple_has_a_function_for_each_group_where_the_key_holds_a_number():
+    optimizer = SGD([group(), group()])
+    Scheduler(optimizer, lr=(fixed(1), fixed(2)))
+    assert values(optimizer) == [1, 2]
 
 
 @pytest.mark.parametrize("second", [fixed(0.5), None])

@@ -1,18 +1,36 @@
-"""What the `Scheduler` may put into a parameter group, and how it gets there."""
+"""What schedules may take and return, and how a value gets into a parameter group."""
 
 import math
 from collections.abc import Iterator
 from difflib import get_close_matches
+from functools import lru_cache
 from numbers import Real
-from typing import Any, TypeAlias
+from typing import Annotated, Any, TypeAlias, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fusestep.language.fields import Field, Range, declare
+
 # `None` is a switched-off option, or the open end of a pair of bounds.
 Value: TypeAlias = float | tuple[float | None, ...] | None
 Group: TypeAlias = dict[str, Any]
+
+
+def checked_number(value: object, number_type: type, demand: str, **limits: float) -> Any:
+    """`value` as a field of this type and `Range` would take it. An error begins with `demand`."""
+    number = plain(value)
+    try:
+        return _field(number_type, Range(**limits)).clean("", number)
+    except ValueError:
+        error = ValueError if _is_number(number) else TypeError
+        raise error(f"{demand}, got {value!r}") from None
+
+
+@lru_cache
+def _field(number_type: type, limits: Range) -> Field:
+    return declare("value", Annotated[number_type, limits], 0)
 
 
 def check_key(key: str, group: Group, index: int) -> None:
@@ -49,31 +67,31 @@ def plain(value: Any) -> Any:
     return value
 
 
-def checked_value(result: object, current: object, source: str) -> Value:
-    """What a schedule returned, as finite floats in the shape of the value that it replaces."""
-    value = plain(result)
+def checked_value(result: object, current: object, source: str, *, optional: bool) -> Value:
+    """What a schedule returned, as finite floats in the shape of the value that it replaces.
 
-    def complaint(allowed: str) -> str:
-        return f"Scheduler: {source} must return {allowed}, got {result!r}"
+    An `optional` key can also be switched off, with `None` or an infinite limit.
+    """
+    value, demand = plain(result), f"Scheduler: {source} must return"
 
     def number(item: Any, replaced: object) -> float | None:
-        if item is None and replaced is None:
-            return None
-        if not _is_number(item):
-            raise TypeError(complaint("numbers" if isinstance(value, tuple) else "a number"))
-        if not math.isfinite(item):
-            raise ValueError(complaint("a finite value"))
-        return float(item)
+        can_be_off = replaced is None or (optional and not _holds_tensor(replaced))
+        if can_be_off and item in (None, math.inf, -math.inf):
+            return cast(float | None, item)
+        return cast(float, checked_number(item, float, f"{demand} a finite number"))
 
-    if isinstance(current, tuple | list):
+    if isinstance(current, tuple | list) and not (optional and value is None):
         if not isinstance(value, tuple) or len(value) != len(current):
-            raise TypeError(complaint(f"a tuple of {len(current)} numbers"))
+            raise TypeError(f"{demand} a tuple of {len(current)} numbers, got {result!r}")
         return tuple(map(number, value, current))
-    if isinstance(value, tuple):
-        if current is not None:
-            raise TypeError(complaint("one number"))
+    if isinstance(value, tuple) and current is None:
         return tuple(number(item, None) for item in value)
     return number(value, current)
+
+
+def _holds_tensor(value: object) -> bool:
+    items = value if isinstance(value, tuple | list) else (value,)
+    return any(isinstance(item, Tensor) for item in items)
 
 
 def check_tensors(groups: list[Group], values: list[dict[str, Value]]) -> None:

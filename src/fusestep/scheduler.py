@@ -1,7 +1,9 @@
 """A learning-rate scheduler that drives any float of any parameter group."""
 
+import inspect
 import warnings
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 from torch import Tensor
@@ -47,8 +49,7 @@ class Scheduler(LRScheduler):
         groups = optimizer.param_groups
         self.optimizer = optimizer
         self._schedules = {
-            key: _checked_schedule(key, schedule, len(groups))
-            for key, schedule in schedules.items()
+            key: _checked_schedule(key, schedule, groups) for key, schedule in schedules.items()
         }
         for index, group in enumerate(groups):
             for key in self._functions(index):
@@ -122,8 +123,15 @@ class Scheduler(LRScheduler):
             for key, function in self._functions(index).items():
                 check_key(key, group, index)
                 source = f"the {key} schedule of group {index}, at step {step},"
-                values[index][key] = checked_value(function(step), group[key], source)
+                values[index][key] = checked_value(
+                    function(step), group[key], source, optional=self._is_optional(key)
+                )
         return values
+
+    def _is_optional(self, key: str) -> bool:
+        optimizer_class: type = type(self.optimizer)
+        given_none = key in self.optimizer.defaults and self.optimizer.defaults[key] is None
+        return given_none or key in _none_by_default(optimizer_class)
 
     def _apply(self, values: list[dict[str, Value]]) -> None:
         groups = self.optimizer.param_groups
@@ -159,20 +167,30 @@ class Scheduler(LRScheduler):
         return f"came with {key}={own}, which the schedule replaces. {_advice(key)}"
 
 
+@lru_cache
+def _none_by_default(optimizer_class: type) -> set[str]:
+    arguments = inspect.signature(optimizer_class).parameters
+    return {name for name, argument in arguments.items() if argument.default is None}
+
+
 def _checked_schedule(
-    key: str, schedule: object, group_count: int
+    key: str, schedule: object, groups: list[Group]
 ) -> _Function | list[_Function | None]:
     if callable(schedule):
         return schedule
-    # A tuple is refused: `betas=(f, g)` could mean one function per group or one per element.
+    # For a key that may hold a tuple, `(f, g)` could also mean a function for each member.
+    if isinstance(schedule, tuple) and all(
+        isinstance(plain(group.get(key)), int | float) for group in groups
+    ):
+        schedule = list(schedule)
     if not isinstance(schedule, list) or not all(f is None or callable(f) for f in schedule):
         raise TypeError(
             f"Scheduler: {key} must be a function of the step, or a list with a function or None "
             f"for each group, got {schedule!r}"
         )
-    if len(schedule) != group_count:
+    if len(schedule) != len(groups):
         raise ValueError(
-            f"Scheduler: {key} must have one entry for each of the {group_count} parameter "
+            f"Scheduler: {key} must have one entry for each of the {len(groups)} parameter "
             f"groups, got {len(schedule)}"
         )
     return list(schedule)

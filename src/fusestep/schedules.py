@@ -1,7 +1,9 @@
 """Schedules: stateless, picklable functions from a step count to a value.
 
-These are DJL's trackers. DJL turns a `min` or `max` into a rounded number of steps and can pass
-it; here a schedule stops at the bound.
+All but `warmup_stable_decay` are DJL's trackers. DJL turns a `min` or `max` into a rounded number
+of steps and can pass it; here a schedule stops at the bound.
+
+A pickle names `_BoundSchedule`, a formula and its arguments, so those keep their names.
 """
 
 import math
@@ -9,8 +11,10 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import pairwise
-from numbers import Real
 from typing import Any, Literal, TypeAlias
+
+from fusestep.language.fields import declare
+from fusestep.scheduled_values import checked_number
 
 __all__ = [
     "Schedule",
@@ -22,9 +26,13 @@ __all__ = [
     "multi_factor",
     "polynomial",
     "warm_up",
+    "warmup_stable_decay",
 ]
 
 Schedule: TypeAlias = Callable[[int], float]
+_CycleMode: TypeAlias = Literal["triangular", "triangular2", "exp_range"]
+_WarmUpMode: TypeAlias = Literal["linear", "constant"]
+_DecayMode: TypeAlias = Literal["linear", "cosine", "1-sqrt"]
 
 
 def fixed(value: float) -> Schedule:
@@ -46,12 +54,10 @@ def factor(
     """
     check = _Arguments("factor")
     base = check.number("base", base)
-    factor = check.number("factor", factor)
-    check.require("factor", factor, 0 < factor <= 1, "above 0 and at most 1")
+    factor = check.number("factor", factor, "above 0 and at most 1", gt=0, le=1)
     last_step = math.inf
     if min is not None:
-        min = check.number("min", min)
-        check.require("min", min, 0 <= min <= base, f"from 0 to base ({base})")
+        min = check.number("min", min, f"from 0 to base ({base})", ge=0, le=base)
         if min > 0 and factor < 1:
             last_step = _round_half_up(math.log(min / base) / math.log(factor))
     if max_updates is not None:
@@ -65,16 +71,15 @@ def _factor(step: int, base: float, factor: float, low: float, last_step: float)
 
 
 def multi_factor(base: float, steps: Iterable[int], factor: float = 1.0) -> Schedule:
-    """`base`, multiplied by `factor` just after each of two or more increasing `steps`."""
+    """`base`, multiplied by `factor` just after each of the increasing `steps`."""
     check = _Arguments("multi_factor")
     base = check.number("base", base)
-    factor = check.number("factor", factor)
-    check.require("factor", factor, 0 <= factor <= 1, "from 0 to 1")
-    if isinstance(steps, str | bytes) or not isinstance(steps, Iterable):
-        raise TypeError(check.complaint("steps", steps, "a list of whole numbers"))
+    factor = check.number("factor", factor, "from 0 to 1", ge=0, le=1)
+    is_list = isinstance(steps, Iterable) and not isinstance(steps, str | bytes)
+    check.require("steps", steps, is_list, "a list of whole numbers", TypeError)
     milestones = tuple(check.count(f"steps[{i}]", step, least=1) for i, step in enumerate(steps))
-    increasing = len(milestones) >= 2 and all(a < b for a, b in pairwise(milestones))
-    check.require("steps", list(milestones), increasing, "two or more steps in increasing order")
+    increasing = all(a < b for a, b in pairwise(milestones))
+    check.require("steps", list(milestones), increasing, "in increasing order")
     return check.bind(_multi_factor, base=base, steps=milestones, factor=factor)
 
 
@@ -82,16 +87,17 @@ def _multi_factor(step: int, base: float, steps: tuple[int, ...], factor: float)
     return base * factor ** bisect_left(steps, step)
 
 
-def cosine(base: float, max_updates: int, *, final: float = 0.01) -> Schedule:
-    """Half a cosine from `base` down to `final`, which holds from `max_updates` on.
+def cosine(base: float, max_updates: int, *, final: float | None = None) -> Schedule:
+    """Half a cosine from `base` to `final`, which holds from `max_updates` on.
 
-    The default `final` is DJL's, and is larger than many learning rates.
+    An omitted `final` is DJL's 0.01 if that is below `base`, or else 0.
     """
     check = _Arguments("cosine")
     base = check.number("base", base)
+    if final is None:
+        final = 0.01 if base > 0.01 else 0.0
     final = check.number("final", final)
     max_updates = check.count("max_updates", max_updates, least=1)
-    check.require("final (0.01 by default)", final, final < base, f"below base ({base})")
     return check.bind(_cosine, base=base, final=final, max_updates=max_updates)
 
 
@@ -115,11 +121,12 @@ def linear(
     check = _Arguments("linear")
     base = check.number("base", base)
     slope = check.number("slope", slope)
-    low = -math.inf if min is None else check.number("min", min)
-    high = math.inf if max is None else check.number("max", max)
     check.require("slope", slope, slope != 0, "non-zero (`fixed` gives a constant)")
-    check.require("min", low, low <= base, f"at most base ({base})")
-    check.require("max", high, high >= base, f"at least base ({base})")
+    low, high = -math.inf, math.inf
+    if min not in (None, low):
+        low = check.number("min", min, f"at most base ({base})", le=base)
+    if max not in (None, high):
+        high = check.number("max", max, f"at least base ({base})", ge=base)
     last_step: float
     if max_updates is not None:
         last_step = check.count("max_updates", max_updates, least=0)
@@ -142,8 +149,7 @@ def polynomial(base: float, end: float, decay_steps: int, *, power: float = 1.0)
     base = check.number("base", base)
     end = check.number("end", end)
     decay_steps = check.count("decay_steps", decay_steps, least=1)
-    power = check.number("power", power)
-    check.require("power", power, power > 0, "above 0")
+    power = check.number("power", power, "above 0", gt=0)
     return check.bind(_polynomial, base=base, end=end, decay_steps=decay_steps, power=power)
 
 
@@ -157,7 +163,7 @@ def cyclical(
     *,
     up: int = 2000,
     down: int | None = None,
-    mode: Literal["triangular", "triangular2", "exp_range"] | Schedule = "triangular",
+    mode: _CycleMode | Schedule = "triangular",
     gamma: float = 1.0,
 ) -> Schedule:
     """Triangles that rise from `base` to `max` in `up` steps and fall in `down` (default: `up`).
@@ -167,14 +173,12 @@ def cyclical(
     """
     check = _Arguments("cyclical")
     base = check.number("base", base)
-    max = check.number("max", max)
-    check.require("max", max, max >= base, f"at least base ({base})")
-    up = check.count("up", up, least=1)
-    down = up if down is None else check.count("down", down, least=1)
-    known = callable(mode) or mode in ("triangular", "triangular2", "exp_range")
-    check.require("mode", mode, known, "'triangular', 'triangular2', 'exp_range' or a function")
-    gamma = check.number("gamma", gamma)
-    check.require("gamma", gamma, 0 <= gamma <= 1, "from 0 to 1")
+    max = check.number("max", max, f"at least base ({base})", ge=base)
+    up = check.count("up", up, least=0 if down else 1)
+    down = up if down is None else check.count("down", down, least=0)
+    if not callable(mode):
+        check.choice("mode", mode, _CycleMode)
+    gamma = check.number("gamma", gamma, "from 0 to 1", ge=0, le=1)
     check.require("gamma", gamma, gamma == 1 or mode == "exp_range", "1 unless mode='exp_range'")
     return check.bind(_cyclical, base=base, peak=max, up=up, down=down, mode=mode, gamma=gamma)
 
@@ -198,18 +202,17 @@ def warm_up(
     steps: int = 0,
     *,
     begin: float = 0.0,
-    mode: Literal["linear", "constant"] = "linear",
+    mode: _WarmUpMode = "linear",
 ) -> Schedule:
     """`steps` steps of warm-up, then `main` from its own step 0.
 
     A "linear" warm-up moves from `begin` towards `main(0)`; a "constant" one stays at `begin`.
     """
     check = _Arguments("warm_up")
-    if not callable(main):
-        raise TypeError(check.complaint("main", main, "a function of the step, like fixed(0.1)"))
+    check.require("main", main, callable(main), "a function of the step, like fixed(1)", TypeError)
     steps = check.count("steps", steps, least=0)
     begin = check.number("begin", begin)
-    check.require("mode", mode, mode in ("linear", "constant"), "'linear' or 'constant'")
+    check.choice("mode", mode, _WarmUpMode)
     return check.bind(_warm_up, main=main, steps=steps, begin=begin, mode=mode)
 
 
@@ -217,6 +220,58 @@ def _warm_up(step: int, main: Schedule, steps: int, begin: float, mode: str) -> 
     if step >= steps:
         return main(step - steps)
     return begin if mode == "constant" else _between(begin, main(0), step / steps)
+
+
+def warmup_stable_decay(
+    base: float,
+    warmup_steps: int,
+    stable_steps: int,
+    decay_steps: int,
+    *,
+    begin: float = 0.0,
+    final: float = 0.0,
+    mode: _DecayMode = "linear",
+) -> Schedule:
+    """A linear warm-up from `begin`, then `base`, then a decay to `final`, which holds.
+
+    With `x` going from 0 to 1 over the decay, `mode` is its shape: "linear" is `1 − x`, "cosine"
+    is `(1 + cos(π·x)) / 2`, and "1-sqrt" is `1 − √x`. Any phase may have 0 steps.
+    """
+    check = _Arguments("warmup_stable_decay")
+    check.choice("mode", mode, _DecayMode)
+    return check.bind(
+        _warmup_stable_decay,
+        base=check.number("base", base),
+        warmup_steps=check.count("warmup_steps", warmup_steps, least=0),
+        stable_steps=check.count("stable_steps", stable_steps, least=0),
+        decay_steps=check.count("decay_steps", decay_steps, least=0),
+        begin=check.number("begin", begin),
+        final=check.number("final", final),
+        mode=mode,
+    )
+
+
+def _warmup_stable_decay(
+    step: int,
+    base: float,
+    warmup_steps: int,
+    stable_steps: int,
+    decay_steps: int,
+    begin: float,
+    final: float,
+    mode: str,
+) -> float:
+    if step < warmup_steps:
+        return _between(begin, base, step / warmup_steps)
+    decayed = step - warmup_steps - stable_steps
+    if decayed < 0:
+        return base
+    if decayed >= decay_steps:
+        return final
+    if mode == "cosine":
+        return _cosine(decayed, base, final, decay_steps)
+    progress = decayed / decay_steps
+    return _between(base, final, math.sqrt(progress) if mode == "1-sqrt" else progress)
 
 
 def _between(start: float, end: float, fraction: float) -> float:
@@ -248,29 +303,36 @@ class _BoundSchedule:
 
 @dataclass(frozen=True)
 class _Arguments:
-    """Checks the arguments of one schedule, and names it in every error."""
+    """Puts the arguments of one schedule through the fields' validator, and names it in errors."""
 
     schedule: str
 
-    def complaint(self, name: str, value: object, allowed: str) -> str:
-        return f"schedules.{self.schedule}: {name} must be {allowed}, got {value!r}"
+    def demand(self, name: str, allowed: str) -> str:
+        return f"schedules.{self.schedule}: {name} must be {allowed}"
 
-    def require(self, name: str, value: object, holds: bool, allowed: str) -> None:
-        if not holds:
-            raise ValueError(self.complaint(name, value, allowed))
-
-    def number(self, name: str, value: object, allowed: str = "a finite number") -> float:
-        if isinstance(value, bool) or not isinstance(value, Real):
-            raise TypeError(self.complaint(name, value, allowed))
-        self.require(name, value, math.isfinite(value), allowed)
-        return float(value)
+    def number(
+        self, name: str, value: object, allowed: str = "a finite number", **limits: float
+    ) -> float:
+        return float(checked_number(value, float, self.demand(name, allowed), **limits))
 
     def count(self, name: str, value: object, *, least: int) -> int:
-        """Whole floats pass, since people write a long run as `1e5`."""
-        allowed = f"a whole number, at least {least}"
-        number = self.number(name, value, allowed)
-        self.require(name, value, number.is_integer() and number >= least, allowed)
-        return int(number)
+        demand = self.demand(name, f"a whole number, at least {least}")
+        return int(checked_number(value, int, demand, ge=least))
+
+    def choice(self, name: str, value: str, choices: object) -> None:
+        declare(name, choices, "").clean(f"schedules.{self.schedule}", value)
+
+    def require(
+        self,
+        name: str,
+        value: object,
+        holds: bool,
+        allowed: str,
+        error: type[Exception] = ValueError,
+    ) -> None:
+        """For what no field can state."""
+        if not holds:
+            raise error(f"{self.demand(name, allowed)}, got {value!r}")
 
     def bind(self, formula: Callable[..., float], **arguments: object) -> Schedule:
         return _BoundSchedule(self.schedule, formula, arguments)
