@@ -8,10 +8,20 @@ from typing import TYPE_CHECKING, NoReturn
 
 from fusestep import functional, schedules
 from fusestep.backends.choice import backend
+from fusestep.combined import Combined
 from fusestep.groups import param_groups
-from fusestep.language.fields import Range
+from fusestep.language.fields import (
+    ORDERED,
+    Decay,
+    Float,
+    Fraction,
+    NonNegative,
+    Positive,
+    Range,
+    WarnOnChange,
+)
 from fusestep.language.reductions import total
-from fusestep.language.states import State
+from fusestep.language.states import MAX_WINDOW, State
 from fusestep.language.trace import RuleError
 from fusestep.optimizer import Optimizer
 from fusestep.registry import create, optimizers
@@ -20,16 +30,20 @@ from fusestep.rules.adagrad import Adagrad, BoundedAdagrad, RowwiseAdagrad
 from fusestep.rules.adam import AdaBelief, Adam, Adamax, AdamW, AdEMAMix, NAdam, RAdam, SparseAdam
 from fusestep.rules.averaged import ASGD
 from fusestep.rules.layerwise import Lamb, Lars
+from fusestep.rules.markers import CenteredSquares, Squares, Wide
 from fusestep.rules.momentum import SGD, Momentum, Nesterov
 from fusestep.rules.proximal import FTRL, OnlineYogi, ProximalAdagrad, ProximalYogi
 from fusestep.rules.rmsprop import Adadelta, RMSprop, RMSpropMX, RMSpropTF
 from fusestep.rules.signs import Lion, Rprop
 from fusestep.rules.yellowfin import GlobalYellowFin, YellowFin
 from fusestep.scheduler import Scheduler
+from fusestep.trainer import for_trainer
 
 __all__ = [
     "ASGD",
     "FTRL",
+    "MAX_WINDOW",
+    "ORDERED",
     "SGD",
     "AdEMAMix",
     "AdaBelief",
@@ -39,6 +53,11 @@ __all__ = [
     "AdamW",
     "Adamax",
     "BoundedAdagrad",
+    "CenteredSquares",
+    "Combined",
+    "Decay",
+    "Float",
+    "Fraction",
     "GlobalYellowFin",
     "Lamb",
     "Lars",
@@ -46,8 +65,10 @@ __all__ = [
     "Momentum",
     "NAdam",
     "Nesterov",
+    "NonNegative",
     "OnlineYogi",
     "Optimizer",
+    "Positive",
     "ProximalAdagrad",
     "ProximalYogi",
     "RAdam",
@@ -60,10 +81,14 @@ __all__ = [
     "RuleError",
     "Scheduler",
     "SparseAdam",
+    "Squares",
     "State",
+    "WarnOnChange",
+    "Wide",
     "YellowFin",
     "backend",
     "create",
+    "for_trainer",
     "functional",
     "optimizers",
     "param_groups",

@@ -8,8 +8,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from inspect import Parameter
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
+from fusestep.compiler.options import Options
+from fusestep.compiler.settings import Part
 from fusestep.language.rule import REQUIRED, Rule
 
 
@@ -23,7 +27,7 @@ def signature(rule: type[Rule]) -> inspect.Signature:
             default=field.default,
             annotation=field.annotation,
         )
-        for name, field in rule._fields.items()
+        for name, field in (rule._fields | rule._added_fields).items()
         if not field.fixed
     ]
     arguments.sort(key=lambda argument: argument.kind)
@@ -33,11 +37,16 @@ def signature(rule: type[Rule]) -> inspect.Signature:
     return inspect.Signature([*first, *arguments, last], __validate_parameters__=False)
 
 
-def bind(rule: type[Rule], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """Every field's clean value."""
-    name, fields = rule.__name__, rule._fields
+def named_arguments(
+    rule: type[Rule], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    """What a call has given, by name."""
+    rule._take_assignments()
+    name, fields = rule.__name__, rule._fields | rule._added_fields
     allowed = [key for key, field in fields.items() if not field.fixed]
     positional = [key for key in allowed if not fields[key].keyword_only]
+    if len(args) > len(positional):
+        positional = _with_switches(rule, positional)
     if len(args) > len(positional):
         raise TypeError(f"{name} takes {positional} by position, and the rest by keyword")
     given = dict(zip(positional, args, strict=False))
@@ -46,19 +55,49 @@ def bind(rule: type[Rule], args: Sequence[Any], kwargs: Mapping[str, Any]) -> di
             raise TypeError(f"{name} got {key} twice, by position and by keyword")
         if key not in allowed:
             raise TypeError(_unknown(name, key, value, allowed))
-    values = {key: field.default for key, field in fields.items()} | given | dict(kwargs)
+    return given | dict(kwargs)
+
+
+def _with_switches(rule: type[Rule], positional: list[str]) -> list[str]:
+    """Some classes of `torch.optim` take `foreach` and its kin by position, after the fields."""
+    for namesake in rule.__mro__:
+        if vars(torch.optim).get(namesake.__name__) is namesake:
+            arguments = inspect.signature(namesake).parameters.values()
+            theirs = [x.name for x in arguments if x.kind == x.POSITIONAL_OR_KEYWORD][1:]
+            return theirs if theirs[: len(positional)] == positional else positional
+    return positional
+
+
+def part_of(rule: type[Options], given: Mapping[str, Any]) -> Part:
+    """The rule with every field's clean value."""
+    part = Part(rule, {}, added=given.keys() & rule._added_fields.keys())
+    values = {key: given.get(key, field.default) for key, field in part.fields.items()}
     if missing := [key for key, value in values.items() if value is REQUIRED]:
-        raise TypeError(f"{name} needs {', '.join(missing)}")
-    return {key: fields[key].clean(name, value) for key, value in values.items()}
+        raise TypeError(f"{rule.__name__} needs {', '.join(missing)}")
+    part.defaults = cleaned(part, values)
+    return part
 
 
-def check_group_keys(rule: type[Rule], group: Mapping[str, Any]) -> None:
+def cleaned(part: Part, values: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields among these values, each held to its range, a tensor on the CPU included."""
+    name, fields, result = part.rule.__name__, part.fields, {}
+    for key in (key for key in values if key in fields):
+        field = fields[key]
+        result[key] = field.clean(name, values[key])
+        members = field.members(result[key])
+        if any(isinstance(x, Tensor) and x.is_cpu for x in members):
+            read = [x.item() if isinstance(x, Tensor) and x.is_cpu else x for x in members]
+            field.clean(name, field.joined(read))
+    return result
+
+
+def check_group_keys(part: Part, group: Mapping[str, Any]) -> None:
     """A group may carry keys of the user's own, but not one that looks meant for the rule."""
-    fields = rule._fields
+    rule, fields = part.rule, part.rule._fields
     for key, value in group.items():
         if key in fields and fields[key].fixed and value != fields[key].default:
             raise ValueError(f"{rule.__name__}: {key} is always {fields[key].default}, got {value}")
-        if key in fields or not isinstance(key, str):
+        if key in fields or key in rule._added_fields or not isinstance(key, str):
             continue
         near = difflib.get_close_matches(key, fields, n=1, cutoff=0.8)
         is_derived = near and (key.endswith(f"_{near[0]}") or key.startswith(f"{near[0]}_"))

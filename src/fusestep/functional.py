@@ -7,6 +7,8 @@ Keywords are the rule's fields and options. NumPy arrays are used without a copy
 from __future__ import annotations
 
 import numbers
+import operator
+import threading
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -19,20 +21,24 @@ from fusestep import constructor
 from fusestep.compiler.settings import Settings, host_can_read
 from fusestep.optimizer import Optimizer
 from fusestep.registry import find
-from fusestep.runtime.members import members_of
-from fusestep.runtime.plan import Plan, Scaling
-from fusestep.runtime.state import Conformer, Entry
+from fusestep.runtime.engine import Engine, Scaling
+from fusestep.runtime.layout import layout_of
+from fusestep.runtime.state import Entry, States
 
 __all__ = ["init", "update", "update_"]
 
 Rule = str | type[Optimizer]
 
+_MOST_PLANS = 64
+_engines: dict[Any, Engine] = {}
+_lock = threading.Lock()
+_dtype = operator.attrgetter("dtype")
+
 
 def init(rule: Rule, params: Any, **options: Any) -> Any:
     """The state before the first step, in arrays of the same kind as the parameters."""
     call = _Call(rule, params, options)
-    conformer = Conformer(())
-    return call.like_params([call.as_given(x) for x in call.conformed(conformer, {})])
+    return call.like_params([call.as_given(x) for x in call.conformed(call.new_engine(), {})])
 
 
 def update(
@@ -58,27 +64,52 @@ def update_(
     gradients = [None if x is None else _tensor(x, "grads") for x in call.per_param(grads, "grads")]
     given = call.per_param(state, "state")
     states = dict(zip(call.params, _as_tensors(given), strict=True))
-    for member, grad in zip(call.members, gradients, strict=True):
+    for param, grad in zip(call.params, gradients, strict=True):
         if step is not None and grad is not None:
-            states[member.param]["step"] = _count_before(step, member.device)
-    _check_made_alike(call, states)
-    with torch.no_grad():
-        plan = Plan([call.settings], call.members, gradients, states, Scaling(), None)
-        plan.load(Scaling())
-        plan.run(states)
-        for param, entry in zip(call.params, given, strict=True):
-            _write_back(call.as_given(states[param]), entry)
+            states[param]["step"] = _count_before(step, param.device)
+    before = {param: dict(entry) for param, entry in states.items()}
+    engine = _engine_for(call, states)
+    with engine.lock:
+        engine.step(engine.members([call.group(engine)]), gradients, states, Scaling())
+    for param, entry in zip(call.params, given, strict=True):
+        for key, new in states[param].items():
+            if key not in entry:
+                continue
+            if not isinstance(entry[key], Tensor | np.ndarray):
+                entry[key] = call.as_given({key: new})[key]
+            elif new is not before[param][key] or (key == "step" and step is not None):
+                # The step has worked on a conversion, such as float64 for a float32 scalar.
+                _tensor(entry[key], key).detach().copy_(new)
+
+
+def _engine_for(call: _Call, states: States) -> Engine:
+    """A call like an earlier one takes its plan, which holds no array."""
+    key = (
+        call.rule,
+        *(
+            (name, type(x) is float or isinstance(x, Tensor) or repr(x))
+            for name, x in call.options.items()
+        ),
+        *((x.dtype, x.shape, *its, *map(_dtype, its.values())) for x, its in states.items()),
+    )
+    if (engine := _engines.get(key)) is None:
+        engine = call.new_engine()
+        _check_made_alike(call, engine, states)
+        with _lock:
+            _engines[key] = engine
+            if len(_engines) > _MOST_PLANS:
+                del _engines[next(iter(_engines))]
+    return engine
 
 
 def _as_tensors(entries: Sequence[Entry]) -> list[Entry]:
     return [{k: _tensor(x, f"state {k!r}", writes=True) for k, x in e.items()} for e in entries]
 
 
-def _check_made_alike(call: _Call, states: Mapping[Tensor, Entry]) -> None:
+def _check_made_alike(call: _Call, engine: Engine, states: States) -> None:
     """Each call repeats the options, and one left out must not quietly change the state."""
-    needed = call.conformed(Conformer(states.values()), states)
-    for member, entry in zip(call.members, needed, strict=True):
-        found = states[member.param]
+    for ordinal, entry in enumerate(call.conformed(engine, states)):
+        found = states[call.params[ordinal]]
         faults = [f"has no {key!r}" for key in entry.keys() - found.keys()]
         faults += [f"has {key!r} to spare" for key in found.keys() - entry.keys()]
         faults += [
@@ -88,20 +119,9 @@ def _check_made_alike(call: _Call, states: Mapping[Tensor, Entry]) -> None:
         ]
         if faults:
             raise ValueError(
-                f"{call.rule.__name__}: the state of {member.label} {min(faults)}; "
+                f"{call.rule.__name__}: the state of parameter {ordinal} {min(faults)}; "
                 "make it with init() and the same options"
             )
-
-
-def _write_back(new: Entry, entry: Entry) -> None:
-    """The step may have worked on a conversion, such as float64 for a float32 scalar."""
-    for key in entry.keys() & new.keys():
-        if not isinstance(entry[key], Tensor | np.ndarray):
-            entry[key] = new[key]
-            continue
-        target, result = _tensor(entry[key], key), torch.as_tensor(new[key])
-        if target.data_ptr() != result.data_ptr():
-            target.copy_(result)
 
 
 class _Call:
@@ -112,10 +132,17 @@ class _Call:
         self.is_single = isinstance(params, Tensor | np.ndarray)
         self.given = [params] if self.is_single else list(params)
         self.params = [_tensor(x, "params", writes) for x in self.given]
-        self.group = constructor.bind(self.rule, (), options) | {"params": self.params}
-        self.settings = Settings(self.rule, self.group)
-        self.settings.check(self.rule.check)
-        self.members = members_of([self.group])
+        self.options = options
+
+    def new_engine(self) -> Engine:
+        given = constructor.named_arguments(self.rule, (), self.options)
+        part = constructor.part_of(self.rule, given)
+        Settings(part, part.defaults).check(self.rule.check)
+        return Engine([part])
+
+    def group(self, engine: Engine) -> dict[str, Any]:
+        part = engine.parts[0]
+        return part.defaults | constructor.cleaned(part, self.options) | {"params": self.params}
 
     def per_param(self, values: Any, what: str) -> list[Any]:
         if self.is_single:
@@ -127,15 +154,15 @@ class _Call:
     def like_params(self, values: list[Any]) -> Any:
         return values[0] if self.is_single else values
 
-    def conformed(self, conformer: Conformer, states: Mapping[Tensor, Entry]) -> list[Entry]:
-        entries = []
-        for member in self.members:
-            with member.named_in_errors(self.settings):
+    def conformed(self, engine: Engine, states: States) -> list[Entry]:
+        members = engine.members([self.group(engine)])
+        draft = engine.transaction(members, states)
+        for member in members:
+            with member.named_in_errors():
                 member.check()
-            variant, found = member.variant(self.settings), states.get(member.param, {})
-            with member.named_in_errors(self.settings):
-                entries.append(conformer.conform(found, member, variant, self.settings))
-        return entries
+            with torch.inference_mode(False), torch.no_grad():
+                draft.conform(member, layout_of(member.param, member.settings, draft.found(member)))
+        return [draft.entries[param] for param in self.params]
 
     def as_given(self, entry: Entry) -> Entry:
         """NumPy state for NumPy parameters, except in bfloat16, which NumPy lacks."""

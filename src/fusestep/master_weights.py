@@ -7,57 +7,66 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fusestep.compiler.settings import Settings
 from fusestep.compiler.storage import LOW_BITS, Split, param_format
 from fusestep.language.graph import F32
-from fusestep.runtime.members import Member
-from fusestep.runtime.plan import States
-from fusestep.runtime.shards import local
-from fusestep.runtime.state import Conformer, transcode
+from fusestep.runtime.conversion import transcode
+from fusestep.runtime.layout import layout_of
+from fusestep.runtime.members import Member, Members
+from fusestep.runtime.memory import check_backed
+from fusestep.runtime.shards import Sharding, local
+from fusestep.runtime.state import States, Transaction
 
 _WIDE = param_format(F32, None)
 
 
 def read(member: Member, states: States) -> Tensor:
     param, low = member.param.detach(), states.get(member.param, {}).get(LOW_BITS)
+    if not member.can_have_state or param.is_meta:
+        return param.clone()
+    check_backed(local(param), member.title)
     wide = param.to(
         torch.promote_types(param.dtype, F32), memory_format=torch.contiguous_format, copy=True
     )
     if low is not None and param.dtype.itemsize == 2:
+        check_backed(local(low), f"{member.title}: state {LOW_BITS!r}")
         parts = [local(x).to(local(param).device).contiguous() for x in (param, low)]
         transcode(param_format(param.dtype, 16 + 8 * low.itemsize), parts, _WIDE, [local(wide)])
     return wide
 
 
-def write(
-    members: Sequence[Member],
-    weights: Sequence[Tensor],
-    settings: Sequence[Settings],
-    states: States,
-) -> None:
-    name = settings[0].rule.__name__
-    if len(weights) != len(members):
-        raise ValueError(f"{name} has {len(members)} parameters, got {len(weights)} weights")
-    conformer, entries, pending = Conformer(states.values()), {}, []
+def write(members: Members, weights: Sequence[Tensor], states: Transaction) -> None:
+    if len(weights) != members.count:
+        name = members.settings[0].rule.__name__
+        raise ValueError(f"{name} has {members.count} parameters, got {len(weights)} weights")
+    pending = []
     for member, weight in zip(members, weights, strict=True):
-        its, param = settings[member.group], member.param
-        variant = member.variant(its, param.grad)
-        with member.named_in_errors(its):
+        param, sharding = member.param, Sharding.of(member.param)
+        with member.named_in_errors():
             if weight.shape != param.shape or weight.is_complex() != param.is_complex():
                 raise ValueError(
                     f"it is {param.dtype} of shape {tuple(param.shape)}, "
                     f"got {weight.dtype} of shape {tuple(weight.shape)}"
                 )
-            shard = member.sharding.shard_of(weight) if member.sharding else weight
-            if isinstance(variant.param, Split):
-                entries[param] = conformer.conform(states.get(param, {}), member, variant, its)
-        pending.append((param, shard, variant.param))
-    conformer.install(entries, states)
+            check_backed(local(weight), "its new value")
+            shard = sharding.shard_of(weight) if sharding else weight
+        if param.is_meta:
+            continue
+        check_backed(local(param), member.title)
+        format = _WIDE
+        if member.can_have_state and member.settings["master_bits"]:
+            layout = layout_of(param, member.settings, states.found(member))
+            if isinstance(format := layout.compiled.param, Split):
+                states.conform(member, layout)
+                check_backed(
+                    local(states.entries[param][LOW_BITS]), f"{member.title}: its low bits"
+                )
+        pending.append((param, shard, format))
+    states.commit()
     for param, shard, format in pending:
         if not isinstance(format, Split):
             local(param).copy_(shard)
             continue
-        targets = local(param), local(states[param][LOW_BITS])
+        targets = local(param), local(states.entries[param][LOW_BITS])
         parts = [x.new_empty(x.shape) for x in targets]
         transcode(_WIDE, [shard.to(parts[0].device, F32).contiguous()], format, parts)
         for target, part in zip(targets, parts, strict=True):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import dis
+import functools
 import importlib
 import sys
 from collections.abc import Iterator
@@ -16,6 +17,12 @@ from torch.optim.optimizer import ParamsT
 from fusestep.optimizer import Optimizer
 
 _ONLY_IN_TORCH = ("Muon", "Adafactor", "LBFGS")
+# These names always mean the shipped rule. A user's class wins over any later one.
+_FIRST_RELEASE = """
+    ASGD AdEMAMix AdaBelief Adadelta Adagrad Adam AdamW Adamax BoundedAdagrad FTRL GlobalYellowFin
+    Lamb Lars Lion Momentum NAdam Nesterov OnlineYogi ProximalAdagrad ProximalYogi RAdam RMSprop
+    RMSpropMX RMSpropTF RowwiseAdagrad Rprop SGD SparseAdam YellowFin
+""".split()  # noqa: SIM905
 
 
 def _descendants(rule: type[Optimizer]) -> Iterator[type[Optimizer]]:
@@ -48,10 +55,18 @@ def missing_attribute(name: str, caller: FrameType) -> Exception:
     return AttributeError(refusal or f"module 'fusestep' has no attribute {name!r}")
 
 
+@functools.cache
+def _first_release() -> dict[str, type[Optimizer]]:
+    return {name.lower(): rule for name, rule in optimizers().items() if name in _FIRST_RELEASE}
+
+
 def find(name: str) -> type[Optimizer]:
-    shipped = optimizers()
+    if rule := _first_release().get(name.lower()):
+        return rule
     # Of several classes of the user's with one name, the last defined, as in a notebook.
-    known = {x.__name__.lower(): x for x in (*_descendants(Optimizer), *shipped.values())}
+    shipped = optimizers()
+    own = (x for x in _descendants(Optimizer) if x not in shipped.values())
+    known = {x.__name__.lower(): x for x in (*shipped.values(), *own)}
     if name.lower() in known:
         return known[name.lower()]
     near = difflib.get_close_matches(name.lower(), known, n=1)

@@ -10,14 +10,17 @@ from typing import Any, overload
 
 import torch
 
+from fusestep.backends.choice import launcher_for
 from fusestep.backends.launcher import Launcher
-from fusestep.compiler.compilation import CompiledRule
-from fusestep.compiler.program import Stage
-from fusestep.compiler.settings import Settings
+from fusestep.compiler.compilation import CompiledRule, compile_rule
+from fusestep.compiler.program import Program, Stage
 from fusestep.compiler.storage import Split
 from fusestep.language.graph import Buffer, Extent, Role
-from fusestep.runtime.members import Member
-from fusestep.runtime.state import dtype_of, shape_of
+from fusestep.runtime.layout import Layout, layout_of
+from fusestep.runtime.members import Member, Members
+from fusestep.runtime.memory import Form
+from fusestep.runtime.shards import local
+from fusestep.runtime.state import States
 
 
 @dataclass(frozen=True)
@@ -53,58 +56,71 @@ class StateSpec(Sequence[StateInfo]):
         return self.states[index]
 
 
-def state_spec(
-    display_name: str, members: Sequence[Member], settings: Sequence[Settings]
-) -> StateSpec:
+def _layouts(members: Members, states: States) -> list[tuple[Member, Layout]]:
+    """Of the parameters that train, or of all if none does."""
+    usable = [x for x in members if x.can_have_state]
+    chosen = [x for x in usable if x.param.requires_grad or states.get(x.param)] or usable
+    return [(x, layout_of(x.param, x.settings, states.get(x.param, {}))) for x in chosen]
+
+
+def state_spec(display_name: str, members: Members, states: States) -> StateSpec:
     sizes: Counter[StateInfo] = Counter()
-    for member in members:
-        for info in _states_of(member, settings[member.group]):
-            key = replace(info, bytes=0)
-            sizes[key] = info.bytes + (0 if info.extent == "shared" else sizes[key])
+    shared: set[tuple[int, str]] = set()
+    for member, layout in _layouts(members, states):
+        for info in _states_of(member, layout):
+            if (key := (member.settings.part, info.name)) not in shared:
+                sizes[replace(info, bytes=0)] += info.bytes
+            shared.update([key] if info.extent == "shared" else [])
     return StateSpec(display_name, tuple(replace(x, bytes=size) for x, size in sizes.items()))
 
 
-def _states_of(member: Member, settings: Settings) -> Iterator[StateInfo]:
-    param, variant = member.param, member.variant(settings, member.param.grad)
+def _states_of(member: Member, layout: Layout) -> Iterator[StateInfo]:
+    def size(buffer: Buffer) -> int:
+        spec = layout.specs[buffer]
+        return math.prod(spec.shape) * spec.form.dtype.itemsize
 
-    def size(buffer: Buffer, window: int | None = None) -> int:
-        return math.prod(shape_of(buffer, param.shape, window)) * dtype_of(buffer, param).itemsize
-
-    for state in variant.states:
+    for state in layout.compiled.states:
         buffer = state.format.buffer
         is_window = state.window is not None and buffer.extent == Extent.TENSOR
         extent = "window" if is_window else buffer.extent.name.lower()
-        total = sum(size(part, state.window) for part in state.format.buffers)
-        start = settings.resolve(state.marker.start)
-        yield StateInfo(state.name, extent, dtype_of(buffer, param), start, total)
-    if isinstance(variant.param, Split):
-        low = variant.param.low
+        start, total = (
+            member.settings.resolve(state.marker.start),
+            sum(map(size, state.format.buffers)),
+        )
+        yield StateInfo(state.name, extent, layout.specs[buffer].form.dtype, start, total)
+    if isinstance(layout.compiled.param, Split):
+        low = layout.compiled.param.low
         yield StateInfo(low.name, "element", low.dtype, 0.0, size(low))
 
 
-def explain(
-    name: str, uses: Sequence[tuple[CompiledRule, type[Launcher], Member]], code: bool = True
-) -> str:
-    kinds: dict[tuple[CompiledRule, type[Launcher]], list[Member]] = {}
-    for variant, launcher, member in uses:
-        kinds.setdefault((variant, launcher), []).append(member)
-    sections = []
-    for (variant, launcher), members in kinds.items():
-        program = variant.program
-        elements = sum(member.param.numel() for member in members)
-        passes = sum(stage.is_pass for stage in program.stages)
-        lines = [
-            f"{name}: {_count(len(members), 'tensor')} of {members[0].param.dtype}, "
-            f"{_count(elements, 'element')}",
-            f"back end: {launcher.name}",
-            f"passes: {passes} ({program.walk.value})",
-            f"bytes moved per element: {program.bytes_per_element:g}",
-            *(f"stage {i}: {_summary(stage)}" for i, stage in enumerate(program.stages)),
-        ]
-        for index in range(len(program.stages)) if code else ():
-            lines += ["", f"code of stage {index}:", launcher.code(program, index)]
-        sections.append("\n".join(lines))
+def explain(name: str, members: Members, states: States, code: bool, sparse: bool) -> str:
+    checks_finite = any(settings["skip_nonfinite"] for settings in members.settings)
+    buckets: dict[tuple[CompiledRule, type[Launcher]], list[Member]] = {}
+    for member, layout in _layouts(members, states):
+        key, form = layout.key, Form.of(local(member.param))
+        key = replace(key, checks_finite=checks_finite, sparse=sparse)
+        key = replace(key, grad_dtype=key.compute_dtype) if sparse else key
+        device = torch.device("cpu") if form.device.type == "meta" else form.device
+        launcher = launcher_for(device, None if form.is_plain else form.type)
+        buckets.setdefault((compile_rule(member.settings, key), launcher), []).append(member)
+    sections = [_section(x.program, launcher, its, code) for (x, launcher), its in buckets.items()]
     return "\n\n".join(sections) or f"{name}: no trainable parameters"
+
+
+def _section(program: Program, launcher: type[Launcher], members: list[Member], code: bool) -> str:
+    first: Any = members[0]
+    elements = sum(member.param.numel() for member in members)
+    lines = [
+        f"{first.settings.rule.display_name}: {_count(len(members), 'tensor')} of "
+        f"{first.param.dtype}, {_count(elements, 'element')}",
+        f"back end: {launcher.name}",
+        f"passes: {sum(stage.is_pass for stage in program.stages)} ({program.walk.value})",
+        f"bytes moved per element: {program.bytes_per_element:g}",
+        *(f"stage {i}: {_summary(stage)}" for i, stage in enumerate(program.stages)),
+    ]
+    for index in range(len(program.stages)) if code else ():
+        lines += ["", f"code of stage {index}:", launcher.code(program, index)]
+    return "\n".join(lines)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -6,7 +6,7 @@ import ctypes
 import inspect
 import operator
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -15,8 +15,13 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-local_shard: Callable[[Tensor], Tensor] = operator.attrgetter("_local_tensor")
-shard_layout: Callable[[Tensor], object] = operator.attrgetter("_spec")
+LOCAL_SHARD = "_local_tensor"  # the attribute of a DTensor
+placement: Callable[[Tensor], object] = operator.attrgetter(
+    "_spec.mesh", "_spec.placements", "_spec.tensor_meta.shape"
+)
+is_zero_tensor: Callable[[Tensor], bool] = Tensor._is_zerotensor
+# The public function wraps this one in Python.
+increment_versions: Callable[[Iterable[Tensor]], None] = torch._C._increment_version
 
 
 def arrived(shard: Tensor) -> Tensor:
@@ -48,28 +53,6 @@ def entries(sparse: Tensor) -> tuple[Tensor, Tensor]:
     return sparse._indices(), sparse._values()
 
 
-def metadata_check(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """One C++ call that tells whether tensors have these types, devices, sizes and strides."""
-    guards: Any = torch._C._dynamo.guards.TensorGuards
-    distinct = {id(tensor): place for place, tensor in enumerate(tensors)}
-    check: Callable[..., bool] = guards(
-        *(tensors[place] for place in distinct.values()),
-        dynamic_dims_sizes=None,
-        dynamic_dims_strides=None,
-    ).check
-    if len(distinct) == len(tensors):
-        return check
-
-    # The guards fail on a tensor that comes twice, as shared state does.
-    places = [distinct[id(tensor)] for tensor in tensors]
-
-    def check_with_repeats(*found: Tensor) -> bool:
-        at = found.__getitem__
-        return all(map(operator.is_, found, map(at, places))) and check(*map(at, distinct.values()))
-
-    return check_with_repeats
-
-
 def hidden_from_dynamo(function: F) -> F:
     """`torch.compiler.disable`, without the second that importing the compiler takes."""
     return torch._disable_dynamo(function)  # type: ignore[attr-defined, return-value]
@@ -78,6 +61,11 @@ def hidden_from_dynamo(function: F) -> F:
 def hooks(optimizer: torch.optim.Optimizer, kind: str) -> Iterable[Callable[..., Any]]:
     registered: dict[int, Callable[..., Any]] = getattr(optimizer, f"_optimizer_{kind}_hooks")
     return registered.values()
+
+
+def has_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    kinds = ("step", "state_dict", "load_state_dict")
+    return any(hooks(optimizer, f"{kind}_{when}") for kind in kinds for when in ("pre", "post"))
 
 
 def is_step_observed(optimizer: torch.optim.Optimizer) -> bool:
@@ -102,6 +90,19 @@ def c_function(name: str) -> int | None:
     return function and ctypes.cast(function, ctypes.c_void_p).value
 
 
+def c_getter(name: str) -> int | None:
+    """The function of the stable C interface that reads a property of a tensor."""
+    return c_function(f"aoti_torch_get_{name}")
+
+
+def c_property(tensor: Tensor, name: str) -> int:
+    """The 32-bit code that the C interface has for the tensor's dtype, layout or device."""
+    handle, answer = ctypes.c_void_p(tensor._cdata), ctypes.c_int32()
+    getter = ctypes.PYFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p)
+    getter(c_getter(name) or 0)(ctypes.addressof(handle), ctypes.addressof(answer))
+    return answer.value
+
+
 def object_layout() -> tuple[int, int] | None:
     """Which words of a Python tensor hold its type, and the handle that the C interface takes."""
     tensor = torch.empty(0, device="cpu")
@@ -113,6 +114,14 @@ def object_layout() -> tuple[int, int] | None:
 
 def is_fsdp1_shard(param: Tensor) -> bool:
     return bool(getattr(param, "_is_flat_param", False) or getattr(param, "_fsdp_flattened", False))
+
+
+def is_unflattening() -> bool:
+    """Whether the caller's caller is the reader of a flat distributed checkpoint.
+
+    It takes the names of the states from `optimizer.state`, and would bring none to a new one.
+    """
+    return sys._getframe(2).f_code.co_name == "_unflatten_optim_state_dict"
 
 
 def enclosing_zero_group() -> Any | None:

@@ -15,7 +15,7 @@ from conftest import needs_triton
 from oracle import RULES, follow, parameter, snapshot
 
 import fusestep
-from fusestep.runtime import engine, plan
+from fusestep.runtime import engine, inputs
 
 HERE = Path(__file__).parent
 
@@ -170,7 +170,7 @@ def test_under_compute_sanitizer():
 def test_parameters_on_the_cpu_cannot_be_captured(monkeypatch):
     optimizer = fusestep.AdamW([parameter(3)])
     follow(optimizer)
-    for module in (engine, plan):
+    for module in (engine, inputs):
         monkeypatch.setattr(module, "is_capturing", lambda: True)
     with pytest.raises(ValueError, match="cannot replay the step of parameters on the CPU"):
         optimizer.step()

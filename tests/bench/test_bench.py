@@ -257,9 +257,7 @@ def test_the_roof_moves_the_same_bytes_and_changes_none(work):
         for launcher, index, _ in roof._launches(bucket, ours.optimizer)
     )
     assert moved == roof.bytes_moved(ours.optimizer)
-    tensors = [
-        x for m in bucket.members for x in (m.param, *ours.optimizer.state[m.param].values())
-    ]
+    tensors = [x for param in ours.params for x in (param, *ours.optimizer.state[param].values())]
     before = [x.clone() for x in tensors]
     roof.loop(ours.optimizer).run()
     assert all(map(torch.equal, tensors, before))

@@ -4,6 +4,7 @@ Exchange with torch.optim is in test_torch_parity.py, and old files are in check
 """
 
 import copy
+import functools
 import pickle
 
 import numpy as np
@@ -109,11 +110,12 @@ def test_a_round_trip_before_the_first_step_changes_nothing(name):
 
 
 @every_rule
-def test_loading_rewinds_in_place(name):
+def test_loading_rewinds_and_after_a_capture_in_place(name):
     optimizer = build(name, parameters())
     at_start = through_file(optimizer.state_dict())
     weights = copies(optimizer)
     first_run = snapshot(train(optimizer, range(3)))
+    optimizer._engine.was_captured = True
     group, before = optimizer.param_groups[0], addresses(optimizer)
     optimizer.load_state_dict(at_start)
     optimizer.load_master_weights(weights)
@@ -320,19 +322,29 @@ def named(params, names=("weight", "bias", "gain")):
     return list(zip(names, params, strict=True))
 
 
+def saved_by(rule, params):
+    decay = {"weight_decay": 0.1} if rule == "Adam" else {}  # without it, Adam is AdamW
+    source = build(rule, params, lr_factor=0.125, max_grad_norm=2, **decay)
+    return through_file(train(source, [0]).state_dict())
+
+
+@functools.cache
+def of_rule(rule):
+    return saved_by(rule, named(parameters()))
+
+
 @every_rule
 def test_misfits_are_refused_and_the_run_goes_on(name):
-    def saved(rule=name, params=None):
-        source = build(rule, params or named(parameters()), lr=0.125, max_grad_norm=2)
-        return through_file(source.state_dict())
+    def saved(params=None):
+        return saved_by(name, params or named(parameters()))
 
     optimizer = train(build(name, named(parameters())), range(3))
     untouched = copy.deepcopy(optimizer)
-    for other in sorted(fusestep.optimizers().keys() - {name}):
+    for other in sorted(fusestep.optimizers().keys() - {name, "AdamW" * (name == "Adam")}):
         cause = f"another optimizer, {other}, wrote it"
         if isinstance(optimizer, fusestep.optimizers()[other]):  # a parent's is judged on content
             cause = "it has decoupled_weight_decay=False|'weight': state 'sum' has shape"
-        assert_refused(optimizer, saved(other), cause)
+        assert_refused(optimizer, of_rule(other), cause)
     newer = saved()
     newer["fusestep"]["format"] = 2
     assert_refused(optimizer, newer, "format 2 is newer than format 1: upgrade")

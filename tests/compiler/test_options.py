@@ -303,7 +303,7 @@ def test_a_list_changed_in_place_is_seen():
         ({"weight_deacy": 0.1}, "AdamW has no argument 'weight_deacy'.*did you mean weight_decay"),
         ({"grad_bounds": (1, -1)}, r"grad_bounds must be .*low <= high.*got \(1, -1\)"),
         ({"param_bounds": (torch.tensor(1.0), 0)}, "param_bounds must be .*low <= high"),
-        ({"max_grad_norm": 0}, "max_grad_norm must be a finite number > 0 or None"),
+        ({"max_grad_norm": -1}, "max_grad_norm must be a number >= 0 or None"),
         ({"norm_scope": "layer"}, "norm_scope must be one of 'global', 'tensor'"),
         ({"master_bits": 16}, "master_bits must be one of 24, 32"),
         ({"state_dtype": torch.float16}, "state_dtype must be one of"),
@@ -316,12 +316,13 @@ def test_bad_values_are_refused_at_construction(options, message, in_group):
         fusestep.AdamW([group | options]) if in_group else fusestep.AdamW([group], **options)
 
 
-@pytest.mark.parametrize("param", [torch.ones(3, dtype=torch.long), torch.ones(3, device="meta")])
-def test_parameters_that_cannot_train_are_refused(param):
-    optimizer = fusestep.AdamW([parameter(2)])
-    with pytest.raises(ValueError, match=r"AdamW: parameter 1: params must be .*(int64|meta)"):
-        optimizer.add_param_group({"params": [param]})
-    assert len(optimizer.param_groups) == 1
+def test_a_parameter_that_cannot_train_is_refused_once_it_has_a_gradient():
+    param = torch.ones(3, device="meta", requires_grad=True)
+    optimizer = fusestep.AdamW([parameter(2), param])
+    optimizer.step()
+    param.grad = torch.ones_like(param)
+    with pytest.raises(ValueError, match=r"AdamW: parameter 1: params must be .*meta"):
+        optimizer.step()
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, -1.0, "0.1", None, torch.tensor(math.nan)])

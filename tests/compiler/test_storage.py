@@ -48,7 +48,7 @@ def widened(optimizer):
     param = optimizer.param_groups[0]["params"][0].detach().float().requires_grad_()
     wide = type(optimizer)([param])
     wide.load_state_dict(optimizer.state_dict())
-    return {key: state.cpu() for key, state in wide.state[param].items()}
+    return {key: state.cpu() for key, state in wide.state_dict()["state"][0].items()}
 
 
 def ones(size, device, dtype=BF16, grad=0.0):
@@ -337,8 +337,8 @@ def test_formats_apply_to_the_tensors_that_they_fit(device):
     kept = [
         (optimizer.state[x]["exp_avg"].dtype, "param:low" in optimizer.state[x]) for x in params
     ]
-    wide = (torch.float32, True)
-    assert kept == [(torch.int8, True), (torch.int8, False), (torch.complex64, False), wide, wide]
+    small = (BF16, True)
+    assert kept == [(torch.int8, True), (torch.int8, False), (torch.complex64, False), small, small]
 
 
 def test_the_format_may_change_between_steps(fast_device):

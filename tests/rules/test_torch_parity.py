@@ -224,7 +224,9 @@ def test_constructor_options_survive_a_checkpoint_of_torch(name):
 @pytest.mark.parametrize("name", fusestep.optimizers())
 def test_a_checkpoint_of_any_other_class_of_torch_is_refused(name):
     # Adam with decoupled_weight_decay=True, which that checkpoint holds, is AdamW.
-    others = {*NAMESAKES, "Adafactor"} - {name} - ({"AdamW"} if name == "Adam" else set())
+    # And without decay, the two are one.
+    twins = {"Adam", "AdamW"} if name in ("Adam", "AdamW") else {name}
+    others = {*NAMESAKES, "Adafactor"} - twins
     for other in sorted(others):
         theirs = run(getattr(torch.optim, other)(model_for("SparseAdam")), range(1))
         with pytest.raises(ValueError, match=r"another optimizer wrote it|parameter 0: "):

@@ -2,12 +2,27 @@
 
 import platform
 
+import numpy as np
 import pytest
 import torch
 from oracle import follow, parameter
 
 import fusestep
-from fusestep.runtime import survey
+from fusestep.backends.cpu import inspection
+from fusestep.runtime.guard import Expectations, Guard
+from fusestep.runtime.memory import Form
+
+
+def freed(tensor):
+    tensor.untyped_storage().resize_(8)
+    return tensor
+
+
+def guard_of(tensors):
+    addresses = np.zeros(len(tensors), np.int64)
+    expected = Expectations([(Form.of(x),) for x in tensors])
+    return Guard(expected, np.arange(len(tensors)), addresses), addresses
+
 
 DIFFERENT = {
     "none": None,
@@ -17,6 +32,8 @@ DIFFERENT = {
     "dtype": torch.ones(2, 3, dtype=torch.int32),
     "device": torch.ones(2, 3, device="meta"),
     "layout": torch.ones(2, 3).to_sparse(),
+    "no memory": torch.ones(2, 3, requires_grad=True).sgn().grad_fn(torch.ones(2, 3)),
+    "freed": freed(torch.ones(2, 3)),
     "type": torch.ones(2, 3).as_subclass(type("Other", (torch.Tensor,), {})),
 }
 
@@ -24,24 +41,25 @@ DIFFERENT = {
 @pytest.fixture(params=["compiled", "python"], autouse=True)
 def _either_way(request, monkeypatch):
     if request.param == "python":
-        monkeypatch.setattr(survey, "_compiled_loop", lambda: None)
+        monkeypatch.setattr(inspection, "compiled_loop", lambda: None)
     elif platform.system() == "Linux":
-        assert survey._compiled_loop() is not None
+        assert inspection.compiled_loop() is not None
 
 
 @pytest.mark.parametrize("difference", DIFFERENT)
 def test_every_difference_is_seen(difference):
     first = torch.ones(5)
-    look = survey.survey_of([first, torch.ones(2, 3)])
-    assert look([first, DIFFERENT[difference]]) is None
-    assert look([first, torch.zeros(2, 3)]) is not None
+    guard, _ = guard_of([first, torch.ones(2, 3)])
+    assert guard.holds([first, DIFFERENT[difference]]) is False
+    assert guard.holds([first, torch.zeros(2, 3)]) is True
 
 
-def test_places():
+def test_addresses():
     memory = torch.ones(200, dtype=torch.float64)
     tensors = [memory[3:5], memory[8:136].view([2] * 7), memory[0], memory[0]]
-    expected = [[memory.data_ptr() + 8 * start, start, 1600] for start in (3, 8, 0, 0)]
-    assert survey.survey_of(tensors)(tensors).tolist() == expected
+    guard, addresses = guard_of(tensors)
+    assert guard.holds(tensors)
+    assert addresses.tolist() == [memory.data_ptr() + 8 * start for start in (3, 8, 0, 0)]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """Sparse gradients."""
 
+import copy
+
 import pytest
 import torch
 from oracle import RULES, Oracle, bits, parameter, snapshot
@@ -195,10 +197,10 @@ def test_an_id_out_of_range_is_a_counted_skip_where_the_host_cannot_look(
 ):
     monkeypatch.setattr(settings, "host_can_read", lambda tensor: False)
     params, optimizer = two_tables(device, bad_id)
-    optimizer.state_dict()
-    before = snapshot(optimizer)
+    before = copy.deepcopy((params, optimizer.state_dict()["state"]))
     optimizer.step()
-    assert (snapshot(optimizer), optimizer.skipped_steps) == (before, 1)
+    torch.testing.assert_close((params, optimizer.state_dict()["state"]), before, rtol=0, atol=0)
+    assert optimizer.skipped_steps == 1
     params[2].grad = rows(params[2], [4])
     optimizer.step()
     assert (optimizer.state[params[0]]["step"], optimizer.skipped_steps) == (1, 1)

@@ -12,7 +12,7 @@ import fusestep
 
 def mixed_run(name, device, steps, replans):
     torch.manual_seed(0)
-    turnouts = random.Random(0)
+    chance = random.Random(0)
     params = [
         parameter(5, 7, dtype=dtype, device=device)
         for dtype in (torch.float32, torch.bfloat16, torch.float64) * 2
@@ -22,7 +22,7 @@ def mixed_run(name, device, steps, replans):
     optimizer, history = RULES[name](groups, max_grad_norm=1), []
     for step in range(steps):
         for param in params:
-            param.grad = torch.randn_like(param) if not step or turnouts.random() < 0.5 else None
+            param.grad = torch.randn_like(param) if not step or chance.random() < 0.5 else None
         if replans:
             optimizer._engine.plan = None
         optimizer.step()
@@ -37,8 +37,8 @@ def test_every_bit_is_that_of_a_fresh_plan(name, device, request):
     assert mixed_run(name, device, steps, False) == mixed_run(name, device, steps, True)
 
 
-def stepped(optimizer, params, turnout):
-    for param, has_gradient in zip(params, turnout, strict=True):
+def stepped(optimizer, params, active):
+    for param, has_gradient in zip(params, active, strict=True):
         param.grad = torch.ones_like(param) if has_gradient else None
     optimizer.step()
     return optimizer._engine.plan
@@ -51,8 +51,8 @@ def test_a_plan_grows_to_all_parameters_that_have_had_a_gradient():
     stepped(optimizer, params, [0, 1, 0])
     assert params[2] not in optimizer.state
     plan = stepped(optimizer, params, [0, 0, 1])
-    for turnout in ([1, 1, 1], [1, 0, 0], [0, 1, 1]):
-        assert stepped(optimizer, params, turnout) is plan
+    for active in ([1, 1, 1], [1, 0, 0], [0, 1, 1]):
+        assert stepped(optimizer, params, active) is plan
     assert [optimizer.state[param]["step"] for param in params] == [3, 3, 3]
 
 
@@ -74,16 +74,16 @@ def narrow_state(optimizer, param):
 
 @pytest.mark.parametrize("event", [free_memory, drop_state, ask_for_more_state, narrow_state])
 def test_nothing_is_asked_of_a_parameter_without_a_gradient(event):
-    params = active, resting = parameter(4), parameter(4)
-    optimizer = fusestep.Adam([{"params": [active]}, {"params": [resting]}])
+    params = busy, idle = parameter(4), parameter(4)
+    optimizer = fusestep.Adam([{"params": [busy]}, {"params": [idle]}])
     stepped(optimizer, params, [1, 1])
     stepped(optimizer, params, [1, 0])
-    event(optimizer, resting)
-    before = {key: bits(x) for key, x in optimizer.state.get(resting, {}).items()}
+    event(optimizer, idle)
+    before = {key: bits(x) for key, x in optimizer.state.get(idle, {}).items()}
     for _ in range(2):
         stepped(optimizer, params, [1, 0])
-    assert {key: bits(x) for key, x in optimizer.state.get(resting, {}).items()} == before
-    assert optimizer.state[active]["step"] == 4
+    assert {key: bits(x) for key, x in optimizer.state.get(idle, {}).items()} == before
+    assert optimizer.state[busy]["step"] == 4
 
 
 def test_only_groups_with_gradients_must_agree_on_shared_state():
@@ -96,12 +96,12 @@ def test_only_groups_with_gradients_must_agree_on_shared_state():
         stepped(optimizer, params, [1, 1])
 
 
-def test_a_parameter_that_rests_may_be_anothers_gradient():
-    params = moving, resting = parameter(8), parameter(8)
+def test_a_parameter_without_a_gradient_may_be_anothers_gradient():
+    params = moving, idle = parameter(8), parameter(8)
     optimizer = fusestep.SGD(params, lr=1)
     stepped(optimizer, params, [1, 1])
-    expected = moving.detach() - resting.detach()
-    moving.grad, resting.grad = resting.detach(), None
+    expected = moving.detach() - idle.detach()
+    moving.grad, idle.grad = idle.detach(), None
     optimizer.step()
     assert torch.equal(moving, expected)
 

@@ -6,10 +6,12 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from fusestep.backends.launcher import Launcher, Listing, Matrix
+from fusestep.backends.launcher import Call, Launcher, Listing, Matrix, Shapes
 from fusestep.compiler.program import Program, Stage, Store, Walk
 from fusestep.language.graph import BLOCK, F64, I32, Buffer, Extent, Node, Role
 
@@ -53,23 +55,28 @@ class _Piece(NamedTuple):
 class EagerLauncher(Launcher):
     name = "eager"
 
-    def __init__(self, program: Program, device: torch.device, shapes: Sequence[Matrix]) -> None:
+    def __init__(
+        self, program: Program, device: torch.device, shapes: Shapes, scratch: Tensor | None = None
+    ) -> None:
         self._tensors: dict[Buffer, Sequence[Tensor]] = {}
         self._listings: Sequence[Listing] = ()
         self._constants: dict[Node, Tensor] = {}
-        super().__init__(program, device, shapes)
+        self._shapes = [Matrix(*shape) for shape in np.asarray(shapes).tolist()]
+        super().__init__(program, device, shapes, scratch)
 
     def attach(self, buffer: Buffer, tensors: Sequence[Tensor]) -> None:
         self._tensors[buffer] = tensors
 
+    def attach_at(self, buffer: Buffer, memory: Tensor, offsets: NDArray[np.int64]) -> None:
+        self._tensors[buffer] = [memory.view(-1)[offset:] for offset in offsets.tolist()]
+
     def attach_listings(self, listings: Sequence[Listing]) -> None:
         self._listings = listings
 
-    def release(self) -> bool:
+    def release(self) -> None:
         borrowed = (Role.PARAM, Role.GRAD, Role.STATE)
         self._tensors = {x: its for x, its in self._tensors.items() if x.role not in borrowed}
         self._listings = ()
-        return False
 
     def gather(self, values: Tensor, ids: Tensor, order: Tensor, summed: bool) -> Listing:
         sources = torch.arange(len(ids), device=ids.device)
@@ -78,7 +85,10 @@ class EagerLauncher(Launcher):
         rows.index_put_((targets,), values[order].double(), accumulate=True)
         return Listing(ids, sources, len(ids), (rows.to(values.dtype),))
 
-    def run(self, index: int) -> None:
+    def calls(self, index: int) -> list[Call]:
+        return [functools.partial(self._interpret, index)]
+
+    def _interpret(self, index: int) -> None:
         stage = self.program.stages[index]
         for tensor in range(len(self.shapes)):
             for store in stage.folds(Extent.TENSOR):
@@ -90,7 +100,7 @@ class EagerLauncher(Launcher):
                     self._store(store, values[store.value], skip, tensor, piece)
 
     def _pieces(self, tensor: int) -> Iterator[_Piece]:
-        shape, everything = self.shapes[tensor], slice(None)
+        shape, everything = self._shapes[tensor], slice(None)
         if self.program.walk == Walk.FLAT:
             shape = Matrix(1, shape.rows * shape.width)
             for start in range(0, shape.width, _PIECE):
@@ -106,12 +116,12 @@ class EagerLauncher(Launcher):
     def _rounds(self, tensor: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Rows, and their positions, in rounds within which no row comes twice."""
         if not self.program.walk.is_sparse:
-            rows = torch.arange(self.shapes[tensor].rows, device=self.device)
+            rows = torch.arange(self._shapes[tensor].rows, device=self.device)
             yield rows, rows
             return
         ids = self._listings[tensor].ids
         first, end = torch.searchsorted(ids, ids), torch.searchsorted(ids, ids, right=True)
-        positions = first[(ids >= 0) & (ids < self.shapes[tensor].rows)].unique()
+        positions = first[(ids >= 0) & (ids < self._shapes[tensor].rows)].unique()
         while len(positions):
             yield ids[positions], positions
             if self.program.walk == Walk.SUMMED_ROWS:

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import ClassVar, NamedTuple
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fusestep.compiler.program import SCRATCH, Program
@@ -20,6 +23,10 @@ class Matrix(NamedTuple):
     width: int
 
 
+Shapes = Sequence[Matrix] | NDArray[np.int64]  # one row of the array for each tensor
+Call = partial[Any]
+
+
 class Listing(NamedTuple):
     """The rows of a sparse gradient. A pass ignores ids that are not rows of the tensor."""
 
@@ -30,38 +37,52 @@ class Listing(NamedTuple):
 
 
 class Launcher(ABC):
-    """Building one compiles its kernels, and nothing is written before `run`.
+    """Building one compiles its kernels, and nothing is written before its calls are made.
 
     The caller keeps what it attaches alive and unmoved for as long as it runs stages.
     """
 
     name: ClassVar[str]
+    takes_addresses: ClassVar[bool] = False
 
-    def __init__(self, program: Program, device: torch.device, shapes: Sequence[Matrix]) -> None:
+    def __init__(
+        self, program: Program, device: torch.device, shapes: Shapes, scratch: Tensor | None = None
+    ) -> None:
         self.program, self.device, self.shapes = program, device, shapes
-        slots = max(program.scratch_slots, 1)
-        self.scratch = torch.zeros(len(shapes), slots, dtype=F64, device=device)
-        self.attach(SCRATCH, self.scratch.unbind())
+        size = len(shapes), max(program.scratch_slots, 1)
+        self.scratch = torch.zeros(size, dtype=F64, device=device) if scratch is None else scratch
+        self.attach_at(SCRATCH, self.scratch, np.arange(size[0]) * size[1])
 
     @abstractmethod
     def attach(self, buffer: Buffer, tensors: Sequence[Tensor]) -> None:
         """Sets the buffer's memory for each tensor."""
 
     @abstractmethod
+    def attach_at(self, buffer: Buffer, memory: Tensor, offsets: NDArray[np.int64]) -> None:
+        """The same, where each tensor's begins so many elements into one contiguous tensor."""
+
+    def attach_addresses(self, buffers: Sequence[Buffer], addresses: NDArray[np.int64]) -> None:
+        """The same, with a row of addresses for each buffer, if it `takes_addresses`."""
+        raise NotImplementedError
+
+    @abstractmethod
     def attach_listings(self, listings: Sequence[Listing]) -> None:
         """Sets the sparse gradient of each tensor."""
 
-    @abstractmethod
-    def release(self) -> bool:
-        """Lets go of parameters, gradients and state. Returns whether it kept their addresses."""
+    def release(self) -> None:  # noqa: B027
+        """Lets go of parameters, gradients and state, if it holds more than their addresses."""
 
     @abstractmethod
     def gather(self, values: Tensor, ids: Tensor, order: Tensor, summed: bool) -> Listing:
         """Lists `values[order]`. If `summed`, the first of equal ids stands for their sum."""
 
     @abstractmethod
+    def calls(self, index: int) -> list[Call]:
+        """What runs one stage for all tensors. Where these are C functions, a step is atomic."""
+
     def run(self, index: int) -> None:
-        """Runs one stage for all tensors."""
+        for call in self.calls(index):
+            call()
 
     @classmethod
     @abstractmethod

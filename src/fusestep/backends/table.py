@@ -11,7 +11,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from fusestep.backends.launcher import Launcher, Listing, Matrix
+from fusestep.backends.launcher import Launcher, Listing, Shapes
 from fusestep.compiler.program import Program, Walk
 from fusestep.language.graph import Buffer, Extent
 
@@ -39,13 +39,17 @@ def row_length(program: Program) -> int:
 
 
 class TableLauncher(Launcher):
-    def __init__(self, program: Program, device: torch.device, shapes: Sequence[Matrix]) -> None:
+    takes_addresses = True
+
+    def __init__(
+        self, program: Program, device: torch.device, shapes: Shapes, scratch: Tensor | None = None
+    ) -> None:
         self.words = np.zeros((len(shapes), row_length(program)), np.int64)
         self.changed = True
         self._folds = [stage.folds(Extent.TENSOR) for stage in program.stages]
-        self._columns = {buffer: column_of(program, buffer) for buffer in program.buffers}
-        super().__init__(program, device, shapes)
-        rows, widths = np.array(shapes, np.int64).T
+        self._columns = {buffer: i for i, buffer in enumerate(program.buffers, len(Column))}
+        super().__init__(program, device, shapes, scratch)
+        rows, widths = np.asarray(shapes, np.int64).T
         self.words[:, Column.ROWS], self.words[:, Column.WIDTH] = rows, widths
         self.words[:, Column.SPAN] = self._spans_of(rows, widths)
         counts = {Walk.FLAT: rows * widths, Walk.ROWS: rows}  # listed rows come with each step
@@ -62,17 +66,21 @@ class TableLauncher(Launcher):
         self._allocate()
 
     def attach(self, buffer: Buffer, tensors: Sequence[Tensor]) -> None:
-        if buffer in self._columns:
-            self.words[:, self._columns[buffer]] = list(map(Tensor.data_ptr, tensors))
-            self.changed = True
+        self.attach_addresses([buffer], np.array([list(map(Tensor.data_ptr, tensors))]))
+
+    def attach_at(self, buffer: Buffer, memory: Tensor, offsets: NDArray[np.int64]) -> None:
+        self.attach_addresses([buffer], memory.data_ptr() + memory.itemsize * offsets[None])
+
+    def attach_addresses(self, buffers: Sequence[Buffer], addresses: NDArray[np.int64]) -> None:
+        self.changed = True
+        for column, its in zip(map(self._columns.get, buffers), addresses, strict=True):
+            if column:
+                self.words[:, column] = its
 
     def attach_listings(self, listings: Sequence[Listing]) -> None:
         self.words[:, Column.IDS] = [listing.ids.data_ptr() for listing in listings]
         self.words[:, Column.SOURCES] = [listing.sources.data_ptr() for listing in listings]
         self._divide([len(listing.ids) for listing in listings])
-
-    def release(self) -> bool:
-        return True
 
     def gather(self, values: Tensor, ids: Tensor, order: Tensor, summed: bool) -> Listing:
         count, width = values.shape

@@ -23,7 +23,7 @@ class InCache(OneByOne):
     def _measure_one(self, entry: Entry, row: Row, session: Session) -> None:
         short, long = (_stepped(entry, model, session) for model in (SHORT, LONG))
         # The last step's launches again. The optimizers keep their tensors alive.
-        launches = [timing.Timed(roof.last_plan(x).lockstep.run) for x in (short, long)]
+        launches = [timing.Timed(roof.launches_alone(x)) for x in (short, long)]
         times = [
             [timing.seconds(timed, session.device) for timed in launches]
             for _ in range(session.repeats * _LAUNCHES_IN_A_TURN)

@@ -1,8 +1,9 @@
 """The least time in which a step could move its bytes."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,8 +11,8 @@ from fusestep.backends.launcher import Launcher, Matrix
 from fusestep.compiler.program import SCRATCH, Program, Stage, Store, Walk
 from fusestep.language.graph import F32, F64, I32, Buffer, Extent, Node, load
 from fusestep.optimizer import Optimizer
-from fusestep.runtime.bucket import Bucket
-from fusestep.runtime.plan import Plan
+from fusestep.runtime.atomic import run_atomically
+from fusestep.runtime.plan import Bucket, Plan
 
 _ZERO, _SINK = range(2)  # slots of the scratch memory, which starts as zeros
 
@@ -23,7 +24,8 @@ class Roof(NamedTuple):
 
 def bytes_moved(optimizer: Optimizer) -> float:
     return sum(
-        bucket.program.bytes_per_element * sum(x.param.numel() for x in bucket.members)
+        bucket.program.bytes_per_element
+        * sum(math.prod(x.layout.shape) for x in bucket.assignments)
         for bucket in last_plan(optimizer).buckets
     )
 
@@ -47,6 +49,12 @@ def loop(optimizer: Optimizer) -> Roof:
     return Roof(run)
 
 
+def launches_alone(optimizer: Optimizer) -> Callable[[], None]:
+    """The last step's kernels again, with no check. Its tensors must stay where they are."""
+    assert optimizer._engine.run, "it has not stepped yet"
+    return functools.partial(run_atomically, optimizer._engine.run.lockstep.calls())
+
+
 def last_plan(optimizer: Optimizer) -> Plan:
     assert optimizer._engine.plan, "it has not stepped yet"
     return optimizer._engine.plan
@@ -54,14 +62,16 @@ def last_plan(optimizer: Optimizer) -> Plan:
 
 def _launches(bucket: Bucket, optimizer: Optimizer) -> Iterator[tuple[Launcher, int, object]]:
     """A launcher holds only addresses, so each comes with the tensors that must outlive it."""
-    grads = [x.param.grad for x in bucket.members if x.param.grad is not None]
-    entries = [optimizer.state.get(member.param, {}) for member in bucket.members]
-    columns = bucket.operands(grads, entries).columns | {bucket.kind.variant.grad: grads}
+    members, compiled = optimizer._members(), bucket.key.compiled
+    params = [members.params[x] for x in bucket.ordinals if members.params[x].grad is not None]
+    grads: list[Any] = [param.grad for param in params]
+    columns = {compiled.param.buffer: params, compiled.grad: grads}
+    columns |= {x: [optimizer.state[p][x.name] for p in params] for x in compiled.state_buffers}
     passes = [stage for stage in bucket.program.stages if stage.bytes_per_element]
     program = Program(tuple(map(_bare_pass, passes)), Walk.FLAT, scratch_slots=2)
     for index, stage in enumerate(passes):
         shapes = [Matrix(1, grad.numel() // (2 if _reads_pairs(stage) else 1)) for grad in grads]
-        launcher = bucket.kind.launcher(program, bucket.kind.device, shapes)
+        launcher = bucket.key.launcher(program, bucket.key.device, shapes)
         for buffer, tensors in columns.items():
             launcher.attach(buffer, tensors)
             launcher.attach(_as_pairs(buffer), tensors)

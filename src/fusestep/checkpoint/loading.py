@@ -1,139 +1,217 @@
-"""Takes over a `state_dict` of this rule or of its `torch.optim` namesake."""
+"""Takes over a `state_dict`. All is checked and converted first, so a refusal changes nothing."""
 
 from __future__ import annotations
 
 import copy
-import functools
-import inspect
+import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from fusestep.checkpoint.in_place import assign_groups, assign_states
-from fusestep.checkpoint.layout import (
+from fusestep.checkpoint import installing, origin
+from fusestep.checkpoint.format import (
     HEADER,
-    Groups,
-    check_header,
-    check_layout,
+    INT8,
+    INT8_AND_BFLOAT16,
+    as_state,
+    check_structure,
     checked_count,
-    has_stayed_wide,
-    parameter_keys,
+    plain,
+    saved_entries,
 )
-from fusestep.compiler.options import STORAGE_OPTIONS, SWITCHES, Options
+from fusestep.checkpoint.matching import match
 from fusestep.compiler.settings import Settings
-from fusestep.compiler.storage import LOW_BITS
-from fusestep.runtime.engine import Engine
-from fusestep.runtime.members import Member, members_of
-from fusestep.runtime.plan import States
-from fusestep.runtime.state import Conformer, Entry
+from fusestep.compiler.storage import LOW_BITS, Split
+from fusestep.runtime.atomic import run_atomically
+from fusestep.runtime.conversion import Converter
+from fusestep.runtime.engine import PART, Engine
+from fusestep.runtime.layout import Layout, layout_of
+from fusestep.runtime.members import Member, Members
+from fusestep.runtime.memory import check_backed
+from fusestep.runtime.shards import local
+from fusestep.runtime.state import Entry, StateOwner, States, Transaction
 
-_NOT_LOADED = (*STORAGE_OPTIONS, *SWITCHES, "params", "param_names")
-_NEWER_THAN_SOME_CHECKPOINTS = ("decoupled_weight_decay",)
-
-
-def load(engine: Engine, groups: Groups, states: States, saved: Mapping[str, Any]) -> None:
-    """Checks and converts everything first, so that a refusal changes nothing."""
-    rule = engine.rule
-    try:
-        check_layout(saved)
-        header = saved.get(HEADER, {})
-        check_header(rule, header)
-        skipped_steps = checked_count("skipped_steps", header.get("skipped_steps", 0))
-        merged = _merged_groups(rule, groups, saved["param_groups"], is_own=bool(header))
-        settings = [Settings(rule, group) for group in merged]
-        conformer = Conformer(saved["state"].values())
-        entries = _loaded_entries(groups, states, saved, settings, conformer)
-    except ValueError as error:
-        cause = str(error).removeprefix(f"{rule.__name__}: ")
-        raise ValueError(f"{rule.__name__} cannot load this checkpoint: {cause}") from None
-
-    assign_groups(groups, merged, settings)
-    assign_states(states, entries, conformer.shared)
-    known = set(parameter_keys(saved))
-    states.update({k: copy.deepcopy(v) for k, v in saved["state"].items() if k not in known})
-    engine.skipped_steps.fill_(skipped_steps)
-    engine.plan = None
+LeftOut = dict[str | int, str]  # for a parameter's name or number, the reason
 
 
-@functools.cache
-def _torch_arguments() -> set[str]:
-    classes = [x for x in vars(torch.optim).values() if inspect.isclass(x)]
-    optimizers = [x for x in classes if issubclass(x, torch.optim.Optimizer)]
-    return {name for x in optimizers for name in inspect.signature(x).parameters} - {"params"}
-
-
-def _merged_groups(
-    rule: type[Options], groups: Groups, saved: Sequence[Mapping[str, Any]], is_own: bool
-) -> Groups:
-    sizes, saved_sizes = ([len(group["params"]) for group in x] for x in (groups, saved))
-    if sizes != saved_sizes:
-        raise ValueError(f"its groups hold {saved_sizes} parameters, and these hold {sizes}")
-    for group, theirs in zip(groups, saved, strict=True):
-        if not is_own:
-            own = rule._fields.keys() - Options._fields.keys() - set(_NEWER_THAN_SOME_CHECKPOINTS)
-            if lacks := sorted(own - theirs.keys()):
-                raise ValueError(f"another optimizer wrote it: its groups have no {lacks}")
-            if foreign := sorted(_torch_arguments() & theirs.keys() - group.keys()):
-                raise ValueError(f"another optimizer wrote it: its groups have {foreign}")
-        for key, field in rule._fields.items():
-            if field.fixed and theirs.get(key, field.default) != field.default:
-                raise ValueError(f"another optimizer wrote it: it has {key}={theirs[key]!r}")
-        names, their_names = group.get("param_names", []), list(theirs.get("param_names", []))
-        for name, their_name in zip(names, their_names, strict=False):
-            if name != their_name and their_name in names:
-                raise ValueError(f"it has parameter {their_name!r} in the place of {name!r}")
-    return [
-        group | {key: copy.deepcopy(x) for key, x in theirs.items() if key not in _NOT_LOADED}
-        for group, theirs in zip(groups, saved, strict=True)
-    ]
-
-
-def _loaded_entries(
-    groups: Groups,
+def load(
+    engine: Engine,
+    groups: list[dict[str, Any]],
     states: States,
     saved: Mapping[str, Any],
-    settings: Sequence[Settings],
-    conformer: Conformer,
-) -> dict[Tensor, Entry]:
-    # A flattened distributed checkpoint brings, by name, only the states that exist already.
-    is_emptied = HEADER not in saved and all(
-        isinstance(key, str) and entry == {} for key, entry in saved["state"].items()
-    )
-    entries = {}
-    for member, key in zip(members_of(groups), parameter_keys(saved), strict=True):
-        its, found = settings[member.group], saved["state"].get(key, {})
-        with member.named_in_errors(its):
-            if not isinstance(found, Mapping):
-                raise ValueError(f"its state must be a dict, got {type(found).__name__}")
-            if is_emptied and key in saved["state"] and member.variant(its).state_buffers:
-                raise ValueError("its state is empty: call get_optimizer_state_dict first")
-            if found or states.get(member.param):
-                was_int8 = saved["param_groups"][member.group].get("state_dtype") == "torch.int8"
-                narrows = not (was_int8 and has_stayed_wide(member.param, found))
-                entries[member.param] = _loaded_entry(found, member, its, conformer, narrows)
-    return entries
+    name: str,
+    strict: bool,
+) -> LeftOut:
+    try:
+        check_structure(saved)
+        reader = _Reader(engine, groups, states, saved, strict)
+        copies = installing.home_states(states, reader.entries, engine.was_captured)
+    except ValueError as error:
+        cause = str(error).removeprefix(f"{name}: ")
+        raise ValueError(f"{name} cannot load this checkpoint: {cause}") from None
+    if reader.loses_low_bits:
+        warnings.warn(
+            f"{name}: the low bits that master_bits kept in this checkpoint are lost here. To keep "
+            "them, load it beside 16-bit weights with master_bits, and take master_weights()",
+            stacklevel=4,
+        )
+
+    def install() -> None:
+        installing.assign_groups(groups, reader.merged, reader.members.settings)
+        installing.assign_states(states, reader.members, reader.entries, reader.others)
+        for target, source in copies:
+            target.copy_(source)
+        engine.outcome.skipped_steps.fill_(reader.skipped_steps)
+        for part, loaded in zip(engine.parts, reader.parts, strict=True):
+            part.added = loaded.added
+            part.defaults |= loaded.defaults
+        engine.forget()
+
+    run_atomically([partial(install)])
+    return reader.left_out
 
 
-def _loaded_entry(
-    found: Mapping[str, Any],
-    member: Member,
-    settings: Settings,
-    conformer: Conformer,
-    narrows: bool,
-) -> Entry:
-    if torch.nn.parameter.is_lazy(member.param):
-        raise ValueError("it has no shape yet: load the model's weights first")
-    variant = member.variant(settings, member.param.grad, fits_blocks=narrows)
-    found = {key: value for key, value in found.items() if value is not None}
-    if found.keys() == {"momentum_buffer"} and "step" in settings.rule._states:
-        found["step"] = 1  # torch.optim.SGD keeps no count; its momentum has begun
-    if "step" in found:
-        checked_count("its step", found["step"])
-    # A count that only the rounding needs may start afresh.
-    needed = [state.name for state in variant.states if state.name in settings.rule._states]
-    lacks = [name for name in needed if name not in found]
-    if lacks and found.keys() - {LOW_BITS}:
-        raise ValueError(f"the checkpoint has {sorted(found)} for it, but not {lacks}")
-    return conformer.conform(found, member, variant, settings)
+class _Reader:
+    def __init__(
+        self,
+        engine: Engine,
+        groups: Sequence[Mapping[str, Any]],
+        states: States,
+        saved: Mapping[str, Any],
+        strict: bool,
+    ) -> None:
+        header, self._saved_groups = saved.get(HEADER, {}), saved["param_groups"]
+        self._strict, self._states, self._was_captured = strict, states, engine.was_captured
+        self.skipped_steps = checked_count("skipped_steps", header.get("skipped_steps", 0))
+        self.parts = list(engine.parts)
+        for index, part in enumerate(self.parts):
+            later = part.rule._added_fields
+            if new := later.keys() & set(header.get("added", ())) - part.added:
+                defaults = part.defaults | {name: later[name].default for name in new}
+                self.parts[index] = replace(part, added=part.added | new, defaults=defaults)
+        if len(self.parts) == 1 and "parts" not in header and "optimizer" in header:
+            origin.check_writer(self.parts[0].rule, plain(header["optimizer"]))
+        self._matching = match(groups, self._saved_groups, strict)
+        self.merged = [
+            self._merged(group, its, header)
+            for group, its in zip(groups, self._matching.groups, strict=True)
+        ]
+        settings = [Settings(self.parts[x.get(PART, 0)], x, x.get(PART, 0)) for x in self.merged]
+        self.members = Members(groups, settings)
+        self._saved, others = saved_entries(saved)
+        self.others = copy.deepcopy(others)
+        # A flat distributed checkpoint brings no state to an entry that it finds empty.
+        self._is_emptied = HEADER not in saved and all(
+            isinstance(key, str) and entry == {} for key, entry in saved["state"].items()
+        )
+        self.left_out: LeftOut = {}
+        self.loses_low_bits = False
+        self.entries: dict[Tensor, Entry] = {}
+        self._read_entries()
+
+    def _merged(
+        self, group: Mapping[str, Any], index: int | None, header: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        part = self.parts[group.get(PART, 0)]
+        if index is None:
+            return dict(group)
+        theirs = self._saved_groups[index]
+        if writers := header.get("parts", [header["optimizer"]] if "optimizer" in header else []):
+            origin.check_writer(part.rule, plain(writers[theirs.get(PART, 0) % len(writers)]))
+        return origin.merged_group(part, group, theirs, has_header=bool(header))
+
+    def _read_entries(self) -> None:
+        draft = Transaction(StateOwner(), self.members, self.entries)
+        unstarted: list[tuple[Member, Layout, Entry]] = []
+        for member, place in zip(self.members, self._matching.params, strict=True):
+            if place is None and member.param.requires_grad:
+                self._leave_out(member, "it is not in the checkpoint")
+            found = self._saved.get(str(place.key)) if place else None
+            storage = self._saved_groups[place.group].get("state_dtype") if place else None
+            try:
+                if waiting := self._read(member, found, plain(storage), draft):
+                    unstarted.append((member, *waiting))
+            except ValueError as error:
+                if self._strict:
+                    raise
+                self.entries.pop(member.param, None)
+                self._leave_out(member, str(error).removeprefix(f"{member.title}: "))
+        for member, layout, found in unstarted:
+            # Shared state may have moved on, though none of this rank's parameters has.
+            is_held = any(part == member.settings.part for part, _ in draft.shared)
+            if not (is_held or Converter(member, layout).is_unstarted(found, shared=True)):
+                self._conform(member, layout, found, draft)
+        for member in self.members:
+            old = self._states.get(member.param, {})
+            if member.param not in self.entries and installing.stays(old, self._was_captured):
+                self._conform(member, layout_of(member.param, member.settings, old), {}, draft)
+        for place in self._matching.unused:
+            if self._saved.get(str(place.key)):
+                key = f"saved parameter {place.key}" if place.name is None else place.name
+                self.left_out[key] = "it is only in the checkpoint"
+
+    def _read(
+        self, member: Member, given: Any, storage: Any, draft: Transaction
+    ) -> tuple[Layout, Entry] | None:
+        """Conforms an entry that has started, and returns one that has not."""
+        rule = member.settings.rule
+        with member.named_in_errors():
+            if not isinstance(given, Mapping | None):
+                raise ValueError(f"its state must be a dict, got {type(given).__name__}")
+            found = {key: x for key, x in (given or {}).items() if x is not None}
+            known = (*rule._states, "step", LOW_BITS)
+            found |= {x: as_state(found[x]) for x in found if str(x).startswith(known)}
+            if found.keys() == {"momentum_buffer"} and "step" in rule._states:
+                found["step"] = 1  # torch.optim.SGD keeps no count; its momentum has begun
+            if "step" in found:
+                checked_count("its step", found["step"])
+            if not member.can_have_state or member.param.is_meta:
+                if found and member.param.requires_grad:
+                    raise ValueError("it has no shape yet: load the model's weights first")
+                return None
+        if not found and not (self._is_emptied and given is not None):
+            return None
+        stored = found if storage in (INT8, INT8_AND_BFLOAT16) else {}
+        layout = layout_of(member.param, member.settings, stored, keeps_wide=storage == INT8)
+        with member.named_in_errors():
+            if not found and layout.specs:
+                raise ValueError(
+                    "its state is empty, as optimizer.state's entry was: clear that mapping, "
+                    "and call get_optimizer_state_dict first"
+                )
+            # A count that only the rounding needs may start afresh.
+            needed = [x.name for x in layout.compiled.states if x.name in rule._states]
+            if (lacks := [x for x in needed if x not in found]) and found.keys() - {LOW_BITS}:
+                if self._strict:
+                    raise ValueError(f"the checkpoint has {sorted(found)} for it, but not {lacks}")
+                self._leave_out(member, f"the checkpoint has no {', '.join(lacks)} for it")
+            is_ours = all(str(key).startswith(known) for key in found)
+            if is_ours and Converter(member, layout).is_unstarted(found):
+                return layout, found
+        self._conform(member, layout, found, draft)
+        return None
+
+    def _conform(self, member: Member, layout: Layout, found: Entry, draft: Transaction) -> None:
+        old = self._states.get(member.param, {})
+        with member.named_in_errors():
+            copies = {key: x if x is old.get(key) else _copy(key, x) for key, x in found.items()}
+        self.entries[member.param] = copies
+        draft.conform(member, layout)
+        self.entries[member.param] = draft.entries[member.param]
+        if isinstance(low := found.get(LOW_BITS), Tensor) and not isinstance(
+            layout.compiled.param, Split
+        ):
+            self.loses_low_bits |= bool(local(low).any())
+
+    def _leave_out(self, member: Member, reason: str) -> None:
+        self.left_out[member.ordinal if member.name is None else member.name] = reason
+
+
+def _copy(key: str, value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return copy.deepcopy(value)
+    check_backed(local(value), f"state {key!r}")
+    return value.detach().clone()

@@ -1,84 +1,106 @@
-"""Makes a `state_dict`."""
+"""Makes a `state_dict`, and changes nothing."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Set
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from fusestep.checkpoint.layout import (
-    FORMAT,
-    HEADER,
-    Groups,
-    has_stayed_wide,
-)
+from fusestep.checkpoint.format import FORMAT, HEADER, INT8, INT8_AND_BFLOAT16, plain
 from fusestep.compiler.options import Options
+from fusestep.compiler.settings import Part
 from fusestep.runtime.engine import Engine
-from fusestep.runtime.members import members_of
-from fusestep.runtime.plan import States
-from fusestep.runtime.state import Conformer, Entry
+from fusestep.runtime.layout import layout_of
+from fusestep.runtime.members import Member, Members
+from fusestep.runtime.state import Entry, States, Transaction
 
 _ALWAYS_SAVED = ("maximize",)  # torch.optim's steps read it
 
 
-def save(engine: Engine, groups: Groups, states: States, options_given: Set[str]) -> Entry:
-    """`options_given` are saved even at their defaults, lest the same constructor revive them."""
-    _fill_in(engine, groups, states)
-    members = members_of(groups)
-    saved_groups = []
-    for index, (group, settings) in enumerate(zip(groups, engine.settings(groups), strict=True)):
-        # Distributed checkpoints refuse to load a key that was not saved, so save few.
-        wanted = {*options_given, *options_set_in(engine.rule, settings.values), *_ALWAYS_SAVED}
-        kept = {
-            key: _without_numpy(value)
-            for key, value in (group | settings.values).items()
-            if key in wanted or key not in Options._fields
-        }
-        if kept.get("state_dtype"):  # never loaded, and a distributed checkpoint takes no dtype
-            kept["state_dtype"] = str(kept["state_dtype"])
-        saved_groups.append(kept | {"params": [m.ordinal for m in members if m.group == index]})
+def save(engine: Engine, members: Members, states: States, name: str) -> dict[str, Any]:
+    groups = [
+        _saved_group(engine.parts[settings.part], {**group, **settings.values})
+        | {"params": list(members.of_group(index))}
+        for index, (group, settings) in enumerate(
+            zip(members.groups, members.settings, strict=True)
+        )
+    ]
+    draft = engine.transaction(members, states)
     state: dict[Any, Any] = {
-        member.ordinal: dict(states.get(member.param, {}))
+        member.ordinal: _saved_entry(member, draft)
         for member in members
         if member.param in states or member.param.requires_grad
     }
+    for index, group in enumerate(groups):
+        if group.get("state_dtype") == INT8 and _has_bfloat16(members, index, draft):
+            group["state_dtype"] = INT8_AND_BFLOAT16
     state |= {key: value for key, value in states.items() if not isinstance(key, Tensor)}
-    header = {"format": FORMAT, "optimizer": engine.rule.__name__}
-    header["skipped_steps"] = engine.skipped_steps.clone()
-    return {"state": state, "param_groups": saved_groups, HEADER: header}
+    header = {"format": FORMAT, "optimizer": name}
+    header["skipped_steps"] = engine.outcome.skipped_steps.clone()
+    if (rules := [part.rule.__name__ for part in engine.parts]) != [name]:
+        header["parts"] = rules
+    if added := {x for part in engine.parts for x in part.added if any(x in g for g in groups)}:
+        header["added"] = sorted(added)  # which tells them from a user's own keys
+    return {"state": state, "param_groups": groups, HEADER: header}
 
 
-def options_set_in(rule: type[Options], group: Mapping[str, Any]) -> set[str]:
-    """The options whose clean values in this group are not the rule's defaults."""
+def options_set_in(part: Part, group: Mapping[str, Any]) -> set[str]:
+    """The options and later fields whose clean values in this group are not the defaults."""
     return {
         key
-        for key in Options._fields
-        if isinstance(group[key], Tensor) or group[key] != rule._fields[key].default
+        for key, field in part.fields.items()
+        if (key in Options._fields or field.is_added) and key in group
+        if isinstance(group[key], Tensor) or group[key] != field.default
     }
 
 
-def _fill_in(engine: Engine, groups: Groups, states: States) -> None:
-    """Gives every trainable parameter its state, as distributed checkpoints expect."""
-    settings, conformer, entries = engine.settings(groups), Conformer(states.values()), {}
-    for member in members_of(groups):
-        param, its = member.param, settings[member.group]
-        if torch.nn.parameter.is_lazy(param) or not (param.requires_grad or param in states):
-            continue
-        found = states.get(param, {})
-        variant = member.variant(
-            its, param.grad, fits_blocks=not has_stayed_wide(member.param, found)
+def state_keys(member: Member) -> list[str]:
+    if not member.can_have_state:
+        return []
+    return [buffer.name for buffer in layout_of(member.param, member.settings, {}).specs]
+
+
+def _saved_group(part: Part, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Distributed checkpoints refuse to load a key that was not saved, so this saves few.
+
+    An option that was given is saved even at its default, lest the same constructor revive it.
+    """
+    wanted = {*part.options_given, *options_set_in(part, values), *_ALWAYS_SAVED}
+    left_out = {*Options._fields, *part.added} - wanted
+    kept = {key: _detached(plain(value)) for key, value in values.items() if key not in left_out}
+    if kept.get("state_dtype"):  # never loaded, and a distributed checkpoint takes no dtype
+        kept["state_dtype"] = str(kept["state_dtype"])
+    return kept
+
+
+def _detached(value: Any) -> Any:
+    """Loading fills a tensor rate in place, which must not reach a checkpoint that is held."""
+    if type(value) is tuple:
+        return tuple(map(_detached, value))
+    return value.detach().clone() if isinstance(value, Tensor) else value
+
+
+def _saved_entry(member: Member, draft: Transaction) -> Entry:
+    """With temporaries for what has not started, since distributed checkpoints load into them."""
+    found = draft.found(member)
+    if not member.can_have_state or member.param.is_meta:
+        return dict(found)
+    layout = layout_of(member.param, member.settings, found)
+    if all(found.get(buffer.name) is not None for buffer in layout.specs):
+        return dict(found)
+    draft.conform(member, layout)
+    entry = draft.entries[member.param]
+    if layout.key.compact_dtype == torch.bfloat16:  # the first release saved these in float32
+        fresh = (
+            x.name for x in layout.compiled.states if x.format.is_narrow and x.name not in found
         )
-        if any(found.get(buffer.name) is None for buffer in variant.state_buffers):
-            with member.named_in_errors(its):
-                entries[param] = conformer.conform(found, member, variant, its)
-    conformer.install(entries, states)
+        entry |= {name: entry[name].float() for name in fresh}
+    return entry
 
 
-def _without_numpy(value: Any) -> Any:
-    """`weights_only=True` refuses NumPy's numbers, which schedulers and searches leave behind."""
-    if type(value) in (list, tuple):
-        return type(value)(map(_without_numpy, value))
-    return value.item() if isinstance(value, np.generic | np.ndarray) and not value.ndim else value
+def _has_bfloat16(members: Members, index: int, draft: Transaction) -> bool:
+    started = (x for x in map(members.__getitem__, members.of_group(index)) if draft.found(x))
+    layouts = (layout_of(x.param, x.settings, draft.found(x)) for x in started if x.can_have_state)
+    return {x.key.compact_dtype for x in layouts} - {torch.int8} == {torch.bfloat16}

@@ -7,13 +7,10 @@ import torch
 from rich import box
 from rich.table import Table
 
-from fusestep import constructor, reports
-from fusestep.backends.choice import BackendName, backend, launcher_for
+from fusestep.backends.choice import BackendName, backend
 from fusestep.cli import units
-from fusestep.compiler.settings import Settings
 from fusestep.optimizer import Optimizer
 from fusestep.reports import dtype_name
-from fusestep.runtime.members import Member
 
 
 class Sketch:
@@ -27,18 +24,11 @@ class Sketch:
         options: Mapping[str, Any],
         sparse: bool = False,
     ) -> None:
-        self.rule = rule
-        self.settings = Settings(rule, constructor.bind(rule, (), options))
-        self.settings.check(rule.check)
+        self.rule, self._sparse = rule, sparse
         self.param = torch.empty(shape, dtype=dtype, device="meta")
-        if sparse:
-            no_ids = torch.empty(1, 0, dtype=torch.int64, device="meta")
-            no_rows = self.param.new_empty(0, *shape[1:])
-            self.param.grad = torch.sparse_coo_tensor(
-                no_ids, no_rows, shape, check_invariants=False
-            )
-        self.member = Member(self.param, group=0, ordinal=0)
-        self.states = reports.state_spec(rule.display_name, [self.member], [self.settings])
+        self._optimizer = rule.__new__(rule)  # a constructor of the user's may need real tensors
+        Optimizer.__init__(self._optimizer, [self.param], **options)
+        self.states = self._optimizer.state_spec()
 
     @property
     def parameter(self) -> str:
@@ -46,11 +36,8 @@ class Sketch:
         return f"one {dtype} parameter of {shape} ({units.size(self.param.nbytes)})"
 
     def program(self, backend_name: BackendName, code: bool) -> str:
-        checks_finite = self.settings["skip_nonfinite"]
-        variant = self.member.variant(self.settings, self.param.grad, checks_finite=checks_finite)
         with backend(backend_name):
-            launcher = launcher_for(torch.device("cpu"))
-        return reports.explain(self.rule.display_name, [(variant, launcher, self.member)], code)
+            return self._optimizer.explain(code, sparse=self._sparse)
 
 
 def state_table(sketches: Iterable[Sketch]) -> Table:

@@ -1,5 +1,6 @@
 """The options of every optimizer, written in the rule language around its `update`."""
 
+import math
 from collections import ChainMap
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
@@ -7,14 +8,14 @@ from typing import Annotated, Any, Literal
 
 import torch
 
-from fusestep.language.fields import ORDERED, Float, NonNegative, Positive
+from fusestep.language.fields import ORDERED, Float, NonNegative, Range
 from fusestep.language.graph import F64, Extent
 from fusestep.language.reductions import rescaled
 from fusestep.language.rule import Rule
 from fusestep.language.symbolic import Symbolic, lift
 from fusestep.language.trace import current_trace
 
-Bounds = Annotated[tuple[Float | None, Float | None] | None, ORDERED]
+Bounds = Annotated[tuple[Float | None, Float | None] | None, ORDERED, Range(finite=False)]
 
 STATE_DTYPES = (None, torch.float32, torch.bfloat16, torch.int8)
 STORAGE_OPTIONS = ("state_dtype", "master_bits")
@@ -30,7 +31,7 @@ class Options(Rule):
     maximize: bool = False
     rescale_grad: Float = 1.0
     skip_nonfinite: bool = False
-    max_grad_norm: Positive | None = None
+    max_grad_norm: Annotated[Float, Range(ge=0, finite=False)] | None = None
     norm_scope: Literal["global", "tensor"] = "global"
     grad_bounds: Bounds = None
     l1_penalty: NonNegative = 0.0
@@ -95,14 +96,15 @@ def prepare_gradient(
         nonfinite = _total(~probe.isfinite(), NONFINITE) != 0
         skip = nonfinite if skip is None else skip | nonfinite
 
-    if self.max_grad_norm is not None:
+    if limit := self.max_grad_norm:
         norm = g.norm() * abs(scale)
         overall = _total(norm.square(), self.norm_scope).sqrt()
         norm = overall if self.norm_scope == "global" else norm
-        scale = scale * (self.max_grad_norm / (norm + 1e-6)).clamp(max=1.0)
+        clips: Any = (limit > 0) & (limit < math.inf)  # a tensor may hold zero, too
+        scale = scale * torch.where(clips, (limit / (norm + 1e-6)).clamp(max=1.0), 1.0)
     elif around.checks_finite:
         _total((g.norm() * scale).square(), "unclipped")
-    if factors or self.max_grad_norm is not None:
+    if factors or self.max_grad_norm:
         g = rescaled(g, scale)
 
     g = _clamped(g, self.grad_bounds)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping
+from dataclasses import dataclass, field
 from itertools import compress, count
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from fusestep.compiler.options import Options, check_options
-from fusestep.language.fields import Field, Range
+from fusestep.language.fields import Field
 
 # Inputs of the whole step come first, and then the group's fields.
 GRAD_SCALE, SKIP, *SEED, FIRST_FIELD = range(5)  # the seed in two words of 32 bits
@@ -29,26 +30,42 @@ def slot_of(field: Field) -> int:
     return FIRST_FIELD + field.slot
 
 
+@dataclass
+class Part:
+    """One rule of an optimizer, with what its constructor was given."""
+
+    rule: type[Options]
+    defaults: dict[str, Any]
+    added: set[str] = field(default_factory=set)  # the later fields that it reads from its groups
+    options_given: set[str] = field(default_factory=set)  # which checkpoints always hold
+
+    @property
+    def fields(self) -> dict[str, Field]:
+        later = self.rule._added_fields
+        return self.rule._fields | {name: later[name] for name in later if name in self.added}
+
+
 class Live(NamedTuple):
     """A float given as a tensor, whose value may change without anything being assigned."""
 
     tensor: Tensor
-    range: Range
+    bounds: tuple[float, float]
 
 
 class Settings:
-    def __init__(self, rule: type[Options], group: Mapping[str, Any]) -> None:
-        self.rule = rule
+    def __init__(self, part: Part, group: Mapping[str, Any], index: int = 0) -> None:
+        """`index` is the part's place in its optimizer."""
+        self.rule, self.fields, self.part = part.rule, part.fields, index
         self.values: dict[str, Any] = {}
-        self.floats = [0.0] * (FIRST_FIELD + sum(len(x.parts) for x in rule._fields.values()))
+        self.floats = [0.0] * max(slot_of(x) + len(x.parts) for x in self.fields.values())
         self.live: dict[int, Live] = {}
         self.remote: dict[int, Live] = {}  # those that only their device may read
-        self.version = 0  # rises with every change
-        self._fields = list(rule._fields.values())
-        self._find = operator.itemgetter(*rule._fields)
+        self._defaults, self._fields = part.defaults, list(self.fields.values())
+        self._find = operator.itemgetter(*self.fields)
         self._readable: dict[str, Any] = {}  # the values, with NaN for what is remote
         self._shapes: dict[str, Any] = {}
-        self._given = [_UNSEEN] * len(rule._fields)
+        self._given = [_UNSEEN] * len(self.fields)
+        self._revision = -1
         self.refresh(group)
 
     def __getitem__(self, name: str) -> Any:
@@ -58,20 +75,54 @@ class Settings:
         """Checks and takes over the values that have changed. After an error, they still have."""
         try:
             found = self._find(group)
-        except KeyError as lost:
-            raise ValueError(f"{self.rule.__name__}: a group has lost its {lost}") from None
-        if all(map(operator.is_, found, self._given)):
-            return
+        except KeyError:
+            found = self._find(self._completed(group))
+        revision = self.rule._revision()
+        if constants := self.rule._constants:
+            self._refuse_constants(constants & group.keys(), group)
         changed = list(compress(count(), map(operator.is_not, found, self._given)))
-        self.version += 1
+        changed = [i for i in changed if not self._took_plain_float(i, found[i])]
+        if not changed and revision == self._revision:
+            return
         for i in changed:
             field, self._given[i] = self._fields[i], _UNSEEN
-            self._take(field, field.clean(self.rule.__name__, found[i]))
+            self._take(field, field.clean(self.rule.__name__, found[i], midway=True))
         if any(self._fields[i].name in Options._fields for i in changed):
             self.check(check_options)
-        self.structure = tuple(self._shapes.values())
+        self.structure = (*self._shapes.items(), *sorted(self.remote), revision)
+        self._revision = revision
         for i in changed:
             self._given[i] = _UNSEEN if _is_mutable(found[i]) else found[i]
+
+    def _completed(self, group: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A group that was written for torch.optim, and put in by hand, lacks the options."""
+        if lost := self.fields.keys() - group.keys() - self._defaults.keys():
+            raise ValueError(f"{self.rule.__name__}: a group has lost its {min(lost)!r}")
+        lacks = {name: self._defaults[name] for name in self.fields if name not in group}
+        if isinstance(group, MutableMapping):
+            group.update(lacks)
+        return {**group, **lacks}
+
+    def _refuse_constants(self, names: set[str], group: Mapping[str, Any]) -> None:
+        for name in names:
+            if group[name] != getattr(self.rule, name):
+                raise ValueError(
+                    f"{self.rule.__name__}: a group sets {name!r}, but the rule reads the constant "
+                    f"of its class. To make that a field, annotate it: `{name}: float = ...`"
+                )
+
+    def _took_plain_float(self, i: int, value: Any) -> bool:
+        """What a scheduler does at every step, at a tenth of the cost of the general case."""
+        field, old = self._fields[i], self._given[i]
+        if not (type(value) is type(old) is float and type(self.values[field.name]) is float):
+            return False
+        low, high = field.parts[0].range.bounds
+        if not (low <= value <= high and value >= 0 <= old) or field.name in Options._fields:
+            return False
+        self._given[i] = _UNSEEN
+        self.floats[slot_of(field)] = self.values[field.name] = self._readable[field.name] = value
+        self._given[i] = value
+        return True
 
     def _take(self, field: Field, value: Any) -> None:
         members = field.members(value)
@@ -81,7 +132,7 @@ class Settings:
             self.live.pop(slot, None)
             self.remote.pop(slot, None)
             if isinstance(member, Tensor):
-                self.live[slot] = Live(member, part.range)
+                self.live[slot] = Live(member, part.range.bounds_midway)
                 if host_can_read(member):
                     readable[i] = float(member.item())
                 else:
@@ -90,13 +141,16 @@ class Settings:
         if any(isinstance(x, Tensor) for x in members):
             pairs = zip(members, readable, strict=True)
             read = [x if isinstance(x, Tensor) and not host_can_read(x) else y for x, y in pairs]
-            field.clean(self.rule.__name__, field.joined(read))
+            field.clean(self.rule.__name__, field.joined(read), midway=True)
         self.values[field.name], self._readable[field.name] = value, field.joined(readable)
-        self._shapes[field.name] = tuple(float if type(x) is float else x for x in readable)
+        # A rule may take `> 0` for `!= 0`, so an overshoot below zero has to be traced again.
+        self._shapes[field.name] = tuple(
+            (float, x < 0 <= part.range.lowest) if type(x) is float else x
+            for x, part in zip(readable, field.parts, strict=True)
+        )
         if field.name == "seed" and isinstance(value, int):
-            self.floats[SEED[0]], self.floats[SEED[1]] = (
-                float(value >> x & 0xFFFFFFFF) for x in (0, 32)
-            )
+            for slot, shift in zip(SEED, (0, 32), strict=True):
+                self.floats[slot] = float(value >> shift & 0xFFFFFFFF)
             self._shapes["seed"] = int
 
     @property

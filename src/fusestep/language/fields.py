@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 import numbers
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -14,32 +16,56 @@ import torch
 from torch import Tensor
 
 ORDERED = "low <= high"  # marks a pair of bounds in an `Annotated`
+OVERSHOOT = 0.5  # how far past a bound that it may reach a float may be set during a run
+
+
+@dataclass(frozen=True)
+class WarnOnChange:
+    """Marks a float that should stay constant: the first step after a change gives the advice."""
+
+    advice: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class Range:
     """The values that a field allows: `Annotated[float, Range(ge=0, lt=1)]`.
 
-    A float must be finite whatever its range.
+    A float must be finite whatever its range, unless `finite=False`.
     """
 
     ge: float | None = None
     gt: float | None = None
     le: float | None = None
     lt: float | None = None
+    finite: bool = True
 
     def __contains__(self, value: float) -> bool:
         return self.lowest <= value <= self.highest
 
     @property
     def lowest(self) -> float:
-        above = -math.inf if self.gt is None else self.gt
-        return max(math.nextafter(above, math.inf), -math.inf if self.ge is None else self.ge)
+        return self.bounds[0]
 
     @property
     def highest(self) -> float:
-        below = math.inf if self.lt is None else self.lt
-        return min(math.nextafter(below, -math.inf), math.inf if self.le is None else self.le)
+        return self.bounds[1]
+
+    @cached_property
+    def bounds(self) -> tuple[float, float]:
+        return self._bounds(overshoot=0)
+
+    @cached_property
+    def bounds_midway(self) -> tuple[float, float]:
+        """A scheduler may end a little past zero or one, and `torch.optim` steps with that."""
+        return self._bounds(OVERSHOOT)
+
+    def _bounds(self, overshoot: float) -> tuple[float, float]:
+        largest = sys.float_info.max if self.finite else math.inf
+        lows = [-largest, *([] if self.gt is None else [math.nextafter(self.gt, math.inf)])]
+        highs = [largest, *([] if self.lt is None else [math.nextafter(self.lt, -math.inf)])]
+        lows += [] if self.ge is None else [self.ge - overshoot]
+        highs += [] if self.le is None else [self.le + overshoot]
+        return max(lows), min(highs)
 
     def __str__(self) -> str:
         limits = {">=": self.ge, ">": self.gt, "<=": self.le, "<": self.lt}
@@ -71,23 +97,32 @@ class Part:
     range: Range
     optional: bool
 
-    def clean(self, value: Any) -> Any:
+    def clean(self, value: Any, midway: bool = False) -> Any:
         if isinstance(value, np.generic | np.ndarray) and value.size == 1:
             value = value.item()
         if value is None and self.optional:
             return None
         if self.kind is float and isinstance(value, Tensor):
-            if value.numel() == 1 and not (value.is_complex() or value.dtype == torch.bool):
+            is_number = value.numel() == 1 and not (value.is_complex() or value.dtype == torch.bool)
+            if is_number and value.untyped_storage().nbytes():
                 return value
         elif self.kind is float or self.kind is int:
-            is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-            if is_number and value in self.range and (self.kind is float or value % 1 == 0):
+            low, high = (
+                self.range.bounds_midway if midway and self.kind is float else self.range.bounds
+            )
+            is_number = isinstance(value, numbers.Real) and value is not True
+            if is_number and low <= value <= high and (self.kind is float or value % 1 == 0):
                 return float(value) if self.kind is float else int(value)
         elif isinstance(self.kind, tuple):
             if not isinstance(value, Tensor) and value in self.kind:
                 return self.kind[self.kind.index(value)]
-        elif self.kind is bool and isinstance(value, int) and value in (0, 1):
-            return bool(value)
+        elif self.kind is bool:  # a string would be true whatever it says
+            is_scalar = isinstance(value, Tensor) and value.numel() == 1
+            if value is None or is_scalar or (isinstance(value, numbers.Real) and value == value):
+                return bool(value)
+        elif self.kind is torch.dtype and isinstance(value, str):
+            if isinstance(dtype := vars(torch).get(value.removeprefix("torch.")), torch.dtype):
+                return dtype
         elif isinstance(value, self.kind):
             return value
         raise _Unfit
@@ -96,7 +131,11 @@ class Part:
         if isinstance(self.kind, tuple):
             text = "one of " + ", ".join(map(repr, self.kind))
         else:
-            nouns = {float: "a finite number", int: "an integer", bool: "True or False"}
+            nouns = {
+                float: "a finite number" if self.range.finite else "a number",
+                int: "an integer",
+                bool: "True or False",
+            }
             text = f"{nouns.get(self.kind, f'a {self.kind.__name__}')} {self.range}".strip()
         return text + " or None" * self.optional
 
@@ -110,26 +149,28 @@ class Field:
     is_tuple: bool
     optional: bool
     ordered: bool
+    change_warning: str | None = None
     keyword_only: bool = False
+    is_added: bool = False  # after the first release
     fixed: bool = False  # in the groups, but not in the constructor
     slot: int = 0  # of its first part, among the group's floats
 
-    def clean(self, owner: str, value: Any) -> Any:
+    def clean(self, owner: str, value: Any, midway: bool = False) -> Any:
         """The value with plain Python types, or an error that says what is allowed."""
         try:
-            return self._clean(value)
+            return self._clean(value, midway)
         except _Unfit:
             raise ValueError(f"{owner}: {self.name} must be {self}, got {_show(value)}") from None
 
-    def _clean(self, value: Any) -> Any:
+    def _clean(self, value: Any, midway: bool) -> Any:
         if not self.is_tuple:
-            return self.parts[0].clean(value)
+            return self.parts[0].clean(value, midway)
         if value is None and self.optional:
             return None
-        is_vector = isinstance(value, np.ndarray) and value.ndim == 1
+        is_vector = isinstance(value, np.ndarray | Tensor) and value.ndim == 1
         if not (is_vector or isinstance(value, Sequence)) or len(value) != len(self.parts):
             raise _Unfit
-        members = tuple(part.clean(x) for part, x in zip(self.parts, value, strict=True))
+        members = tuple(part.clean(x, midway) for part, x in zip(self.parts, value, strict=True))
         known = [member for member in members if isinstance(member, float)]
         if self.ordered and known != sorted(known):
             raise _Unfit
@@ -166,7 +207,8 @@ def declare(name: str, annotation: Any, default: Any) -> Field:
     parts = tuple(_part(name, x, usual) for x in (get_args(kind) if is_tuple else [annotation]))
     if default is None and not is_tuple:
         parts = (replace(parts[0], optional=True),)
-    return Field(name, annotation, default, parts, is_tuple, optional, ORDERED in marks)
+    advice = next((mark.advice for mark in marks if isinstance(mark, WarnOnChange)), None)
+    return Field(name, annotation, default, parts, is_tuple, optional, ORDERED in marks, advice)
 
 
 def _part(name: str, annotation: Any, usual: Range) -> Part:

@@ -11,7 +11,7 @@ from fusestep.optimizer import Optimizer
 from fusestep.rules.rmsprop import clip
 
 
-class Adagrad(Optimizer):
+class Adagrad(Optimizer, torch.optim.Adagrad):
     """Adagrad, as `torch.optim.Adagrad`.
 
         d = g + weight_decay·p;  s ← s + d²;  p ← p − lr / (1 + (t − 1)·lr_decay)·d / (√s + eps)
@@ -41,6 +41,14 @@ class Adagrad(Optimizer):
 
     def squared(self, g: Tensor) -> Tensor:
         return g * g
+
+    def share_memory(self) -> None:
+        """Make the state now, in memory that other processes can update too."""
+        saved = self.state_dict()["state"]
+        for ordinal, param in enumerate(x for group in self.param_groups for x in group["params"]):
+            self.state[param] |= {
+                key: x.share_memory_() for key, x in saved.get(ordinal, {}).items()
+            }
 
 
 class RowwiseAdagrad(Adagrad):

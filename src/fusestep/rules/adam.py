@@ -30,7 +30,7 @@ def decay(p: Tensor, g: Tensor, lr: Float, weight_decay: Float, decoupled: bool)
     return g + weight_decay * p if weight_decay and not decoupled else g
 
 
-class Adam(Optimizer):
+class Adam(Optimizer, torch.optim.Adam):
     """Adam, as `torch.optim.Adam`.
 
         d = g + weight_decay·p;  m ← β1·m + (1 − β1)·d;  v ← β2·v + (1 − β2)·d²
@@ -66,7 +66,7 @@ class Adam(Optimizer):
         p.addcmul_(-rate, exp_avg / (square.sqrt() + self.eps * root))
 
 
-class AdamW(Adam):
+class AdamW(Adam, torch.optim.AdamW):
     """Adam with decoupled weight decay, as `torch.optim.AdamW`.
 
         p ← (1 − lr·weight_decay)·p, and then Adam's step on the plain gradient
@@ -79,7 +79,7 @@ class AdamW(Adam):
     decoupled_weight_decay: bool = field(default=True, init=False)
 
 
-class SparseAdam(Optimizer):
+class SparseAdam(Optimizer, torch.optim.SparseAdam):
     """Lazy Adam, as `torch.optim.SparseAdam`, where eps is added before debiasing.
 
         m ← β1·m + (1 − β1)·g;  v ← β2·v + (1 − β2)·g²
@@ -104,7 +104,7 @@ class SparseAdam(Optimizer):
         p.addcmul_(-rate, exp_avg / (exp_avg_sq.sqrt() + self.eps))
 
 
-class Adamax(Optimizer):
+class Adamax(Optimizer, torch.optim.Adamax):
     """Adam with a running maximum in place of the root mean square, as `torch.optim.Adamax`.
 
         d = g + weight_decay·p;  m ← β1·m + (1 − β1)·d;  u ← max(β2·u, |d| + eps)
@@ -129,7 +129,7 @@ class Adamax(Optimizer):
         p -= self.lr / (1 - beta1**step) * exp_avg / exp_inf
 
 
-class NAdam(Optimizer):
+class NAdam(Optimizer, torch.optim.NAdam):
     """Adam with Nesterov momentum, as `torch.optim.NAdam`.
 
         μ(t) = β1·(1 − 0.96^(t·momentum_decay) / 2);  Π ← Π·μ(t);  m and v as in Adam
@@ -167,7 +167,7 @@ class NAdam(Optimizer):
         p -= self.lr * ahead / (debiased_root(exp_avg_sq, beta2, step) + self.eps)
 
 
-class RAdam(Optimizer):
+class RAdam(Optimizer, torch.optim.RAdam):
     """Rectified Adam, as `torch.optim.RAdam`.
 
         m and v as in Adam;  R = 2 / (1 − β2) − 1;  ρ = R − 2t·β2^t / (1 − β2^t)

@@ -5,13 +5,13 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
-from fusestep.language.fields import Float
+from fusestep.language.fields import Float, Range
 from fusestep.language.states import State
 from fusestep.optimizer import Optimizer
 from fusestep.rules.markers import Wide
 
 
-class ASGD(Optimizer):
+class ASGD(Optimizer, torch.optim.ASGD):
     """Gradient descent that also keeps the average of its parameters, as `torch.optim.ASGD`.
 
         p ← (1 − lambd·η)·p − η·(g + weight_decay·p);  ax ← ax + μ·(p − ax)
@@ -24,7 +24,7 @@ class ASGD(Optimizer):
     lr: Float = 1e-2
     lambd: Float = 1e-4
     alpha: Float = 0.75
-    t0: Float = 1e6
+    t0: Annotated[Float, Range(finite=False)] = 1e6
     weight_decay: Float = 0
 
     def update(

@@ -7,7 +7,7 @@ from fusestep.language.fields import Float
 from fusestep.optimizer import Optimizer
 
 
-class SGD(Optimizer):
+class SGD(Optimizer, torch.optim.SGD):
     """Stochastic gradient descent, as `torch.optim.SGD`.
 
         d = g + weight_decay·p

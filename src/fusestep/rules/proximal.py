@@ -5,12 +5,19 @@ from typing import Annotated, Literal
 import torch
 from torch import Tensor
 
-from fusestep.language.fields import Float, NonNegative, Positive, Range
+from fusestep.language.fields import Float, NonNegative, Positive, Range, WarnOnChange
 from fusestep.language.states import State
 from fusestep.optimizer import Optimizer
 from fusestep.rules.markers import Wide
 
 Activation = Literal["sign", "tanh"]
+ConstantRate = Annotated[
+    Float,
+    WarnOnChange(
+        "This rule rebuilds every weight from its state and the rate, so a new rate rescales them "
+        "all. Keep it constant: the rule already slows down by itself"
+    ),
+]
 
 
 def shrink(x: Tensor, amount: Float) -> Tensor:
@@ -122,7 +129,7 @@ class FTRL(Optimizer):
     and both states stay wide. At `lr=0` it changes nothing, where upstream divides by zero.
     """
 
-    lr: Float = 1e-2
+    lr: ConstantRate = 1e-2
     lr_power: Annotated[Float, Range(le=0)] = -0.5
     l1: NonNegative = 0
     l2: NonNegative = 0
@@ -158,7 +165,7 @@ class OnlineYogi(Optimizer):
 
     display_name = "Online Yogi"
 
-    lr: Float = 1e-2
+    lr: ConstantRate = 1e-2
     beta2: Float = 0.999
     l1: NonNegative = 0
     l2: NonNegative = 0

@@ -29,7 +29,7 @@ def clip(x: Tensor, limit: Float | None) -> Tensor:
     return x.clamp(-bound, bound)
 
 
-class RMSprop(Optimizer):
+class RMSprop(Optimizer, torch.optim.RMSprop):
     """RMSprop, as `torch.optim.RMSprop`, with eps outside the root.
 
         d = g + weight_decay·p;  v ← α·v + (1 − α)·d²;  a ← α·a + (1 − α)·d   (if centered)
@@ -140,7 +140,7 @@ class RMSpropTF(Optimizer):
         p -= outside * direction
 
 
-class Adadelta(Optimizer):
+class Adadelta(Optimizer, torch.optim.Adadelta):
     """Adadelta, as `torch.optim.Adadelta` and TensorFlow's.
 
         d = g + weight_decay·p;  v ← ρ·v + (1 − ρ)·d²;  Δ = d·√(u + eps) / √(v + eps)

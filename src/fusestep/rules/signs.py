@@ -31,7 +31,7 @@ class Lion(Optimizer):
         exp_avg.lerp_(g, 1 - beta2)
 
 
-class Rprop(Optimizer):
+class Rprop(Optimizer, torch.optim.Rprop):
     """Resilient backpropagation, as `torch.optim.Rprop`.
 
         s ← clamp(s·(η+ if g kept its sign, η− if it flipped, else 1), step_sizes);  s starts at lr
@@ -43,7 +43,9 @@ class Rprop(Optimizer):
 
     lr: Float = 1e-2
     etas: tuple[Annotated[Float, Range(gt=0, lt=1)], Annotated[Float, Range(gt=1)]] = (0.5, 1.2)
-    step_sizes: Annotated[tuple[NonNegative, NonNegative], ORDERED] = (1e-6, 50)
+    step_sizes: Annotated[
+        tuple[NonNegative, Annotated[Float, Range(ge=0, finite=False)]], ORDERED
+    ] = (1e-6, 50)
 
     def update(
         self,

@@ -14,44 +14,51 @@ from fusestep.language.graph import F64
 
 
 class Inputs:
-    def __init__(self, settings: Sequence[Settings], device: torch.device) -> None:
-        width = len(settings[0].floats)
-        self._matrix = torch.zeros(len(settings), width, dtype=F64, device=device)
-        self._device = device
-        self.rows = self._matrix.unbind()
-        self.vetoed = self._matrix[0, SKIP]
-        self._written: list[list[float]] = []
-        self._vetoed_before = False
+    def __init__(self, settings: Sequence[Settings], device: torch.device, skippable: bool) -> None:
+        width, name = max(len(one.floats) for one in settings), settings[0].rule.__name__
+        if is_capturing() and device.type != "cuda":
+            raise ValueError(
+                f"{name}: a CUDA graph cannot replay the step of parameters on the CPU"
+            )
+        if is_capturing() and any(len(x.live) > len(x.remote) for x in settings):
+            raise ValueError(
+                f"{name}: a CUDA graph cannot follow a hyper-parameter tensor on the CPU: move it "
+                "to the GPU"
+            )
+        self.matrix = torch.zeros(len(settings), width, dtype=F64, device=device)
+        self.skip = self.matrix[0, SKIP] if skippable else None
+        self._device, self._is_on_host = device, device.type == "cpu"
+        self._floats = self.matrix.numpy() if self._is_on_host else np.zeros(self.matrix.shape)
+        self._uploaded = b""
         remote = [
-            (group * width + slot, live.range.lowest, live.range.highest)
+            (group * width + slot, *live.bounds)
             for group, one in enumerate(settings)
             for slot, live in sorted(one.remote.items())
         ]
         self._remote = [on_device(np.array(x), device) for x in zip(*remote, strict=True)]
-        if is_capturing() and any(len(x.live) > len(x.remote) for x in settings):
-            raise ValueError(
-                "a CUDA graph cannot follow a hyper-parameter tensor on the CPU: move it to the GPU"
-            )
 
     def write(
-        self, settings: Sequence[Settings], grad_scale: Tensor | None, vetoes: Sequence[Tensor]
+        self, settings: Sequence[Settings], grad_scale: Tensor | None, skips: Sequence[Tensor]
     ) -> None:
-        matrix, device = self._matrix, self._device
-        floats = [one.floats.copy() for one in settings]
-        if floats != self._written:
-            upload(np.array(floats), matrix)
-            self._written = floats
-        vetoes = [torch.as_tensor(veto != 0).reshape(()).to(device) for veto in vetoes]
+        matrix, device = self.matrix, self._device
+        for group, one in enumerate(settings):
+            self._floats[group, : len(one.floats)] = one.floats
+        if not self._is_on_host and (floats := self._floats.tobytes()) != self._uploaded:
+            self._uploaded = b""
+            upload(self._floats, matrix)
+            self._uploaded = floats
+        if grad_scale is not None:
+            matrix[:, GRAD_SCALE] = torch.as_tensor(grad_scale).reshape(()).to(device)
+        if self.skip is None:
+            return
+        skips = [torch.as_tensor(flag != 0).reshape(()).to(device) for flag in skips]
         if self._remote:
             places, lowest, highest = self._remote
             tensors = [live.tensor for one in settings for _, live in sorted(one.remote.items())]
             values = torch.stack([x.detach().reshape(()).to(device, F64) for x in tensors])
             matrix.view(-1).index_copy_(0, places, values)
-            vetoes.append(~((values >= lowest) & (values <= highest)).all())
-        if grad_scale is not None:
-            matrix[:, GRAD_SCALE] = torch.as_tensor(grad_scale).reshape(()).to(device)
-        if vetoes:
-            matrix[:, SKIP] = torch.stack(vetoes).any()
-        elif self._vetoed_before:
-            matrix[:, SKIP] = 0
-        self._vetoed_before = bool(vetoes)
+            skips.append(~((values >= lowest) & (values <= highest)).all())
+        if skips:
+            matrix[:, SKIP] = torch.stack(skips).any()
+        else:
+            matrix[:, SKIP].zero_()

@@ -1,125 +1,119 @@
-"""Takes buckets through their stages together, since a total spans them all, and ranks too."""
+"""Takes launches through their stages together, since a total spans them all, and ranks too."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from fusestep import torch_private
-from fusestep.compiler.program import Program
-from fusestep.language.graph import F64, Buffer, Extent, Role, in_order
+from fusestep.backends.launcher import Call
+from fusestep.compiler.options import NONFINITE, SQUARED_NORMS
+from fusestep.language.graph import F64, Buffer, Extent, Role
 from fusestep.runtime import shards
-from fusestep.runtime.bucket import Bucket
+from fusestep.runtime.launch import Launch
+
+_SERIAL_SUM = 1 << 14  # terms: PyTorch divides a longer sum among however many threads it has
+
+Total = tuple[str, int]  # its name, and the part that it spans
+ALL_PARTS = -1
 
 
 class Lockstep:
-    """Works out the order of launches and collectives once, and repeats it at every step."""
+    """Works out the order of stages and collectives once, and gives it again for every step."""
 
-    def __init__(self, buckets: Sequence[Bucket], home: torch.device, group: Any | None) -> None:
-        for bucket in buckets:
-            _check_reach(bucket, group)
-        self._buckets, self._home, self._group = buckets, home, group
-        self.totals: dict[str, Tensor] = {}
-        self._actions: list[Callable[[], object]] = []
-        self._next = dict.fromkeys(buckets, 0)
-        self._pending = {total for bucket in buckets for total in bucket.program.terms}
-        while self._advance(to_the_end=False) or self._add_totals():
+    def __init__(self, launches: Sequence[Launch], home: torch.device, group: Any | None) -> None:
+        self._launches, self._home, self._group = launches, home, group
+        self.totals: dict[Total, Tensor] = {}
+        self._order: list[Callable[[], list[Call]]] = []
+        self._next = dict.fromkeys(launches, 0)
+        self._pending = {_total(x, buffer) for x in launches for buffer in x.program.terms}
+        while self._pending and (self._advance(to_the_end=False) or self._add_totals()):
+            pass
+        while self._advance(to_the_end=False):
             pass
         self._advance(to_the_end=True)
         if self._pending:
             raise ValueError(
-                "the groups' variants of the rule need their totals in opposite orders"
+                "the groups' settings make the rule need its totals in opposite orders"
             )
 
-    def run(self) -> None:
-        for action in self._actions:
-            action()
+    def calls(self) -> list[Call]:
+        calls = []
+        for next_calls in self._order:
+            calls += next_calls()
+        return calls
+
+    def _then(self, *calls: Call) -> None:
+        self._order.append(partial(list, calls))
 
     def _advance(self, to_the_end: bool) -> bool:
-        """Runs each bucket up to its next reduction or missing total."""
-        before, partials = len(self._actions), []
-        for bucket in self._buckets:
-            for stage in bucket.program.stages[self._next[bucket] :]:
+        """Runs each launch up to its next reduction across ranks, or its next missing total."""
+        before, partials = len(self._order), []
+        for launch in self._launches:
+            for stage in launch.program.stages[self._next[launch] :]:
+                totals = (_total(launch, x) for x in stage.reads if x.role == Role.TOTAL)
                 writes_shared = any(buffer.extent == Extent.SHARED for buffer in stage.writes)
-                if self._pending.intersection(stage.reads) or (writes_shared and not to_the_end):
+                if self._pending.intersection(totals) or (writes_shared and not to_the_end):
                     break
-                index = self._next[bucket]
-                self._actions.append(partial(bucket.launcher.run, index))
-                self._next[bucket] += 1
-                if found := bucket.partials(index):
+                index = self._next[launch]
+                self._order.append(partial(launch.calls, index))
+                self._next[launch] += 1
+                if launch.key.is_sharded and (found := launch.partials(index)):
                     partials += found
                     break
         if partials:
-            self._actions.append(partial(shards.complete, partials))
-        return len(self._actions) > before
+            self._then(partial(shards.complete, partials))
+        return len(self._order) > before
 
     def _add_totals(self) -> bool:
-        ready = sorted(filter(self._has_all_terms, self._pending), key=lambda total: total.name)
+        ready = sorted(filter(self._has_all_terms, self._pending))
         if not ready:
             return False
         self._pending.difference_update(ready)
-        devices = dict.fromkeys([self._home, *(bucket.kind.device for bucket in self._buckets)])
+        devices = dict.fromkeys([self._home, *(launch.key.device for launch in self._launches)])
         sums = {device: torch.zeros(len(ready), dtype=F64, device=device) for device in devices}
         for i, total in enumerate(ready):
-            self.totals[total.name] = sums[self._home][i]
-            terms = []
-            for bucket in self._buckets:
-                bucket.launcher.attach(total, [sums[bucket.kind.device][i]] * len(bucket.active))
-                if total in bucket.program.terms and not bucket.kind.is_stand_in:
-                    terms.append(bucket.launcher.scratch[:, bucket.program.terms[total][1]])
-            self._actions.append(partial(_add_up, terms, sums[self._home][i]))
+            self.totals[total], terms = sums[self._home][i], []
+            for launch, buffer in self._users(total):
+                offsets = np.full(len(launch.ordinals), i)
+                launch.attach_at(buffer, sums[launch.key.device], offsets)
+                if not launch.key.is_placeholder:
+                    terms.append(launch.scratch[:, launch.program.terms[buffer][1]])
+            self._add_up(terms, self.totals[total])
         if self._group is not None:
             mine = shards.Partial(sums[self._home], "sum", (self._group,))
-            self._actions.append(partial(shards.complete, [mine]))
-        for device in list(devices)[1:]:
-            self._actions.append(partial(sums[device].copy_, sums[self._home]))
+            self._then(partial(shards.complete, [mine]))
+        self._then(*(partial(sums[x].copy_, sums[self._home]) for x in list(devices)[1:]))
         return True
 
-    def _has_all_terms(self, total: Buffer) -> bool:
-        return all(
-            self._next[bucket] > bucket.program.terms[total][0]
-            for bucket in self._buckets
-            if total in bucket.program.terms
-        )
+    def _users(self, total: Total) -> list[tuple[Launch, Buffer]]:
+        pairs = ((launch, buffer) for launch in self._launches for buffer in launch.program.terms)
+        return [pair for pair in pairs if _total(*pair) == total]
+
+    def _has_all_terms(self, total: Total) -> bool:
+        return all(self._next[x] > x.program.terms[buffer][0] for x, buffer in self._users(total))
+
+    def _add_up(self, terms: Sequence[Tensor], total: Tensor) -> None:
+        if len(terms) == 1 and terms[0].device == total.device:
+            joined = terms[0]
+        else:
+            joined = total.new_zeros(sum(map(len, terms)))
+            places = joined.split(list(map(len, terms))) if terms else ()
+            self._then(*(partial(x.copy_, term) for x, term in zip(places, terms, strict=True)))
+        if len(joined) <= _SERIAL_SUM:
+            self._then(partial(torch.sum, joined, 0, out=total))
+            return
+        pieces = joined.split(_SERIAL_SUM)
+        subtotals = total.new_zeros(len(pieces))
+        self._then(*(partial(torch.sum, x, 0, out=subtotals[i]) for i, x in enumerate(pieces)))
+        self._add_up([subtotals], total)
 
 
-def _check_reach(bucket: Bucket, group: Any | None) -> None:
-    """Refuses reductions that would miss some elements, or count some twice."""
-    sums_over_group = group is not None and bucket.program.terms
-    if sums_over_group and any(shards.shares_ranks(group, x) for x in bucket.kind.tensor_groups):
-        raise ValueError(
-            f"{bucket.labels[0]} is a DTensor sharded over ranks of process_group, so a global "
-            "norm would count it twice: name only ranks that hold other parameters"
-        )
-    flattened = (x for x in bucket.members if torch_private.is_fsdp1_shard(x.param))
-    if _needs_whole_tensors(bucket.program) and (member := next(flattened, None)):
-        raise ValueError(
-            f"FSDP1 has flattened and cut {member.label}, so a reduction over the tensor or its "
-            "rows would cover one piece: use FSDP2 (fully_shard)"
-        )
-
-
-@cache
-def _needs_whole_tensors(program: Program) -> bool:
-    """Whether a reduction reaches a parameter or state by another way than through a total."""
-    reduced: set[tuple[Buffer, int]] = set()
-    for store in (store for stage in program.stages for store in stage.stores):
-        loads = {node.attr for node in in_order([store.value]) if node.op == "load"}
-        if loads & reduced and (store.fold or store.buffer.role != Role.SCRATCH):
-            return True
-        if loads & reduced or store.fold:
-            reduced.add((store.buffer, store.slot))
-    return False
-
-
-def _add_up(terms: Sequence[Tensor], total: Tensor) -> None:
-    if len(terms) == 1 and terms[0].device == total.device:
-        torch.sum(terms[0], 0, out=total)
-    elif terms:
-        torch.sum(torch.cat([term.to(total.device) for term in terms]), 0, out=total)
-    else:
-        total.zero_()
+def _total(launch: Launch, buffer: Buffer) -> Total:
+    """The options' totals span all parts, and a rule's own only its part."""
+    spans_all = buffer.name in (*SQUARED_NORMS, NONFINITE)
+    return buffer.name, ALL_PARTS if spans_all else launch.key.part

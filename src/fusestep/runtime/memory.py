@@ -3,141 +3,145 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fusestep.backends.launcher import Matrix
-
-GRADIENT = "the gradient of "
+from fusestep import torch_private
 
 
-def as_matrix(shape: Sequence[int], is_complex: bool, row_dims: int = 1) -> Matrix:
-    return Matrix(math.prod(shape[:row_dims]), math.prod(shape[row_dims:]) * (1 + is_complex))
+class Form(NamedTuple):
+    """All that a kernel assumes of a tensor, but for its address."""
 
+    type: type
+    dtype: torch.dtype
+    device: torch.device
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] = ()
+    is_lazy: bool = False  # a conjugated, negated or zero view, whose memory is not its value
+    sparse_dims: int | None = None
 
-def subclass_among(tensors: Iterable[Tensor]) -> type | None:
-    """A subclass that redefines operations, so that its memory may not be its value."""
-    for tensor in tensors:
-        kind = type(tensor)
-        if kind is not Tensor and (
-            kind.__torch_function__ is not torch.nn.Parameter.__torch_function__
-            or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
-        ):
-            return kind
-    return None
+    @classmethod
+    def of(cls, x: Any) -> Form:
+        if not isinstance(x, Tensor):
+            return cls(type(x), torch.bool, torch.device("meta"), ())
+        if x.layout != torch.strided:
+            dims = x.sparse_dim() if x.is_sparse else 0
+            return cls(type(x), x.dtype, x.device, x.shape, sparse_dims=dims)
+        is_lazy = x.is_conj() or x.is_neg() or torch_private.is_zero_tensor(x)
+        return cls(type(x), x.dtype, x.device, x.shape, x.stride(), is_lazy)
 
+    @property
+    def is_plain(self) -> bool:
+        """False for a subclass that redefines operations, so that its memory means nothing."""
+        kind: Any = self.type
+        return kind is Tensor or (
+            kind.__torch_function__ is torch.nn.Parameter.__torch_function__
+            and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+        )
 
-def dense_strides(tensor: Tensor, logical_order: bool) -> tuple[int, ...]:
-    """Strides without gaps: the tensor's own where they will do."""
-    if tensor.is_contiguous():
-        return tensor.stride()
-    order = torch.contiguous_format if logical_order else torch.preserve_format
-    return torch.empty_like(tensor, device="meta", memory_format=order).stride()
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
+    @property
+    def span(self) -> int:
+        """The bytes from its first element to the end of its last."""
+        last = sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
+        return (last + 1) * self.dtype.itemsize if all(self.shape) else 0
 
-def lies_like(tensor: Tensor, strides: Sequence[int]) -> bool:
-    if tensor.is_conj() or tensor.is_neg():
+    @property
+    def repeats_elements(self) -> bool:
+        reach = 0
+        for step, size in sorted(zip(self.strides, self.shape, strict=True)):
+            if size > 1 and step <= reach:
+                return all(self.shape)
+            reach += (size - 1) * step
         return False
-    own = tensor.stride()
-    return own == strides or all(
-        size < 2 or a == b for size, a, b in zip(tensor.shape, own, strides, strict=True)
-    )
+
+    def lies_like(self, other: Form) -> bool:
+        """Whether a kernel that was built for the other can take this one as it is."""
+        if self.is_lazy or self[1:4] != other[1:4]:
+            return False
+        steps = zip(self.shape, self.strides, other.strides, strict=True)
+        return not all(self.shape) or all(size < 2 or a == b for size, a, b in steps)
+
+    def zeros(self) -> Tensor:
+        tensor = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
+        return tensor.zero_()
 
 
-def byte_span(tensor: Tensor) -> int:
-    if tensor.is_contiguous() or not tensor.numel():
-        return tensor.nbytes
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return (last + 1) * tensor.itemsize
+def dense_strides(shape: Sequence[int], like: Sequence[int] | None = None) -> tuple[int, ...]:
+    """Strides without gaps, in the order of these strides or else in the logical order."""
+    dims = list(reversed(range(len(shape))))
+    strides, step = [1] * len(shape), 1
+    for dim in dims if like is None else sorted(dims, key=like.__getitem__):
+        strides[dim], step = step, step * max(shape[dim], 1)
+    return tuple(strides)
+
+
+def is_backed(tensor: Tensor) -> bool:
+    """A storage can be shrunk or freed under its tensors, as FSDP and offloading do."""
+    form = Form.of(tensor)
+    if (
+        not form.is_plain
+        or form.sparse_dims is not None
+        or not form.span
+        or torch_private.is_zero_tensor(tensor)
+    ):
+        return True
+    end = tensor.storage_offset() * tensor.itemsize + form.span
+    return bool(end <= tensor.untyped_storage().nbytes())
+
+
+def is_in_shared_memory(tensor: Tensor) -> bool:
+    """Other processes may be using it. `is_shared` says so of every CUDA tensor."""
+    return type(tensor) is Tensor and tensor.is_cpu and not tensor.is_sparse and tensor.is_shared()
 
 
 def check_backed(tensor: Tensor, name: str) -> None:
-    """A storage can be shrunk or freed under its tensors, as FSDP and offloading do."""
-    span, has = byte_span(tensor), tensor.untyped_storage().nbytes()
-    if span and tensor.storage_offset() * tensor.itemsize + span > has:
+    if not is_backed(tensor):
+        has = tensor.untyped_storage().nbytes()
         raise ValueError(f"{name}: its storage has {has} bytes, too few for its shape")
 
 
-def _repeats_elements(tensor: Tensor) -> bool:
-    reach = 0
-    for step, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1 and step <= reach:
-            return True
-        reach += (size - 1) * step
-    return False
+def are_apart(starts: NDArray[np.int64], ends: NDArray[np.int64]) -> bool:
+    """Whether no two of these ranges of bytes meet. None of them is empty."""
+    return not (np.sort(starts)[1:] < np.sort(ends)[:-1]).any()
 
 
-class _Region(NamedTuple):
-    """Where a tensor's elements are, and whose they are."""
+def meeting_pairs(
+    starts: NDArray[np.int64], ends: NDArray[np.int64], is_written: NDArray[np.bool_]
+) -> Iterator[tuple[int, int]]:
+    """The ranges that meet, where at least one is written."""
+    order = starts.argsort(kind="stable")
+    written = np.flatnonzero(is_written[order])
+    for i, last in enumerate(starts[order].searchsorted(ends[order]).tolist()):
+        if last > i + 1:
+            later = (
+                range(i + 1, last)
+                if is_written[order[i]]
+                else written[slice(*written.searchsorted([i, last]))]
+            )
+            yield from ((order[j], order[i]) for j in later)
 
-    address: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    itemsize: int
-    owner: str
-    what: str
 
-    @classmethod
-    def of(cls, tensor: Tensor, owner: str, what: str) -> _Region:
-        return cls(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.itemsize, owner, what)
+def share_elements(a: Tensor, b: Tensor) -> bool:
+    """NumPy's exact test, which never reads the memory."""
 
-    def as_array(self) -> NDArray[np.void]:
-        """For NumPy's exact test of overlap, which never reads the memory."""
+    def as_array(x: Tensor) -> NDArray[np.void]:
         interface = {
             "version": 3,
-            "data": (self.address, True),
-            "shape": tuple(self.shape),
-            "strides": tuple(step * self.itemsize for step in self.strides),
-            "typestr": f"|V{self.itemsize}",
+            "data": (x.data_ptr(), True),
+            "shape": tuple(x.shape),
+            "strides": tuple(step * x.itemsize for step in x.stride()),
+            "typestr": f"|V{x.itemsize}",
         }
         return np.asarray(SimpleNamespace(__array_interface__=interface))
 
-
-class Written:
-    """All the memory that a step writes on one device, in which no two tensors may overlap."""
-
-    def __init__(self, tensors: Iterable[tuple[Tensor, str, str]]) -> None:
-        """Each tensor comes with the name of its parameter, and what it is to that parameter."""
-        spans = []
-        for tensor, owner, what in tensors:
-            check_backed(tensor, what + owner)
-            if not tensor.is_contiguous() and _repeats_elements(tensor):
-                raise ValueError(f"{what}{owner}: several of its elements share memory; clone() it")
-            if tensor.numel():
-                spans.append((_Region.of(tensor, owner, what), byte_span(tensor)))
-        spans.sort(key=lambda pair: pair[0].address)
-        self._regions = [region for region, _ in spans]
-        self._starts = np.array([region.address for region, _ in spans], np.int64)
-        self._ends = self._starts + np.array([span for _, span in spans], np.int64)
-        self._reach = np.concatenate([[0], np.maximum.accumulate(self._ends)])
-        for i in np.flatnonzero(self._starts < self._reach[:-1]).tolist():
-            self._refuse_overlap(self._regions[i], among=i)
-
-    def check_gradients(
-        self,
-        grads: Sequence[Tensor],
-        starts: NDArray[np.int64],
-        ends: NDArray[np.int64],
-        owners: Sequence[str],
-    ) -> None:
-        before = self._starts.searchsorted(ends)
-        for i in (starts < self._reach[before]).nonzero()[0].tolist():
-            self._refuse_overlap(_Region.of(grads[i], owners[i], GRADIENT), among=before[i])
-
-    def _refuse_overlap(self, region: _Region, among: int) -> None:
-        for i in np.flatnonzero(self._ends[:among] > region.address):
-            other = self._regions[i]
-            # A gradient may be its own parameter: each element is read before it is written.
-            if other._replace(what=GRADIENT) == region:
-                continue
-            if np.may_share_memory(region.as_array(), other.as_array(), max_work=1 << 16):  # type: ignore[arg-type]
-                raise ValueError(
-                    f"{region.what}{region.owner} shares memory with {other.what}{other.owner}, so "
-                    "the result would depend on the order of writes; list it once, or clone() it"
-                )
+    return a.device == b.device and np.may_share_memory(as_array(a), as_array(b), 1 << 16)  # type: ignore[arg-type]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -28,18 +28,23 @@ def is_sharded(tensor: object) -> bool:
 def local(tensor: Tensor) -> Tensor:
     if not is_sharded(tensor):
         return tensor
-    shard = torch_private.local_shard(tensor)
+    shard: Tensor = getattr(tensor, torch_private.LOCAL_SHARD)
     return shard if type(shard) is Tensor else torch_private.arrived(shard)
 
 
-def local_shards(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """`local`, but quick, for tensors that are all DTensors."""
-    shards = list(map(torch_private.local_shard, tensors))
+def local_shards(tensors: Sequence[Any]) -> list[Any]:
+    """`local`, but quick."""
+    shards = list(map(getattr, tensors, repeat(torch_private.LOCAL_SHARD), tensors))
     return shards if set(map(type, shards)) == {Tensor} else list(map(local, tensors))
 
 
-@dataclass(frozen=True)
-class Sharding:
+def are_placed(tensors: Sequence[Any], placements: list[Any]) -> bool:
+    """Whether all are DTensors, each with its mesh, placements and whole shape."""
+    are_sharded = all(map(isinstance, tensors, repeat(_dtensor_module().DTensor)))
+    return are_sharded and list(map(torch_private.placement, tensors)) == placements
+
+
+class Sharding(NamedTuple):
     mesh: Any
     placements: tuple[Any, ...]
 

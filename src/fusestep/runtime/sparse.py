@@ -13,37 +13,43 @@ from fusestep.compiler import settings
 from fusestep.compiler.compilation import CompiledRule
 from fusestep.compiler.program import Walk
 from fusestep.language.graph import Extent
-from fusestep.runtime.memory import check_backed
+from fusestep.runtime.memory import Form, check_backed
 
 
-def row_dims(grad: Tensor, variant: CompiledRule) -> int:
+def row_dims(grad: Form, compiled: CompiledRule) -> int:
     """The leading dimensions that make a row's id. Row state and blocks need whole rows."""
-    if not grad.is_sparse:
-        return 1
-    extents = {buffer.extent for buffer in variant.program.buffers}
-    return 1 if extents & {Extent.ROW, Extent.BLOCK} else grad.sparse_dim()
+    extents = {buffer.extent for buffer in compiled.program.buffers}
+    return 1 if extents & {Extent.ROW, Extent.BLOCK} else grad.sparse_dims or 1
 
 
 def list_rows(
-    grad: Tensor, variant: CompiledRule, launcher: Launcher
+    grad: Tensor, compiled: CompiledRule, launcher: Launcher
 ) -> tuple[Listing, Tensor | None]:
     """The listing, and on a device that is not read, whether an id is out of range."""
     parts = torch_private.entries(grad.detach())
     for part in parts:
         check_backed(part, "its sparse gradient")
-    indices, values = (part.to(launcher.device) for part in parts)
-    sizes, dims = grad.shape[: len(indices)], row_dims(grad, variant)
+    # A tensor of zeros may have no memory, and nothing has checked a hand-built gradient.
+    indices, values = (
+        part.to(launcher.device, copy=torch_private.is_zero_tensor(part)) for part in parts
+    )
+    if indices.dim() != 2 or values.shape != (indices.shape[1], *grad.shape[len(indices) :]):
+        raise ValueError(
+            f"its sparse gradient has ids of shape {tuple(indices.shape)}, which do not go with "
+            f"values of shape {tuple(values.shape)}"
+        )
+    sizes, dims = grad.shape[: len(indices)], row_dims(Form.of(grad), compiled)
     out_of_range = _check_range(indices, sizes)
     values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
-    values = values.resolve_neg().to(variant.grad.dtype)
+    values = values.resolve_neg().to(compiled.grad.dtype)
     values = values.reshape(len(values), math.prod(values.shape[1:]))
     if dims < len(sizes):
         values = _in_whole_rows(values, _linear(indices[1:], sizes[1:]), math.prod(sizes[1:]))
-    rows, summed = math.prod(sizes[:dims]), variant.program.walk == Walk.SUMMED_ROWS
+    rows, summed = math.prod(sizes[:dims]), compiled.program.walk == Walk.SUMMED_ROWS
     ids = _linear(indices[:dims], sizes[:dims])
     ids, order = (ids.int() if rows < 2**31 else ids).sort(stable=True)  # half the bits to sort
     listing = launcher.gather(values.contiguous(), ids.long(), order, summed)
-    if not variant.lazy and rows:
+    if not compiled.lazy and rows:
         listing = _with_all_rows(listing, rows, summed)
     return listing, out_of_range
 

@@ -57,34 +57,73 @@ def optimized(source: str, machine: Any) -> Any:
 
 
 class Kernel:
+    """Its code is freed with it, so whoever holds its address or a call must hold it too."""
+
     def __init__(self, source: str, target: Target) -> None:
         machine = target.machine()
-        self._engine = llvm.create_mcjit_compiler(optimized(source, machine), machine)
+        module = optimized(f"{source}\n{_entry(target)}", machine)
+        self._engine = llvm.create_mcjit_compiler(module, machine)
         self._engine.finalize_object()
-        self.address = self._engine.get_function_address("work")
+        self.address = self._engine.get_function_address("entry")
         self._work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.address)
 
-    def run(self, job: int, most_threads: int = 1) -> None:
+    def call(self, job: int, most_threads: int = 1) -> functools.partial[Any]:
         threads = threads_for(most_threads)
         if threads == 1:
-            self._work(job)
-        elif parallel := _parallel():
+            return functools.partial(self._work, job)
+        if parallel := _parallel():
             # The whole team: libgomp ends the threads that a smaller one leaves out.
-            parallel(self.address, job, torch.get_num_threads(), 0)
-        else:
-            helpers = [threading.Thread(target=self._work, args=(job,)) for _ in range(threads - 1)]
-            for helper in helpers:
-                helper.start()
+            return functools.partial(parallel, self.address, job, torch.get_num_threads(), 0)
+        return functools.partial(self._run_on_new_threads, job, threads)
+
+    def _run_on_new_threads(self, job: int, threads: int) -> None:
+        helpers = [threading.Thread(target=self._work, args=(job,)) for _ in range(threads - 1)]
+        for helper in helpers:
+            helper.start()
+        try:
             self._work(job)
+        finally:
             for helper in helpers:
                 helper.join()
+
+
+_X86_ENTRY = """
+declare void @llvm.x86.sse.stmxcsr(ptr)
+declare void @llvm.x86.sse.ldmxcsr(ptr)
+define void @entry(ptr %job) nounwind {
+  %found = alloca i32
+  %usual = alloca i32
+  store i32 8064, ptr %usual
+  call void @llvm.x86.sse.stmxcsr(ptr %found)
+  call void @llvm.x86.sse.ldmxcsr(ptr %usual)
+  call void @work(ptr %job)
+  call void @llvm.x86.sse.ldmxcsr(ptr %found)
+  ret void
+}"""
+_ARM_ENTRY = """
+declare i64 @llvm.aarch64.get.fpcr()
+declare void @llvm.aarch64.set.fpcr(i64)
+define void @entry(ptr %job) nounwind {
+  %found = call i64 @llvm.aarch64.get.fpcr()
+  call void @llvm.aarch64.set.fpcr(i64 0)
+  call void @work(ptr %job)
+  call void @llvm.aarch64.set.fpcr(i64 %found)
+  ret void
+}"""
+_PLAIN_ENTRY = "define void @entry(ptr %job) nounwind { call void @work(ptr %job) ret void }"
+
+
+def _entry(target: Target) -> str:
+    """Works in IEEE's mode: `set_flush_denormal` reaches only the thread that calls it."""
+    entries = {"x86_64": _X86_ENTRY, "aarch64": _ARM_ENTRY, "arm64": _ARM_ENTRY}
+    return entries.get(target.triple.partition("-")[0], _PLAIN_ENTRY)
 
 
 def threads_for(most: int) -> int:
     return 1 if most <= 1 or _forked else min(most, torch.get_num_threads())
 
 
-@functools.cache
+@functools.lru_cache(1024)
 def kernel(source: str, target: Target) -> Kernel:
     return Kernel(source, target)
 

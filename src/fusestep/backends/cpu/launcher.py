@@ -13,16 +13,16 @@ from torch import Tensor
 from fusestep.backends.cpu import duplicates, jit, kernels
 from fusestep.backends.cpu.kernels import Job
 from fusestep.backends.cpu.shares import Shares
-from fusestep.backends.launcher import Matrix
+from fusestep.backends.launcher import Call, Shapes
 from fusestep.backends.table import Column, TableLauncher
-from fusestep.compiler.program import Program, Walk
+from fusestep.compiler.program import Program, Store, Walk
 
 _WORTH_A_THREAD = 1 << 15  # elements
 _COST_OF_A_CHUNK = 256  # as so many more elements
 _LONGEST_CHUNK = 1 << 18
 
 
-@functools.cache
+@functools.lru_cache(256)
 def _stage_kernels(program: Program, target: jit.Target) -> list[jit.Kernel]:
     if not target.converts_half and any(x.dtype == torch.float16 for x in program.buffers):
         raise RuntimeError('this processor cannot convert float16: use fusestep.backend("eager")')
@@ -37,14 +37,15 @@ def _sum_kernel(dtype: torch.dtype, target: jit.Target) -> jit.Kernel:
 class CpuLauncher(TableLauncher):
     name = "cpu"
 
-    def __init__(self, program: Program, device: torch.device, shapes: Sequence[Matrix]) -> None:
+    def __init__(
+        self, program: Program, device: torch.device, shapes: Shapes, scratch: Tensor | None = None
+    ) -> None:
         self._kernels = _stage_kernels(program, jit.host())
         self._jobs = np.zeros((len(program.stages), len(Job)), np.int64)
         self._jobs[:, Job.TENSORS] = len(shapes)
         self._jobs[:, Job.BACKWARDS] = list(map(program.runs_backwards, range(len(self._jobs))))
         self._job_addresses = [job.ctypes.data for job in self._jobs]
-        super().__init__(program, device, shapes)
-        self._scratch = self.scratch.numpy()
+        super().__init__(program, device, shapes, scratch)
 
     def _spans_of(self, rows: NDArray[np.int64], widths: NDArray[np.int64]) -> ArrayLike:
         """Long chunks stream better, and short ones share out evenly. Threads play no part."""
@@ -68,26 +69,33 @@ class CpuLauncher(TableLauncher):
         self._jobs[:, Job.TABLE] = self.words.ctypes.data
         self._jobs[:, Job.OWNERS] = self._owners.ctypes.data
         self._jobs[:, Job.PARTIALS] = self._partials.ctypes.data
+        self._fold_calls = [self._folding(folds) if folds else [] for folds in self._folds]
 
-    def run(self, index: int) -> None:
+    def _folding(self, folds: Sequence[Store]) -> list[Call]:
+        """Combines each tensor's chunks, always in the same order."""
+        scratch, firsts = self.scratch.numpy(), self.words[:, Column.FIRST]
+        return [
+            functools.partial(
+                (np.add if store.fold == "sum" else np.maximum).reduceat,
+                self._partials[i : self.chunks * len(folds) : len(folds)],
+                firsts,
+                out=scratch[:, store.slot],
+            )
+            for i, store in enumerate(folds)
+        ]
+
+    def calls(self, index: int) -> list[Call]:
+        kernel, job = self._kernels[index], self._job_addresses[index]
         if not self.program.stages[index].is_pass:
-            self._kernels[index].run(self._job_addresses[index])
-            return
-        self._shares.reset()
-        self._kernels[index].run(self._job_addresses[index], self._threads)
-        folds = self._folds[index]
-        for i, store in enumerate(folds):
-            partials = self._partials[i : self.chunks * len(folds) : len(folds)]
-            fold = np.add if store.fold == "sum" else np.maximum
-            with np.errstate(all="ignore"):
-                self._scratch[:, store.slot] = fold.reduceat(partials, self.words[:, Column.FIRST])
+            return [kernel.call(job)]
+        return [self._shares.reset, kernel.call(job, self._threads), *self._fold_calls[index]]
 
     def _sum_level(self, ids: Tensor, sources: Tensor, sums: Tensor, stride: int) -> None:
         chunks = -(-len(ids) // duplicates.POSITIONS)
         addresses = [tensor.data_ptr() for tensor in (ids, sources, sums)]
         shares = Shares(np.ones(chunks), jit.threads_for(chunks))
         job = np.array([shares.address, len(ids), sums.shape[1], stride, *addresses], np.int64)
-        _sum_kernel(sums.dtype, jit.host()).run(job.ctypes.data, chunks)
+        _sum_kernel(sums.dtype, jit.host()).call(job.ctypes.data, chunks)()
 
     @classmethod
     def code(cls, program: Program, index: int) -> str:

@@ -6,9 +6,11 @@ Then it helps with the other shares. Which thread takes a chunk changes no resul
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,15 +37,13 @@ class Shares:
         """Divides chunks of these costs evenly."""
         middles = costs.cumsum() - costs / 2
         starts = middles.searchsorted(np.arange(threads) * (costs.sum() / threads))
-        self._untouched = rows = np.zeros((threads, _ROW), np.int64)
+        rows = np.zeros((threads, _ROW), np.int64)
         rows[:, _Word.NEXT] = rows[:, _Word.START] = starts
         rows[:, _Word.END] = [*starts[1:], len(costs)]
         rows[:, _Word.SHARES], rows[:, _Word.THREAD_NUMBER] = threads, _THREAD_NUMBER
         self._rows = rows.copy()
         self.address = self._rows.ctypes.data
-
-    def reset(self) -> None:
-        self._rows[...] = self._untouched
+        self.reset = partial(operator.setitem, self._rows, ..., rows)
 
 
 @contextmanager

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import hashlib
 import linecache
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from fusestep.backends.gpu import kernels, library
-from fusestep.backends.launcher import Listing, Matrix
+from fusestep.backends.launcher import Call, Listing, Shapes
 from fusestep.backends.table import FAN_IN, TableLauncher
 from fusestep.backends.transfer import on_device, upload
 from fusestep.compiler.program import Program, Walk
@@ -37,7 +36,7 @@ def jitted(source: str) -> Any:
     return triton.jit(scope["kernel"], do_not_specialize=["tensors"])
 
 
-@functools.cache
+@functools.lru_cache(256)
 def _stage_kernels(program: Program) -> list[Any]:
     return [jitted(kernels.source(program, stage)) for stage in program.stages]
 
@@ -53,10 +52,12 @@ def check_device(device: torch.device) -> None:
 class GpuLauncher(TableLauncher):
     name = "gpu"
 
-    def __init__(self, program: Program, device: torch.device, shapes: Sequence[Matrix]) -> None:
+    def __init__(
+        self, program: Program, device: torch.device, shapes: Shapes, scratch: Tensor | None = None
+    ) -> None:
         check_device(device)
         self._kernels = _stage_kernels(program)
-        super().__init__(program, device, shapes)
+        super().__init__(program, device, shapes, scratch)
         self._table = torch.empty(self.words.shape, dtype=I64, device=device)
         if not library.INTERPRETED:  # a failure to compile must come before the first write
             for index in range(len(program.stages)):
@@ -72,11 +73,11 @@ class GpuLauncher(TableLauncher):
         size = max(self._partial_count, 1)
         self._partials = torch.empty(size, dtype=F64, device=self.device)
 
-    def run(self, index: int) -> None:
+    def calls(self, index: int) -> list[Call]:
         if self.changed:
             upload(self.words, self._table)
             self.changed = False
-        self._stage(index, compile_only=False)
+        return [functools.partial(self._stage, index, compile_only=False)]
 
     def _stage(self, index: int, compile_only: bool) -> None:
         launch = functools.partial(self._launch, compile_only=compile_only)

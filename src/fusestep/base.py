@@ -1,0 +1,226 @@
+"""What every optimizer here does, whether its groups follow one rule or several."""
+
+import functools
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar, Literal, overload
+
+import torch
+from torch import Tensor
+
+from fusestep import constructor, master_weights, reports, torch_private
+from fusestep.checkpoint import loading, saving
+from fusestep.compiler.compilation import CacheKey, compile_rule
+from fusestep.compiler.settings import Part, Settings
+from fusestep.pitfalls import Pitfalls
+from fusestep.runtime.engine import Engine, Scaling
+from fusestep.runtime.members import Member, Members
+from fusestep.runtime.shards import Sharding
+
+
+class States(defaultdict[Tensor, Any]):
+    """`optimizer.state`, as distributed checkpoints need it before the first step."""
+
+    owner: Callable[[], "BaseOptimizer | None"] = staticmethod(lambda: None)
+
+    def __bool__(self) -> bool:
+        """They take a fake step on an optimizer whose state is falsy."""
+        return True
+
+    def __missing__(self, param: Tensor) -> Any:
+        if torch_private.is_unflattening() and (optimizer := self.owner()):
+            member = next(x for x in optimizer._members() if x.param is param)
+            return dict.fromkeys(saving.state_keys(member))
+        return super().__missing__(param)
+
+
+class BaseOptimizer(torch.optim.Optimizer):
+    display_name: ClassVar[str] = "Optimizer"
+
+    def _start(self, parts: Sequence[Part], process_group: Any | None) -> None:
+        self._engine, self._pitfalls = Engine(parts, process_group), Pitfalls()
+
+    def _keep_state_in(self, states: Any) -> None:
+        self.state = states
+        if isinstance(states, States):
+            states.owner = weakref.ref(self)
+
+    def _members(self) -> Members:
+        return self._engine.members(self.param_groups)
+
+    def _checked(self, group: dict[str, Any], index: int) -> dict[str, Any]:
+        """The clean values of a new group of this part."""
+        part = self._engine.parts[index]
+        constructor.check_group_keys(part, group)
+        values = constructor.cleaned(part, {**part.defaults, **group})
+        settings = Settings(part, group | values, index)
+        settings.check(part.rule.check)
+        if settings["lazy"] or not settings["sum_duplicates"]:
+            compile_rule(settings, CacheKey(sparse=True))  # refuses these beside a reduction
+        return values
+
+    def _add_group(self, group: dict[str, Any], index: int) -> None:
+        part, values = self._engine.parts[index], self._checked(group, index)
+        first = sum(len(x["params"]) for x in self.param_groups)
+        torch.optim.Optimizer.add_param_group(self, group)
+        try:
+            _check_members(Members([group], [Settings(part, values)]), first)
+        except ValueError:
+            self.param_groups.pop()
+            raise
+        group |= values
+        part.options_given |= saving.options_set_in(part, group)
+
+    @overload
+    def step(self, closure: None = None) -> None: ...
+    @overload
+    def step(self, closure: Callable[[], float]) -> float: ...
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:
+        """Update every parameter that has a gradient. A step that raises has changed nothing."""
+        loss, engine = None, self._engine
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        scaling = Scaling(*map(vars(self).get, Scaling._fields))
+        try:
+            with engine.lock:
+                members = engine.members(self.param_groups)
+                self._pitfalls.warn(members, engine.plan)
+                engine.step(members, members.gradients(), self.state, scaling)
+        except BaseException:
+            for name in Scaling._fields:  # GradScaler would leave them for the next step
+                vars(self).pop(name, None)
+            raise
+        return loss
+
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        """PyTorch's wrapper takes a tenth of a small step, so it runs only when it has work."""
+        observed = torch.optim.Optimizer.profile_hook_step(func)
+
+        @functools.wraps(func)
+        def step(self: BaseOptimizer, *args: Any, **kwargs: Any) -> Any:
+            chosen = observed if torch_private.is_step_observed(self) else func
+            return chosen(self, *args, **kwargs)
+
+        return torch_private.hidden_from_dynamo(step)
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        # Not always: with it, Lightning refuses its own clipping and Accelerate misses skips.
+        wanted = ("max_grad_norm", "skip_nonfinite", "fused")
+        values = (group.get(key) for group in self.param_groups for key in wanted)
+        return any(isinstance(value, Tensor) or value for value in values)
+
+    @_step_supports_amp_scaling.setter
+    def _step_supports_amp_scaling(self, value: bool) -> None:
+        """A subclass written for `torch.optim` may set it; here it follows from the groups."""
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """The last step's gradient norm before clipping, on the device.
+
+        None unless `max_grad_norm` or `skip_nonfinite` made the step measure it.
+        """
+        outcome = self._engine.outcome
+        return outcome.norm.clone() if outcome.has_norm else None
+
+    @property
+    def skipped_steps(self) -> Tensor:
+        """How many steps were skipped, on the device."""
+        return self._engine.outcome.skipped_steps.clone()
+
+    @torch_private.hidden_from_dynamo
+    def state_dict(self) -> dict[str, Any]:
+        for hook in torch_private.hooks(self, "state_dict_pre"):
+            hook(self)
+        with self._engine.lock, torch.inference_mode(False), torch.no_grad():
+            saved = saving.save(self._engine, self._members(), self.state, type(self).__name__)
+        return self._through_hooks("state_dict_post", saved)
+
+    @overload
+    def load_state_dict(self, state_dict: dict[str, Any], strict: Literal[True] = True) -> None: ...
+    @overload
+    def load_state_dict(
+        self, state_dict: dict[str, Any], strict: Literal[False]
+    ) -> loading.LeftOut: ...
+    @torch_private.hidden_from_dynamo
+    def load_state_dict(
+        self, state_dict: dict[str, Any], strict: bool = True
+    ) -> loading.LeftOut | None:
+        """Load a checkpoint of this rule or of its `torch.optim` namesake, or change nothing.
+
+        With `strict=False`, state that does not fit starts afresh. The result then says, for each
+        parameter's name or number, what was left out.
+        """
+        saved = self._through_hooks("load_state_dict_pre", state_dict.copy())
+        with self._engine.lock, torch.inference_mode(False), torch.no_grad():
+            left_out = loading.load(
+                self._engine, self.param_groups, self.state, saved, type(self).__name__, strict
+            )
+        self._pitfalls.forget_values()
+        for hook in torch_private.hooks(self, "load_state_dict_post"):
+            hook(self)
+        return None if strict else left_out
+
+    def _through_hooks(self, kind: str, saved: dict[str, Any]) -> dict[str, Any]:
+        for hook in torch_private.hooks(self, kind):
+            result = hook(self, saved)
+            saved = saved if result is None else result
+        return saved
+
+    def __getstate__(self) -> dict[str, Any]:
+        engine = self._engine
+        parts = [(x.rule, x.defaults, x.added, x.options_given) for x in engine.parts]
+        kept = {"_kept": (engine.process_group, engine.outcome.skipped_steps), "_parts": parts}
+        return torch.optim.Optimizer.__getstate__(self) | kept
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        torch.optim.Optimizer.__setstate__(self, state)
+        own = vars(self)
+        if "_kept" not in state:
+            return
+        if "_parts" not in state:  # as the first release wrote it
+            own["_parts"] = [(type(self), self.defaults, set(), own.pop("_options_given"))]
+        process_group, skipped_steps = own.pop("_kept")
+        self._start([Part(*fields) for fields in own.pop("_parts")], process_group)
+        self._engine.outcome.skipped_steps = skipped_steps
+        self._keep_state_in(self.state)
+
+    @torch.no_grad()
+    def master_weights(self) -> list[Tensor]:
+        """A copy of every parameter, in order, with all the bits that `master_bits` keeps."""
+        with self._engine.lock:
+            return [master_weights.read(member, self.state) for member in self._members()]
+
+    def load_master_weights(self, weights: Iterable[Tensor]) -> None:
+        """Set every parameter, in order, keeping as many bits as `master_bits` allows."""
+        with self._engine.lock, torch.inference_mode(False), torch.no_grad():
+            members = self._members()
+            transaction = self._engine.transaction(members, self.state)
+            master_weights.write(members, list(weights), transaction)
+
+    def state_spec(self) -> reports.StateSpec:
+        """Each state in order, with its extent, dtype, start value and bytes. Allocates nothing."""
+        with self._engine.lock:
+            return reports.state_spec(self.display_name, self._members(), self.state)
+
+    def explain(self, code: bool = True, *, sparse: bool = False) -> str:
+        """The back end, the passes, the bytes moved per element and the generated code.
+
+        They are those of dense gradients, or with `sparse=True` of sparse ones.
+        """
+        with self._engine.lock:
+            return reports.explain(self.display_name, self._members(), self.state, code, sparse)
+
+
+def _check_members(members: Members, first: int) -> None:
+    """Any other fault may be mended before the parameter has a gradient."""
+    seen: dict[int, Member] = {}
+    for member in (x._replace(ordinal=first + x.ordinal) for x in members):
+        if (other := seen.setdefault(id(member.param), member)) is not member:
+            raise ValueError(f"{member.title}: it is listed twice, also as {other.label}")
+        if member.param.requires_grad and (sharding := Sharding.of(member.param)):
+            with member.named_in_errors():
+                sharding.check()

@@ -1,0 +1,78 @@
+"""Whether a checkpoint is this rule's, and the values that its groups take from it."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from fusestep.checkpoint.format import HEADER, plain
+from fusestep.compiler.compilation import CacheKey, compile_rule
+from fusestep.compiler.options import STORAGE_OPTIONS, SWITCHES, Options
+from fusestep.compiler.settings import Part, Settings
+from fusestep.runtime.engine import PART
+
+_NOT_LOADED = (*STORAGE_OPTIONS, *SWITCHES, "params", "param_names", PART)
+_NEWER_THAN_SOME_CHECKPOINTS = {"decoupled_weight_decay"}
+
+
+def check_writer(rule: type[Options], writer: str) -> None:
+    """A parent's checkpoint is judged on its content, and so is one of the same `update`."""
+    update = getattr(rule, "update", None)
+    relatives = [x for x in _descendants(Options) if getattr(x, "update", None) is update]
+    if writer not in (x.__name__ for x in (*rule.__mro__, *relatives)):
+        raise ValueError(
+            f"another optimizer, {writer}, wrote it. If that is this rule under an earlier name, "
+            f"set checkpoint[{HEADER!r}]['optimizer'] = {rule.__name__!r}"
+        )
+
+
+def _descendants(rule: type[Options]) -> Iterator[type[Options]]:
+    for child in rule.__subclasses__():
+        yield child
+        yield from _descendants(child)
+
+
+def merged_group(
+    part: Part, group: Mapping[str, Any], theirs: Mapping[str, Any], has_header: bool
+) -> dict[str, Any]:
+    rule = part.rule
+    merged = {**group, **({} if has_header else _lacking(rule, theirs))}
+    merged |= {key: copy.deepcopy(plain(x)) for key, x in theirs.items() if key not in _NOT_LOADED}
+    for key, field in rule._fields.items():
+        if field.fixed and merged.get(key, field.default) != field.default:
+            merged, as_saved = merged | {key: field.default}, merged
+            if _stages(part, merged) != _stages(part, as_saved):
+                raise ValueError(f"another optimizer wrote it: it has {key}={theirs[key]!r}")
+    return merged
+
+
+def _stages(part: Part, group: Mapping[str, Any]) -> object:
+    return compile_rule(Settings(part, group), CacheKey()).program.stages
+
+
+def _lacking(rule: type[Options], theirs: Mapping[str, Any]) -> dict[str, Any]:
+    """An older PyTorch saved fewer keys, and behaved as if each was off."""
+    arguments = _torch_arguments()
+    keys = theirs.keys() & set().union(*arguments.values())
+    own = rule._fields.keys() - Options._fields.keys() - _NEWER_THAN_SOME_CHECKPOINTS
+    lacks, foreign = sorted(own - theirs.keys()), sorted(keys - rule._fields.keys())
+    writers = tuple(x for x, its in arguments.items() if its == keys)
+    is_another = bool(writers) and not issubclass(rule, writers)
+    if lacks and (is_another or foreign or any(rule._fields[key].default for key in lacks)):
+        raise ValueError(f"another optimizer wrote it: its groups have no {lacks}")
+    if foreign and is_another:
+        raise ValueError(f"another optimizer wrote it: its groups have {foreign}")
+    return {key: rule._fields[key].default for key in lacks}
+
+
+@functools.cache
+def _torch_arguments() -> dict[type, set[str]]:
+    classes = [x for x in vars(torch.optim).values() if inspect.isclass(x)]
+    optimizers = [x for x in classes if torch.optim.Optimizer in x.__mro__[1:]]
+    left_out = {"params", *_NEWER_THAN_SOME_CHECKPOINTS}
+    return {x: inspect.signature(x).parameters.keys() - left_out for x in optimizers}

@@ -1,0 +1,207 @@
+"""Makes a state, or brings one that exists into the form that a layout needs."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusestep.backends.eager import EagerLauncher
+from fusestep.backends.launcher import Matrix
+from fusestep.compiler.compilation import StoredState
+from fusestep.compiler.program import Program, Stage, Walk
+from fusestep.compiler.storage import (
+    LOW_BITS,
+    ROOT_SCALE_SUFFIX,
+    Blocks,
+    Coding,
+    Format,
+    state_format,
+)
+from fusestep.language.graph import F32, Buffer, Extent
+from fusestep.runtime.layout import Layout, Spec, as_matrix
+from fusestep.runtime.members import Member
+from fusestep.runtime.memory import Form, check_backed, is_in_shared_memory
+from fusestep.runtime.shards import Sharding, is_sharded, local
+
+
+def transcode(source: Format, old: Sequence[Tensor], target: Format, new: Sequence[Tensor]) -> None:
+    """Rewrites contiguous tensors in another format, rounding to nearest."""
+    first = old[0].squeeze(-1) if old[0].dtype == torch.int8 else old[0]
+    shape = as_matrix(first.shape, False) if first.dim() > 1 else Matrix(1, first.numel())
+    stage = Stage(True, tuple(target.store(source.load().cast(F32), None)))
+    launcher = EagerLauncher(Program((stage,), Walk.ROWS), first.device, [shape])
+    for buffer, tensor in zip((*source.buffers, *target.buffers), (*old, *new), strict=True):
+        launcher.attach(buffer, [tensor])
+    launcher.run(0)
+
+
+def format_found(state: StoredState, found: Mapping[str, Any]) -> Format:
+    """That of a state as it lies in an entry, where any numbers count as float32."""
+    is_coded = getattr(found[state.name], "dtype", None) == torch.int8
+    coding = Coding.NONNEGATIVE if state.marker.nonnegative else Coding.LEVELS
+    coding = Coding.ROOTS if state.name + ROOT_SCALE_SUFFIX in found else coding
+    dtype = torch.int8 if is_coded and state.marker.extent == Extent.ELEMENT else F32
+    return state_format(state.name, state.marker.extent, dtype, coding)
+
+
+class Converter:
+    """Changes nothing that it is handed."""
+
+    def __init__(self, member: Member, layout: Layout) -> None:
+        self._settings, self._layout = member.settings, layout
+
+    def state(self, state: StoredState, found: Mapping[str, Any]) -> dict[str, Tensor]:
+        buffers = state.format.buffers
+        specs = [self._layout.specs[buffer] for buffer in buffers]
+        given = [found.get(buffer.name) for buffer in buffers]
+        if given[0] is None:
+            given = list(map(_wrapped, self._fresh(state, specs), specs))
+        elif not all(map(_will_do, given, specs)):
+            given = list(map(_wrapped, self._converted(state, specs, found), specs))
+        return {buffer.name: x for buffer, x in zip(buffers, given, strict=True)}  # type: ignore[misc]
+
+    def low_bits(self, buffer: Buffer, given: Any) -> Any:
+        spec = self._layout.spec(buffer)
+        if _will_do(given, spec):
+            return given
+        low = spec.form.zeros()
+        if given is not None:
+            old = self._shard(given, buffer)
+            if old.dtype not in (torch.int8, torch.int16):
+                raise ValueError(f"state {LOW_BITS!r} must be int8 or int16, got {old.dtype}")
+            low.copy_((old.int() << 8 * low.itemsize >> 8 * old.itemsize).reshape(low.shape))
+        return _wrapped(low, spec)
+
+    def is_outgrown(self, found: Mapping[str, Any]) -> bool:
+        """Whether the parameter has changed its shape under state that was never stepped."""
+        shapes = [(found.get(x.name), spec.shape) for x, spec in self._layout.specs.items()]
+        fits = all(x.shape == shape for x, shape in shapes if shape and isinstance(x, Tensor))
+        return not fits and self.is_unstarted(found)
+
+    def is_unstarted(self, found: Mapping[str, Any], shared: bool = False) -> bool:
+        """Whether fresh state would do as well. It reads the device."""
+        if any(_differs(found.get(key), 0) for key in ("step", LOW_BITS)):
+            return False
+        for state in self._layout.compiled.states:
+            if found.get(state.name) is None or (
+                state.marker.extent == Extent.SHARED and not shared
+            ):
+                continue
+            format = format_found(state, found)
+            pairs = zip(format.buffers, self._start_in(format, state), strict=True)
+            if any(_differs(found.get(buffer.name, torch.nan), x) for buffer, x in pairs):
+                return False
+        return True
+
+    def _fresh(self, state: StoredState, specs: Sequence[Spec]) -> list[Tensor]:
+        tensors = [spec.form.zeros() for spec in specs]
+        if state.marker.start != 0:
+            for tensor, value in zip(tensors, self._start_in(state.format, state), strict=True):
+                (torch.view_as_real(tensor) if tensor.is_complex() else tensor).fill_(value)
+        return tensors
+
+    def _start_in(self, format: Format, state: StoredState) -> list[Any]:
+        """The number that each of the format's tensors starts with."""
+        if state.marker.start == 0:
+            return [0] * len(format.buffers)
+        start = self._number(state.marker.start)
+        if state.marker.start == "lr":
+            start = start * self._number("lr_factor")
+        if not isinstance(format, Blocks):
+            return [start]
+        device = self._layout.form.device
+        wide, *codes = (
+            torch.zeros(1, dtype=dtype, device=device)
+            for dtype in (F32, torch.int8, torch.bfloat16)
+        )
+        transcode(_wide(format), [wide.fill_(start)], format, codes)
+        return [code[0] for code in codes]
+
+    def _number(self, reference: float | str) -> Any:
+        value = self._settings.resolve(reference)
+        if not isinstance(value, Tensor):
+            return value
+        return value.item() if value.is_cpu else value.reshape(()).to(self._layout.form.device)
+
+    def _converted(
+        self, state: StoredState, specs: Sequence[Spec], found: Mapping[str, Any]
+    ) -> list[Tensor]:
+        target, new = state.format, [spec.form.zeros() for spec in specs]
+        source = format_found(state, found)
+        old = [self._shard(found[state.name], target.buffer, state.window)]
+        is_numbers = old[0].is_floating_point() or old[0].is_complex() or state.name == "step"
+        is_coded = isinstance(source, Blocks)
+        if not (is_coded or is_numbers) or old[0].is_complex() != new[0].is_complex():
+            raise ValueError(f"state {state.name!r} is {old[0].dtype}, not like {new[0].dtype}")
+        if isinstance(source, Blocks):
+            old.append(self._shard(found.get(source.scales.name), source.scales).bfloat16())
+        if source == target or not (is_coded or isinstance(target, Blocks)):
+            return [tensor.copy_(x) for tensor, x in zip(new, old, strict=True)]
+        old = [x.to(new[0].device).contiguous() for x in old]
+        if is_coded:
+            wide = torch.empty(self._layout.form.shape, dtype=F32, device=new[0].device)
+            transcode(source, old, _wide(source), [wide])
+            old = [wide]
+        if not isinstance(target, Blocks):
+            return [new[0].copy_(old[0])]
+        transcode(_wide(target), [old[0].float()], target, new)
+        return new
+
+    def _shard(self, given: Any, buffer: Buffer, window: int | None = None) -> Tensor:
+        """This rank's part of a state, in whatever dtype and on whatever device it came."""
+        name = f"state {buffer.name!r}"
+        if isinstance(given, numbers.Real):
+            given = torch.tensor(float(given), dtype=torch.float64)
+        if not isinstance(given, Tensor) or given.is_meta or given.layout != torch.strided:
+            raise ValueError(f"{name} must be a dense tensor, got {given!r}")
+        check_backed(local(given), name)
+        shape, sharding, _ = self._layout.spec(buffer._replace(dtype=given.dtype), window)
+        if given.shape != shape and not (shape == () and given.numel() == 1):
+            raise ValueError(f"{name} has shape {tuple(given.shape)}, not {shape}")
+        if sharding:
+            return sharding.shard_of(given.detach()).detach()
+        if is_sharded(given) and local(given).shape != given.shape:
+            raise ValueError(f"{name} is sharded, and needs to be whole")
+        return local(given).detach().reshape(shape)
+
+
+def _will_do(given: Any, spec: Spec) -> bool:
+    """Memory that others may be using is kept, even where each step then needs a copy of it."""
+    if not isinstance(given, Tensor) or Sharding.of(given) != spec.sharding:
+        return False
+    tensor, wanted = local(given), spec.form
+    form = Form.of(tensor)
+    if form.sparse_dims is not None or form.is_lazy:
+        return False
+    if form.lies_like(wanted):
+        return True
+    if is_in_shared_memory(tensor):
+        is_numbers = form.dtype.is_floating_point and wanted.dtype.is_floating_point
+        return (form.shape == wanted.shape and is_numbers) or (
+            not wanted.shape and given.numel() == 1
+        )
+    is_view = not form.is_plain or tensor.untyped_storage().nbytes() != form.nbytes
+    return is_view and form._replace(strides=wanted.strides).lies_like(wanted)
+
+
+def _differs(given: Any, value: Any) -> bool:
+    if not isinstance(given, Tensor):
+        return given is not None and not (isinstance(given, numbers.Real) and given == value)
+    given = local(given).detach()
+    if given.is_meta or given.layout != torch.strided:
+        return True
+    check_backed(given, "its state")
+    given = torch.view_as_real(given.resolve_conj()) if given.is_complex() else given
+    return bool((given != torch.as_tensor(value, dtype=given.dtype, device=given.device)).any())
+
+
+def _wide(format: Format) -> Format:
+    return state_format(format.buffer.name, Extent.ELEMENT, F32, Coding.LEVELS)
+
+
+def _wrapped(shard: Tensor, spec: Spec) -> Tensor:
+    return spec.sharding.wrap(shard, spec.shape) if spec.sharding else shard

@@ -1,0 +1,58 @@
+"""Says whether tensors are what their kernels were built for, and finds their addresses."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fusestep.backends.cpu import inspection
+from fusestep.runtime.memory import Form, is_backed
+
+
+class Expectations:
+    """The forms of a bucket's tensors: for each member, one for each operand."""
+
+    def __init__(self, forms: Sequence[tuple[Form, ...]]) -> None:
+        self.forms = forms
+        numbers: dict[int, int] = {}  # equal members share their tuple
+        which = [numbers.setdefault(id(its), len(numbers)) for its in forms]
+        distinct = list({id(its): its for its in forms}.values())
+        flat = list(chain(*distinct))
+
+        def for_each_member(values: Sequence[int]) -> NDArray[np.int64]:
+            return np.array(values, np.int64).reshape(len(distinct), -1)[which].T
+
+        is_plain = all(form.is_plain for form in flat)
+        self.spans = for_each_member([form.span if is_plain else 0 for form in flat])
+        self.addresses = None
+        # The C interface shows neither a lazy view nor what a subclass does.
+        is_simple = is_plain and not any(x.is_lazy or x.dtype.is_complex for x in flat)
+        if is_simple and inspection.compiled_loop():
+            self._words = [inspection.expectation(*form[:5], form.span) for form in flat]
+            self.addresses = for_each_member([words.ctypes.data for words in self._words])
+
+
+class Guard:
+    """For some members of a bucket. Tensors and addresses come operand by operand."""
+
+    def __init__(
+        self, expected: Expectations, rows: NDArray[np.int64], addresses: NDArray[np.int64]
+    ) -> None:
+        self._expected, self._rows, self._addresses = expected, rows, addresses
+        self.is_compiled = expected.addresses is not None
+        if expected.addresses is not None:
+            self._inspect = inspection.Inspection(expected.addresses[:, rows].ravel(), addresses)
+
+    def holds(self, tensors: list[Any]) -> bool:
+        if self.is_compiled:
+            return self._inspect(tensors)
+        forms = list(chain(*zip(*(self._expected.forms[row] for row in self._rows), strict=True)))
+        if list(map(Form.of, tensors)) != forms or not all(map(is_backed, tensors)):
+            return False
+        pairs = zip(tensors, forms, strict=True)
+        self._addresses[:] = [x.data_ptr() if form.is_plain else 0 for x, form in pairs]
+        return True

@@ -1,0 +1,52 @@
+"""What steps report: the gradient's norm, and how many were skipped."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from fusestep.backends.launcher import Call
+from fusestep.backends.transfer import is_capturing
+from fusestep.compiler.options import NONFINITE, SQUARED_NORMS
+from fusestep.language.graph import BOOL, F64, I64
+from fusestep.runtime.lockstep import ALL_PARTS
+from fusestep.runtime.run import Run
+
+
+class Outcome:
+    """Its tensors stay in place on the steps' device, for CUDA graphs."""
+
+    def __init__(self) -> None:
+        self.has_norm = False
+        self.skipped_steps = torch.zeros((), dtype=I64, device="cpu")
+        self._move_to(torch.device("cpu"))
+
+    def _move_to(self, device: torch.device) -> None:
+        with torch.inference_mode(False):
+            self.norm = torch.zeros((), dtype=F64, device=device)
+            self._is_skipped = torch.zeros((), dtype=BOOL, device=device)
+            self.skipped_steps = self.skipped_steps.to(
+                device, non_blocking=device.type != "cpu", copy=True
+            )
+        self._device = device
+
+    def calls(self, run: Run) -> list[Call]:
+        if run.home != self._device:
+            if is_capturing():
+                raise ValueError("step once before capturing a CUDA graph")
+            self._move_to(run.home)
+        totals, skip = run.lockstep.totals, run.inputs[run.home].skip
+        if not totals and skip is None:
+            return [partial(setattr, self, "has_norm", False)] if self.has_norm else []
+        found = [totals[x, ALL_PARTS] for x in SQUARED_NORMS if (x, ALL_PARTS) in totals]
+        calls: list[Call] = [partial(setattr, self, "has_norm", bool(found))]
+        calls += [partial(torch.sqrt, squared, out=self.norm) for squared in found[:1]]
+        reasons: list[Tensor] = [
+            x for x in (skip, totals.get((NONFINITE, ALL_PARTS))) if x is not None
+        ]
+        if reasons:
+            calls.append(partial(torch.logical_or, reasons[0], reasons[-1], out=self._is_skipped))
+            calls.append(partial(self.skipped_steps.add_, self._is_skipped))
+        return calls

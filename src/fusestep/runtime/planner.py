@@ -1,0 +1,116 @@
+"""The slow path: checks parameters, drafts their state and assigns their kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusestep.backends.choice import launcher_for
+from fusestep.backends.transfer import is_capturing
+from fusestep.compiler.compilation import CompiledRule, compile_rule
+from fusestep.compiler.settings import Settings
+from fusestep.runtime import refusals, sparse
+from fusestep.runtime.layout import Layout, layout_of
+from fusestep.runtime.members import Member, Members
+from fusestep.runtime.memory import Form
+from fusestep.runtime.plan import Assignment, BucketKey, Conditions, Plan
+from fusestep.runtime.shards import Sharding, local
+from fusestep.runtime.state import Transaction
+
+
+class Planner:
+    """Works each answer out once for all equal parameters, for as long as the conditions hold."""
+
+    def __init__(
+        self, conditions: Conditions, settings: Sequence[Settings], process_group: Any | None
+    ) -> None:
+        self.skippable = conditions.has_skip_flags or any(one.remote for one in settings)
+        self._flags: dict[str, Any] = {
+            "scaled": conditions.scaled,
+            "skippable": self.skippable,
+            "checks_finite": any(one["skip_nonfinite"] for one in settings),
+        }
+        self._process_group = process_group
+        self._layouts: dict[Any, Layout] = {}
+        self._assignments: dict[Any, Assignment] = {}
+
+    def extend(
+        self,
+        plan: Plan,
+        members: Members,
+        ordinals: Sequence[int],
+        grads: Sequence[Tensor],
+        states: Transaction,
+    ) -> Plan:
+        assignments = {}
+        for member, grad in zip(map(members.__getitem__, ordinals), grads, strict=True):
+            forms = Form.of(local(member.param)), Form.of(local(grad))
+            layout = self._layout(member, grad, forms, states)
+            key = layout, states.conform(member, layout), member.is_placeholder
+            if (assignment := self._assignments.get(key)) is None:
+                assignment = self._assign(member, layout, (forms[0], *key[1]), forms[1])
+                self._assignments[key] = assignment
+            refusals.check_reach(member, assignment.key, self._process_group)
+            if states.changes_state and is_capturing():
+                raise ValueError(
+                    f"{member.title}: a CUDA graph would reset its state at each replay: step once "
+                    "first"
+                )
+            assignments[member.ordinal] = assignment
+        return plan.including(assignments)
+
+    def _layout(
+        self, member: Member, grad: Tensor, forms: tuple[Form, Form], states: Transaction
+    ) -> Layout:
+        param, settings = member.param, member.settings
+        found = states.found(member) if settings["state_dtype"] == torch.int8 else {}
+        key = member.group, forms, param.shape, Sharding.of(param), Sharding.of(grad)
+        key += (*(getattr(x, "dtype", None) for x in found.values()),)
+        if (layout := self._layouts.get(key)) is None:
+            with member.named_in_errors():
+                member.check()
+                member.check_gradient(grad)
+            layout = self._layouts[key] = layout_of(param, settings, found, grad.is_sparse)
+        return layout
+
+    def _assign(
+        self, member: Member, layout: Layout, forms: tuple[Form, ...], grad: Form
+    ) -> Assignment:
+        """`forms` are those of the parameter and its states."""
+        names = ["", *(f"state {buffer.name!r} of " for buffer in layout.specs)]
+        for name, form in zip(names, forms, strict=True):
+            if form.repeats_elements:
+                raise ValueError(
+                    f"{member.settings.rule.__name__}: {name}{member.label}: several of its "
+                    "elements share memory; clone() it"
+                )
+        compiled, sharding = self._compiled(member, layout, grad), layout.sharding
+        wanted = [layout.form, *layout.state_forms]
+        if grad.sparse_dims is None:
+            forms, wanted = (*forms, grad), [*wanted, layout.form._replace(dtype=grad.dtype)]
+        wanted = [form._replace(device=layout.device) for form in wanted]
+        subclass = next((form.type for form in (*forms, grad) if not form.is_plain), None)
+        key = BucketKey(
+            compiled,
+            member.settings.part,
+            layout.device,
+            launcher_for(layout.form.device, subclass),
+            sharding is not None,
+            sharding.groups(from_dim=0) if sharding else (),
+            sharding.groups(from_dim=1) if sharding else (),
+            member.is_placeholder,
+        )
+        matrix = layout.matrix(sparse.row_dims(grad, compiled))
+        copies = tuple((i, form) for i, form in enumerate(wanted) if not forms[i].lies_like(form))
+        return Assignment(key, member.group, layout, matrix, forms, grad, copies)
+
+    def _compiled(self, member: Member, layout: Layout, grad: Form) -> CompiledRule:
+        is_sparse = grad.sparse_dims is not None
+        # Sparse rows are widened before they are summed.
+        grad_dtype = layout.key.compute_dtype if is_sparse else grad.dtype.to_real()
+        key = replace(layout.key, grad_dtype=grad_dtype, sparse=is_sparse, **self._flags)
+        return compile_rule(member.settings, key)

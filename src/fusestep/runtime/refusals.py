@@ -1,0 +1,74 @@
+"""Steps that would run, and give a wrong result."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from fusestep import torch_private
+from fusestep.compiler.compilation import CompiledRule
+from fusestep.compiler.program import Program
+from fusestep.compiler.settings import Settings, slot_of
+from fusestep.language.graph import INPUTS, Buffer, Role, in_order
+from fusestep.runtime import shards
+from fusestep.runtime.members import Member
+from fusestep.runtime.plan import BucketKey
+
+
+def check_reach(member: Member, key: BucketKey, group: Any | None) -> None:
+    """Refuses reductions that would miss some elements, or count some twice."""
+    program, rule = key.compiled.program, member.settings.rule.__name__
+    sums_over_group = group is not None and program.terms
+    if sums_over_group and any(shards.shares_ranks(group, x) for x in key.tensor_groups):
+        raise ValueError(
+            f"{member.title} is a DTensor sharded over ranks of process_group, so a global "
+            "norm would count it twice: name only ranks that hold other parameters"
+        )
+    if not torch_private.is_fsdp1_shard(member.param):
+        return
+    if program.terms and group is None:
+        raise ValueError(
+            f"{rule}: FSDP1 hides the other ranks' shards, so a global norm would "
+            "be local: pass process_group=, the group over which the model is sharded"
+        )
+    if _needs_whole_tensors(program):
+        raise ValueError(
+            f"{rule}: FSDP1 has flattened and cut {member.label}, so a reduction over the tensor "
+            "or its rows would cover one piece: use FSDP2 (fully_shard)"
+        )
+
+
+def _needs_whole_tensors(program: Program) -> bool:
+    """Whether a reduction reaches a parameter or state by another way than through a total."""
+    reduced: set[tuple[Buffer, int]] = set()
+    for store in (store for stage in program.stages for store in stage.stores):
+        loads = {node.attr for node in in_order([store.value]) if node.op == "load"}
+        if loads & reduced and (store.fold or store.buffer.role != Role.SCRATCH):
+            return True
+        if loads & reduced or store.fold:
+            reduced.add((store.buffer, store.slot))
+    return False
+
+
+def check_agreement(uses: Iterable[tuple[int, CompiledRule]], settings: Sequence[Settings]) -> None:
+    """One state for all tensors of a part can follow only one set of hyper-parameters."""
+    (first, compiled), *others = sorted(uses, key=lambda use: use[0])
+    stores, rule = compiled.shared_stores, settings[first].rule
+    if all(group == first for group, _ in others):
+        return
+    loads = [node.attr for node in in_order(store.value for store in stores) if node.op == "load"]
+    feeding = {
+        slot: name
+        for name, field in settings[first].fields.items()
+        for slot in range(slot_of(field), slot_of(field) + len(field.parts))
+        if (INPUTS, slot) in loads
+    }
+    for group, compiled in others:
+        names = [
+            x for i, x in feeding.items() if not settings[first].agrees_with(settings[group], i)
+        ]
+        if names or compiled.shared_stores != stores:
+            raise ValueError(
+                f"{rule.__name__} keeps one state for all tensors, so groups {first} and {group} "
+                f"must agree on {', '.join(names) or 'the fields that shape it'}"
+            )
