@@ -18,7 +18,7 @@ Value: TypeAlias = float | tuple[float | None, ...] | None
 Group: TypeAlias = dict[str, Any]
 
 
-def checked_number(value: object, number_type: type, demand: str, **limits: float) -> Any:
+def checked_number(value: object, number_type: type, demand: str, **limits: Any) -> Any:
     """`value` as a field of this type and `Range` would take it. An error begins with `demand`."""
     number = plain(value)
     try:
