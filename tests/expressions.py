@@ -20,7 +20,7 @@ def special_values(dtype):
     return torch.tensor([math.nan, 0.3, -2.5, 7.0, *sizes, *(-x for x in sizes)], dtype=dtype)
 
 
-def rule_of(body, states):
+def rule_of(body, states, **attributes):
     """The rule whose update is `body(self, p, g, **states)`, with a float field `k`."""
 
     def update(self, p, g, /, **given):
@@ -32,7 +32,7 @@ def rule_of(body, states):
     update.__signature__ = inspect.Signature(
         [inspect.Parameter(name, kind, annotation=x) for name, x in arguments.items()]
     )
-    namespace = {"__annotations__": {"k": float}, "k": 0.75, "update": update}
+    namespace = {"__annotations__": {"k": float}, "k": 0.75, "update": update, **attributes}
     return type("Expression", (fusestep.Optimizer,), namespace)
 
 

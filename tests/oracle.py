@@ -3,9 +3,11 @@
 It knows nothing of graphs or kernels. The options are written out again here, in plain PyTorch.
 """
 
+import contextlib
 import math
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 import fusestep
 
@@ -25,6 +27,21 @@ def _number(value):
     if isinstance(value, tuple | list):
         return tuple(map(_number, value))
     return value.item() if torch.is_tensor(value) else value
+
+
+class _RealShape(TorchFunctionMode):
+    """A rule computes on a tensor flattened to a matrix, but is told its real dimensions."""
+
+    def __init__(self, matrix, real):
+        super().__init__()
+        self.matrix, self.real = matrix.shape, real
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        asks = (torch.Tensor.ndim.__get__, torch.Tensor.dim, torch.Tensor.ndimension)
+        asks += (torch.Tensor.shape.__get__, torch.Tensor.size)
+        if function in asks and args[0].shape == self.matrix:
+            args = (self.real, *args[1:])
+        return function(*args, **(kwargs or {}))
 
 
 class Oracle:
@@ -62,8 +79,11 @@ class Oracle:
             self._update(param, values, grad, (lazy_rows or {}).get(param))
 
     def _update(self, param, values, g, rows):
-        width = math.prod(param.shape[1:]) * (1 + param.is_complex())
-        p = self[param].view(math.prod(param.shape[:1]), width)
+        stacked = getattr(self.rule._bind(values), "matrix_view", None) == "stack"
+        dims = slice(None, -1) if stacked else slice(None, 1)
+        width = math.prod(param.shape[len(param.shape[dims]) :]) * (1 + param.is_complex())
+        rows_shape = param.shape[dims] if stacked else [math.prod(param.shape[dims])]
+        p = self[param].view(*rows_shape, width)
         g = g.reshape(p.shape)
         state = self._state(param, p, values)
         before = {key: x.clone() for key, x in {**state, "p": p}.items() if x.dim() == 2}
@@ -73,13 +93,14 @@ class Oracle:
                 max=1
             )
         g = _clamp(g, values["grad_bounds"]) + values["l1_penalty"] * p.sign()
-        if "lr" in values:
+        if values.get("lr") is not None:
             values = values | {"lr": values["lr"] * values["lr_factor"]}
         if values["decoupled_decay"]:
             p *= 1 - values["decoupled_decay"] * (values["lr"] if values["decay_with_lr"] else 1)
         if "step" in state:
             state["step"] += 1
-        self.rule._bind(values).update(p, g, **state)
+        with contextlib.nullcontext() if p.dim() == param.dim() else _RealShape(p, param):
+            self.rule._bind(values).update(p, g, **state)
         p.copy_(_clamp(p, values["param_bounds"]))
         if rows is not None:
             resting = torch.ones(len(p), dtype=torch.bool).index_fill(0, rows.cpu(), False)
@@ -93,14 +114,24 @@ class Oracle:
         def shape(marker):
             if marker.window is not None:
                 return (resolve(marker.window),)
-            return {"element": p.shape, "row": (len(p), 1)}.get(marker.per, ())
+            column = (*p.shape[:-2], 1, p.shape[-1])[-p.dim() :]
+            shapes = {"element": p.shape, "row": (*p.shape[:-1], 1), "column": column}
+            return shapes.get(marker.per, ())
 
+        def start(marker):
+            if marker.weights:
+                return p.clone()
+            state = torch.full(shape(marker), resolve(marker.start), dtype=torch.float64)
+            dim = -1 if marker.per == "row" else max(-2, -p.dim())
+            return state if marker.keepdim else state.squeeze(dim)
+
+        markers = self.rule._states
         if param not in self.states:
-            self.states[param] = {
-                name: torch.full(shape(marker), resolve(marker.start), dtype=torch.float64)
-                for name, marker in self.rule._states.items()
-            }
-        return self.states[param]
+            self.states[param] = {name: start(marker) for name, marker in markers.items()}
+        return {
+            name: x if markers[name].keepdim else x.view(shape(markers[name]))
+            for name, x in self.states[param].items()
+        }
 
     def check(self, tolerance=2e-5):
         """Each parameter is within `tolerance` of the oracle's, relative to its largest value."""

@@ -11,6 +11,7 @@ from typing import Any, overload
 import torch
 
 from fusestep.backends.choice import launcher_for
+from fusestep.backends.composite import code_of
 from fusestep.backends.launcher import Launcher
 from fusestep.compiler.compilation import CompiledRule, compile_rule
 from fusestep.compiler.program import Program, Stage
@@ -22,10 +23,18 @@ from fusestep.runtime.memory import Form
 from fusestep.runtime.shards import local
 from fusestep.runtime.state import States
 
+_STAGE_WORDS = {
+    Extent.TENSOR: "scalars",
+    Extent.MATRIX: "matrices",
+    Extent.ROW: "rows",
+    Extent.COLUMN: "columns",
+    Extent.ELEMENT: "pass",
+}
+
 
 @dataclass(frozen=True)
 class StateInfo:
-    """One state. `extent` is "element", "row", "tensor", "window" or "shared"."""
+    """One state. `extent` is "element", "row", "column", "tensor", "window" or "shared"."""
 
     name: str
     extent: str
@@ -119,7 +128,7 @@ def _section(program: Program, launcher: type[Launcher], members: list[Member], 
         *(f"stage {i}: {_summary(stage)}" for i, stage in enumerate(program.stages)),
     ]
     for index in range(len(program.stages)) if code else ():
-        lines += ["", f"code of stage {index}:", launcher.code(program, index)]
+        lines += ["", f"code of stage {index}:", code_of(launcher, program, index)]
     return "\n".join(lines)
 
 
@@ -138,7 +147,7 @@ def _summary(stage: Stage) -> str:
 
     folds = sum(store.fold is not None for store in stage.stores)
     parts = [
-        "pass" if stage.is_pass else "scalars",
+        _STAGE_WORDS[stage.extent],
         f"reads {names(stage.reads)}" if names(stage.reads) else "",
         f"writes {names(stage.writes)}" if names(stage.writes) else "",
         _count(folds, "reduction") if folds else "",

@@ -1,11 +1,15 @@
-"""The compiled back ends' own exp, log, tanh and pow, over their whole range."""
+"""The compiled back ends' own elementary functions, over their whole range."""
 
 import math
+import time
 
 import numpy as np
 import pytest
 import torch
-from expressions import disagree, evaluate, special_values, ulp
+from expressions import disagree, evaluate, rule_of, special_values, ulp
+from oracle import follow, parameter
+
+import fusestep
 
 pytestmark = pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 
@@ -37,7 +41,7 @@ def assert_within(ulps, name, columns, device):
     dtype = columns[0].dtype
     (actual,) = evaluate([lambda k, *x: getattr(torch, name)(*x)], columns, device)
     with np.errstate(all="ignore"):
-        exact = getattr(np, name.replace("pow", "power"))(
+        exact = getattr(np, {"pow": "power", "atan2": "arctan2"}.get(name, name))(
             *(column.numpy().astype(np.longdouble) for column in columns)
         )
         expected = torch.from_numpy(exact.astype(columns[0].numpy().dtype))
@@ -74,6 +78,64 @@ def test_tanh(dtype, device, count):
         *(between(*r, count, dtype) for r in ranges),
     ]
     assert_within(3, "tanh", [torch.cat(x)], device)
+
+
+def across(ranges, count, dtype):
+    parts = (between(*r, count // 4, dtype) for r in ranges)
+    return torch.cat([special_values(dtype), any_bits(count // 4, dtype), *parts])
+
+
+def test_expm1(dtype, device, count):
+    low, high = exp_range(dtype)
+    ranges = [(low, high + 1), (-1, 1), (-1e-4, 1e-4), (-45, 45)]
+    assert_within(2, "expm1", [across(ranges, count, dtype)], device)
+
+
+def test_log1p(dtype, device, count):
+    ranges = [(-1.1, 2), (-1e-6, 1e-6), (-1, -1 + 1e-5)]
+    assert_within(3, "log1p", [across(ranges, count, dtype)], device)
+
+
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_sin_and_cos_of_any_angle(name, dtype, device, count):
+    # Of all numbers of their dtype, these two are the nearest to a multiple of π/2.
+    hardest = 16367173 * 2.0**72 if dtype == torch.float32 else 6381956970095103 * 2.0**797
+    near_zeros = torch.arange(count // 4, dtype=torch.float64) * (math.pi / 2)
+    x = [across([(-7, 7), (-1e6, 1e6)], count, dtype), near_zeros, near_zeros[1:2] * 0 + hardest]
+    assert_within(2, name, [torch.cat(x).to(dtype)], device)
+
+
+def test_atan2(dtype, device, count):
+    specials = torch.cartesian_prod(special_values(dtype), special_values(dtype)).unbind(1)
+    columns = [torch.cat([x, across([(-2, 2), (-1e-3, 1e-3)], count, dtype)]) for x in specials]
+    assert_within(3, "atan2", columns, device)
+
+
+def test_a_thousand_functions_compile_or_are_refused_quickly(dtype, device, count, request):
+    def body(self, p, g):
+        for _ in range(1000):
+            g = g.tanh()
+        p -= g
+
+    optimizer = rule_of(body, {})([parameter(70, dtype=dtype, device=device)])
+    start = time.thread_time()
+    if request.node.callspec.params["device"] == "gpu":
+        with pytest.raises(ValueError, match="1000 times; on a GPU the limit is 300"):
+            follow(optimizer, steps=1)
+    else:
+        follow(optimizer, steps=1)
+    assert time.thread_time() - start < 2
+
+
+def test_functions_that_are_called_give_the_bits_of_those_spelled_out(dtype):
+    names = ["exp", "expm1", "log", "log1p", "tanh", "sin", "cos"]
+    few = [lambda k, x, name=name: getattr(x, name)() for name in names]
+    few += [lambda k, x: x.atan2(k * x + 1), lambda k, x: x**k]
+    many = [lambda k, x, i=i: (x + i).exp() for i in range(1, 30)]
+    x = across([(-3, 3)], 400, dtype)
+    with fusestep.backend("cpu"):
+        for ours, theirs in zip(evaluate(few, [x]), evaluate(few + many, [x]), strict=False):
+            assert not disagree(ours, theirs, 0).any()
 
 
 def test_pow_of_any_base_to_any_result(dtype, device, count):

@@ -11,30 +11,44 @@ from hypothesis import strategies as st
 import fusestep
 from fusestep import State
 from fusestep.language.symbolic import ELEMENTWISE
+from fusestep.language.trace import is_tracing
 
 WIDTH = 3
 MARKERS = {
     "all": State(per="tensor"),  # the same for all tensors, but recorded by each
     "tensor": State(per="tensor"),
     "window": State(window=WIDTH),
+    "matrix": State(per="row"),  # recorded by each of its rows
     "row": State(per="row"),
+    "column": State(per="column"),
     "element": State(),
 }
 BROADCASTS = {
     "all": ["all"],
     "tensor": ["tensor", "all"],
     "window": ["window", "tensor", "all"],
-    "row": ["row", "tensor", "all"],
-    "element": ["element", "row", "tensor", "all"],
+    "matrix": ["matrix", "tensor", "all"],
+    "row": ["row", "matrix", "tensor", "all"],
+    "column": ["column", "matrix", "tensor", "all"],
+    "element": ["element", "row", "column", "matrix", "tensor", "all"],
+}
+# In each view, the reductions from one extent to another, and their dim.
+_WHOLE = dict.fromkeys([(x, "tensor") for x in ("element", "row", "column", "window")])
+SPANS = {
+    "flatten": _WHOLE | {("element", "row"): 1, ("element", "column"): 0},
+    "stack": _WHOLE
+    | {("element", "row"): -1, ("element", "column"): -2, ("element", "matrix"): (-2, -1)}
+    | {("row", "matrix"): -2, ("column", "matrix"): -1, ("matrix", "tensor"): None},
 }
 STATES = {
     "elements": State(),
     "rows": State(per="row"),
+    "columns": State(per="column"),
     "scalar": State(per="tensor"),
     "window": State(window=WIDTH),
 }
 REDUCTIONS = {
-    **{name: (name, ()) for name in ("sum", "mean", "amax", "amin")},
+    **{name: (name, ()) for name in ("sum", "mean", "amax", "amin", "var", "std")},
     **{f"norm {p}": ("norm", (p,)) for p in (1, 2, math.inf)},
 }
 CONSTANTS = [0.0, -0.0, 1.0, -1.0, 2.0, 3.0, 0.5, -0.5, -2.0, 0.1, 1e-30, 1e30, math.inf, math.nan]
@@ -57,6 +71,7 @@ INPUTS = [
     Value("input", "element", detail="g"),
     Value("input", "element", detail="elements"),
     Value("input", "row", detail="rows"),
+    Value("input", "column", detail="columns"),
     Value("input", "tensor", detail="scalar"),
     Value("input", "window", detail="window"),
     Value("input", "tensor", detail="k"),  # differs between groups
@@ -67,6 +82,7 @@ INPUTS = [
 class RandomRule:
     values: list[Value]
     writes: dict[str, int]  # p and states, and the line that each gets
+    view: str
 
     def run(self, k, p, g, states):
         """The body of `update`. Returns the value of every line."""
@@ -93,12 +109,19 @@ def compute(value, operands):
         return first[value.detail].clone()
     if name in REDUCTIONS:
         method, arguments = REDUCTIONS[name]
-        over = {"dim": 1, "keepdim": True} if value.extent == "row" else {}
+        over = {} if value.detail is None else {"dim": value.detail, "keepdim": True}
+        over |= {"correction": 0} if name in ("var", "std") else {}
         return getattr(first, method)(*arguments, **over)
     if name == "float":  # which never narrows in a rule
-        return first.double() if torch.is_tensor(first) else first.float()
-    if name == "tensor" and torch.is_tensor(first):
+        return first.float() if is_tracing() else first.double()
+    if name == "tensor" and not is_tracing():
         return first.clone()
+    if name == "size":
+        return torch.tensor(first.size(value.detail) + first.ndim, dtype=torch.float64)
+    if name == "nan_to_num":  # its defaults depend on the dtype
+        return first.nan_to_num(0.5, 4.0, -8.0)
+    if name == "softplus":
+        return torch.nn.functional.softplus(first)
     if name in ("copy", "fill", "zero"):
         return getattr(first.clone(), f"{name}_")(*rest)
     if name == "where" or not hasattr(torch.Tensor, name):
@@ -117,6 +140,9 @@ def arguments_of(name):
 class _Drawer:
     def __init__(self, draw, without):
         self.draw, self.values, self.without = draw, list(INPUTS), without
+        self.view = one_of(draw, list(SPANS))
+        if self.view == "stack":
+            self.add(Value("amax", "matrix", (self.pick(["row"]),), -2))
 
     def add(self, value):
         self.values.append(value)
@@ -138,7 +164,8 @@ class _Drawer:
 
     def elementwise(self):
         name = one_of(self.draw, sorted(ELEMENTWISE.keys() - self.without))
-        extents = BROADCASTS[one_of(self.draw, ["element", "element", *reversed(MARKERS)])]
+        known = [x for x in reversed(MARKERS) if x != "matrix" or self.view == "stack"]
+        extents = BROADCASTS[one_of(self.draw, ["element", "element", *known])]
         operands = []
         for argument in arguments_of(name):
             allowed = extents
@@ -164,10 +191,19 @@ class _Drawer:
         return BROADCASTS[self.values[line].extent]
 
     def reduction(self):
-        spans = [("element", "tensor"), ("element", "row"), ("row", "tensor"), ("window", "tensor")]
-        source, extent = one_of(self.draw, spans)
+        (source, extent), dim = one_of(self.draw, list(SPANS[self.view].items()))
         name = one_of(self.draw, [x for x in REDUCTIONS if x not in self.without])
-        self.add(Value(name, extent, (self.pick([source]),)))
+        self.add(Value(name, extent, (self.pick([source]),), dim))
+
+    def outer(self):
+        operands = (self.pick(["row"]), self.pick(["column"]))
+        self.add(Value(one_of(self.draw, ["mul", "sub", "maximum"]), "element", operands))
+
+    def size(self):
+        if self.view == "stack":
+            self.add(
+                Value("size", "tensor", (self.pick(["element"]),), one_of(self.draw, [-1, -2]))
+            )
 
     def total(self):
         self.add(Value("total", "all", (self.pick(["tensor", "all"]),)))
@@ -179,9 +215,9 @@ class _Drawer:
 
 def draw_rule(draw, most_lines, without=()):
     drawer = _Drawer(draw, set(without))
-    moves = ["elementwise"] * 10 + ["reduction"] * 3 + ["total", "cell"]
+    moves = ["elementwise"] * 10 + ["reduction"] * 4 + ["total", "cell", "outer", "size"]
     for _ in range(draw(st.integers(most_lines // 2, most_lines))):
         getattr(drawer, one_of(draw, moves))()
     targets = [x for x in INPUTS if x.detail == "p" or (x.detail in STATES and draw(st.booleans()))]
     writes = {x.detail: drawer.pick(BROADCASTS[x.extent]) for x in targets}
-    return RandomRule(drawer.values, writes)
+    return RandomRule(drawer.values, writes, drawer.view)

@@ -19,10 +19,12 @@ from random_rules import MARKERS, REDUCTIONS, STATES, WIDTH, compute, draw_rule
 
 EXAMPLES = {"eager": 100, "cpu": 100, "gpu": 8}
 SMALL_SHAPES = [(3, 5), (1,), (37,), (2, 3, 4), (), (4, 32), (2, 33)]
-LARGE_SHAPES = [(33, 35), (300, 257)]
+LARGE_SHAPES = [(33, 35), (300, 257), (2, 131, 3), (3, 4200)]
 F64 = torch.float64
 
 ULPS = {"exp": 2, "log": 3, "tanh": 4, "pow": 32, "rsqrt": 2, "sqrt": 1}  # the rest are exact
+ULPS |= {"expm1": 3, "log1p": 4, "sin": 3, "cos": 3, "sigmoid": 4, "softplus": 6}
+ULPS |= dict.fromkeys(("atan2", "arctan2"), 4)
 COMPOUND = ("addcmul", "addcdiv", "lerp")
 
 
@@ -38,15 +40,18 @@ def noise(shape, dtype, wildness):
     return torch.where(chance < wildness, wild, torch.randn(shape, dtype=dtype))
 
 
-def draw_tensors(draw, shapes):
+def draw_tensors(draw, shapes, view):
     """For each parameter, every input of a rule."""
     torch.manual_seed(draw(st.integers(0, 2**16)))
-    tensors = []
+    tensors, shapes = [], [x for x in shapes if len(x) > 1 or view != "stack"]
     for _ in range(draw(st.integers(1, 3))):
         shape, dtype = one_of(draw, shapes), one_of(draw, [torch.float32, F64])
         wildness = one_of(draw, [0.5, 0, 0.02])
         inputs = {name: noise(shape, dtype, wildness) for name in ("p", "g", "elements")}
-        inputs["rows"] = noise((math.prod(shape[:1]), 1), dtype, wildness)
+        rows, columns = (math.prod(shape[:1]), 1), (1, *shape[1:])[: len(shape)]
+        if view == "stack":
+            rows, columns = (*shape[:-1], 1), (*shape[:-2], 1, shape[-1])
+        inputs["rows"], inputs["columns"] = (noise(x, dtype, wildness) for x in (rows, columns))
         inputs["scalar"] = noise((), F64, wildness)
         inputs["window"] = noise((WIDTH,), F64, wildness)
         inputs["k"] = torch.tensor(one_of(draw, [0.75, 0.0, -3.0, 1e-40, 1e200]), dtype=F64)
@@ -65,7 +70,7 @@ def step(rule, records, tensors, device, **options):
     params = [inputs["p"].to(device, copy=True) for inputs in tensors]
     pairs = list(zip(params, tensors, strict=True))
     groups = [{"params": [p], "k": x["k"].item()} for p, x in pairs]
-    optimizer = rule_of(body, markers)(groups, **options)
+    optimizer = rule_of(body, markers, matrix_view=rule.view)(groups, **options)
     for param, inputs in pairs:
         param.grad = inputs["g"].to(device, copy=True)
         optimizer.state[param] = {name: inputs[name].to(device, copy=True) for name in STATES}
@@ -74,14 +79,17 @@ def step(rule, records, tensors, device, **options):
     return [optimizer.state[param] | {"p": param} for param in params]
 
 
-def as_seen(tensor, extent):
-    """A rule sees a tensor as a matrix."""
-    return tensor.reshape(math.prod(tensor.shape[:1]), -1) if extent == "element" else tensor
+def as_seen(tensor, extent, view):
+    """A rule sees a tensor as a stack of matrices, or as one matrix."""
+    if view == "stack":
+        return tensor[..., :1, :] if extent == "matrix" else tensor
+    is_flattened = extent in ("element", "column")
+    return tensor.reshape(math.prod(tensor.shape[:1]), -1) if is_flattened else tensor
 
 
 def read_lines(rule, records, states):
     for value, record in zip(rule.values, records, strict=True):
-        line = as_seen(record.read(states), value.extent)
+        line = as_seen(record.read(states), value.extent, rule.view)
         yield line.bool() if value.is_mask else line
 
 
@@ -105,6 +113,8 @@ def elementwise_bound(name, operands, expected, dtype):
         open_lanes = open_lanes | (((y == -2) | (y == 3)) & is_extreme(x, dtype))
     elif name == "copysign":
         open_lanes = operands[1].isnan()
+    elif name == "sigmoid":  # as in PyTorch, exp overflows before the result is zero
+        open_lanes = (-operands[0]).to(dtype).exp().isinf() & operands[0].isfinite()
     elif name == "remainder":
         x, y = operands
         open_lanes = is_extreme(x, dtype) | is_extreme(y, dtype)
@@ -114,6 +124,10 @@ def elementwise_bound(name, operands, expected, dtype):
 def sum_bound(name, sizes, count, expected, dtype):
     """Likewise for a sum in any order of `count` terms, whose finite magnitudes add to `sizes`."""
     allowance = ulp(expected, dtype) + (count + 2) * ulp(sizes, F64)
+    if name in ("var", "std"):
+        error = 4 * (count + 2) * ulp(sizes.square(), F64)
+        error = error if name == "var" else error / expected.double().maximum(error.sqrt())
+        return ulp(expected, dtype) + error, (sizes.square() * count * 4).isinf()
     if name == "norm 2":  # squares may be subnormal
         return allowance + math.sqrt(count * 5e-324), (sizes.square() * count).isinf()
     return allowance, (sizes * count * 2).isinf()
@@ -144,9 +158,10 @@ def reference(value, lines, all_lines, dtype):
 def check_lines(rule, lines, all_lines, inputs, counts):
     for number, (value, actual) in enumerate(zip(rule.values, lines, strict=True)):
         if value.op == "input":
-            assert not disagree(actual, as_seen(inputs[value.detail], value.extent), 0).any()
+            given = as_seen(inputs[value.detail], value.extent, rule.view)
+            assert not disagree(actual, given, 0).any()
             continue
-        dtype = inputs["p"].dtype if value.extent in ("element", "row") else F64
+        dtype = F64 if value.extent in ("all", "tensor", "window") else inputs["p"].dtype
         expected, allowance, open_lanes = reference(value, lines, all_lines, dtype)
         signed = value.op not in (*COMPOUND, *PICK_EITHER_ZERO, *REDUCTIONS, "total")
         wrong = disagree(actual, expected, allowance, signed) & ~open_lanes
@@ -162,15 +177,17 @@ def check_writes(rule, lines, inputs, after):
     for name in ("p", *STATES):
         actual, expected = after[name].cpu(), inputs[name]
         if name in rule.writes:
-            extent = "element" if name in ("p", "elements") else "other"
-            actual, expected = as_seen(actual, extent), lines[rule.writes[name]].to(actual.dtype)
+            extent = STATES[name].per if name in STATES else "element"
+            actual = as_seen(actual, extent, rule.view)
+            expected = lines[rule.writes[name]].to(actual.dtype)
         flushable = name != "p" and torch.finfo(actual.dtype).tiny
         allowance = torch.where(expected.abs() < flushable, expected.abs().double(), 0)
         assert not disagree(actual, expected, allowance, name == "p").any(), name
 
 
 def check_random_rule(draw, device, counts, shapes, most_lines, seen):
-    rule, tensors = draw_rule(draw, most_lines), draw_tensors(draw, shapes)
+    rule = draw_rule(draw, most_lines)
+    tensors = draw_tensors(draw, shapes, rule.view)
     records = [Record(f"line{i}", MARKERS[x.extent]) for i, x in enumerate(rule.values)]
     recorded, plain = step(rule, records, tensors, device), step(rule, [], tensors, device)
     all_lines = [list(read_lines(rule, records, states)) for states in recorded]
@@ -204,11 +221,13 @@ def with_loud_nans(x):
 
 def check_random_rule_in_bfloat16(draw, device, counts, most_lines):
     # A sum's order and a NaN's sign are a kernel's own affair.
-    rule = draw_rule(draw, most_lines, without=["sum", "mean", "norm 1", "norm 2", "copysign"])
-    dtypes = dict.fromkeys(("p", "g", "elements"), torch.bfloat16) | {"rows": torch.float32}
+    sums = ["sum", "mean", "norm 1", "norm 2", "var", "std"]
+    rule = draw_rule(draw, most_lines, without=[*sums, "copysign"])
+    dtypes = dict.fromkeys(("p", "g", "elements"), torch.bfloat16)
+    dtypes |= dict.fromkeys(("rows", "columns"), torch.float32)
     narrow = {
         name: with_loud_nans(x.to(dtypes.get(name, F64)))
-        for name, x in draw_tensors(draw, [*SMALL_SHAPES, (33, 35)])[0].items()
+        for name, x in draw_tensors(draw, [*SMALL_SHAPES, (33, 35)], rule.view)[0].items()
     }
     wide = {name: x.float() if name in dtypes else x for name, x in narrow.items()}
     rounding = one_of(draw, ["stochastic", "nearest"])

@@ -11,6 +11,7 @@ from torch import Tensor
 
 import fusestep
 from fusestep import Range, State
+from fusestep.language.trace import is_tracing
 
 
 class Yogi(fusestep.Optimizer):
@@ -82,12 +83,15 @@ REDUCTIONS = {
     "vector_norm": lambda x, **over: torch.linalg.vector_norm(x, ord=2, **over),
     "amax": lambda x, **over: x.amax(**over),
     "amin": lambda x, **over: torch.amin(x, **over),
+    "var": lambda x, **over: x.var(**over),
+    "std": lambda x, **over: torch.std(x, unbiased=False, **over),
     "count": lambda x, **over: (x > 0).sum(**over),
 }
 ROWS = {"dim": 1, "keepdim": True}
 SPANS = {
     "tensor": (State(per="tensor"), lambda reduce, g, window: reduce(g)),
     "row": (State(per="row"), lambda reduce, g, window: reduce(g, **ROWS)),
+    "column": (State(per="column"), lambda reduce, g, window: reduce(g, dim=0, keepdim=True)),
     "tensor of rows": (State(per="tensor"), lambda reduce, g, window: reduce(g.amin(**ROWS))),
     "window": (State(per="tensor"), lambda reduce, g, window: reduce(window)),
 }
@@ -116,13 +120,27 @@ def test_reductions(span, dtype, device):
         g = param.grad.cpu().double()
         for name, (record, reduce) in zip(REDUCTIONS, records.items(), strict=True):
             actual, expected = record.read(optimizer.state[param]), over(reduce, g, g[1, -5:])
+            expected = expected.to(actual.dtype)  # a variance may overflow
             allowance = ulp(expected, actual.dtype) + 16 * ulp(expected, torch.float64)
             assert not disagree(actual, expected, allowance).any(), (name, actual, expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_variance_does_not_cancel_beside_a_large_mean(dtype, device):
+    def body(self, p, g):
+        p.copy_(g.var(1, False, True) + g.std(dim=0, correction=2, keepdim=True) + g.var(False))
+
+    param = parameter(5, 37, dtype=dtype, device=device)
+    small = torch.randint(8, param.shape, dtype=torch.float64)
+    param.grad = (small + (2**22 if dtype == torch.float32 else 2**32)).to(param)
+    rule_of(body, {})([param]).step()
+    body(None, expected := torch.empty_like(small), small)
+    torch.testing.assert_close(param.detach().cpu(), expected.to(dtype))
+
+
 def test_a_row_is_all_but_the_first_dimension(device):
     def body(self, p, g, rows):
-        rows += g.square().mean(dim=-1, keepdim=True)
+        rows += g.square().mean(dim=1, keepdim=True)
         p -= (g - g.mean(**ROWS)) / (rows + 1) + rows.numel() / p.numel() + g.max() - torch.min(g)
 
     params = [parameter(*shape, device=device) for shape in [(), (5,), (3, 40), (2, 3, 4)]]
@@ -260,7 +278,7 @@ def traced():
         mode: Literal["plain", "signed"] = "plain"
 
         def update(self, p, g, m):
-            if not torch.is_tensor(p):
+            if is_tracing():
                 traces.append(self.mode)
             if self.momentum:
                 g = m.mul_(self.momentum).add_(g)

@@ -37,6 +37,11 @@ ARGUMENTS = {
     "memory_format": ["torch.preserve_format"],
     "non_blocking": ["True"],
     "rounding_mode": ["None"],
+    "beta": ["2", "-0.5"],
+    "threshold": ["1.5"],
+    "nan": ["1.5", "None"],
+    "posinf": ["k"],
+    "neginf": ["-2"],
 }
 OPERATORS = {
     **{name: name for name in ("add", "sub", "mul", "pow", "lt", "le", "gt", "ge", "eq", "ne")},
@@ -74,6 +79,8 @@ def spellings(name, positional, keywords):
     yield f"[t := z.clone(), torch.{name}({', '.join(filter(None, [first, rest]))}, out=t)][0]"
     if len(positional) == 1 and "input" not in keywords:
         yield f"torch.{name}(input={first}, {rest})"
+    if name == "softplus":
+        yield f"torch.nn.functional.softplus({first}, {rest})"
     if name == "where" and len(positional) == 3:
         yield "({1}).where({0}, {2})".format(*positional)
     if name in OPERATORS and not keywords:

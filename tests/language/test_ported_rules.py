@@ -131,7 +131,7 @@ def test_markers_in_the_wrong_place_are_refused():
 
 @pytest.mark.parametrize(
     "marker",
-    [{"per": "column"}, {"start": None}, {"window": 0}, {"window": MAX_WINDOW + 1}],
+    [{"per": "block"}, {"start": None}, {"window": 0}, {"window": MAX_WINDOW + 1}],
 )
 def test_a_bad_marker_is_refused(marker):
     with pytest.raises(ValueError, match=f"State: {next(iter(marker))} must be"):
@@ -153,8 +153,12 @@ MISTAKES = [
     (lambda self, p, g, **_: p.sub_(g * math.sqrt(self.k)), r"\*\* 0.5"),
     (lambda self, p, g, **_: p.sub_(g * round(self.k)), "keep it a tensor"),
     (lambda self, p, g, **_: p.sub_(g / g.norm().item()), "keep it a tensor"),
-    (lambda self, p, g, **_: p.sub_(g if p.ndim > 1 else 0), "group of their own"),
-    (lambda self, p, g, **_: p.sub_(g / len(p)), r"numel\(\)"),
+    (lambda self, p, g, **_: p.sub_(g if p.shape[0] > 1 else 0), "torch.where"),
+    (lambda self, p, g, **_: p.sub_(g / len(p)), r"shape\[0\]"),
+    (lambda self, p, g, **_: p.sub_(g.view(-1)), "cannot reshape"),
+    (lambda self, p, g, **_: p.sub_(g / g.sum().ndim), "ask p"),
+    (lambda self, p, g, **_: p.sub_(g / g.shape[2]), "rank 2 has no dimension 2"),
+    (lambda self, p, g, **_: p.sub_(g.var(unbiased=True, correction=1)), "not both"),
     (lambda self, p, g, **_: p.sub_(p.grad), "the argument after p"),
     (lambda self, p, g, **_: p.sub_(g[g > 0]), "torch.where"),
     (lambda self, p, g, **_: p.sub_(g @ g), "cannot multiply matrices"),
@@ -164,7 +168,7 @@ MISTAKES = [
     (lambda self, p, g, step, **_: p.sub_(step // 2), "x - x % 1"),
     (lambda self, p, g, **_: p.add_(-0.1, g), r"write add\(x, other, \*, alpha=1\)"),
     (lambda self, p, g, **_: p.sub_(g.sum(axis=1)), r"write sum\(x, dim=None"),
-    (lambda self, p, g, **_: p.sub_(g.mean(0, keepdim=True)), "dim=1, keepdim=True"),
+    (lambda self, p, g, **_: p.sub_(g.mean(-2, keepdim=True)), "matrix_view"),
     (lambda self, p, g, **_: p.sub_(g.mean(1)), "dim=1, keepdim=True"),
     (lambda self, p, g, **_: p.sub_(g.max(dim=1)), "write amax"),
     (lambda self, p, g, **_: p.sub_(g.norm(3)), "p=1, 2 or inf"),

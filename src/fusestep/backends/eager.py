@@ -27,7 +27,7 @@ def _block_max(x: Tensor) -> Tensor:
     return blocks.amax(2).repeat_interleave(BLOCK, 1)[:, : x.shape[1]]
 
 
-_SAME_NAME = "add sub mul div fmod sqrt abs exp log tanh pow lt le eq ne"
+_SAME_NAME = "add sub mul div fmod sqrt abs lt le eq ne exp expm1 log log1p pow sin cos tanh atan2"
 _OPERATIONS: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(torch, name) for name in _SAME_NAME.split()},
     **{name: getattr(torch, f"bitwise_{name}") for name in ("and", "or", "xor")},
@@ -93,6 +93,8 @@ class EagerLauncher(Launcher):
         for tensor in range(len(self.shapes)):
             for store in stage.folds(Extent.TENSOR):
                 self.scratch[tensor, store.slot].fill_(store.neutral)
+            for store in stage.folds(Extent.COLUMN):
+                self._columns(store.buffer, tensor).fill_(store.neutral)
             for piece in self._pieces(tensor) if stage.is_pass else [None]:
                 values = self._evaluate(stage, tensor, piece)
                 skip = values[stage.skip] if stage.skip else None
@@ -164,6 +166,10 @@ class EagerLauncher(Launcher):
         rows = 0 if isinstance(piece.rows, slice) else piece.rows[:, None]
         return (rows * piece.shape.width + columns).to(I32)
 
+    def _columns(self, buffer: Buffer, tensor: int) -> Tensor:
+        _, width, matrices = self._shapes[tensor]
+        return _flat(self._tensors[buffer][tensor])[: matrices * width].view(matrices, width)
+
     def _place(
         self, buffer: Buffer, slot: int, tensor: int, piece: _Piece | None
     ) -> tuple[Tensor, tuple[Tensor | slice | int, ...]]:
@@ -174,10 +180,18 @@ class EagerLauncher(Launcher):
         if buffer.extent == Extent.ROW:
             rows = piece.positions if buffer.role == Role.SCRATCH else piece.rows
             return memory[:, None], (rows,)
+        count, width, matrices = piece.shape
+        if buffer.extent in (Extent.MATRIX, Extent.COLUMN):
+            assert isinstance(piece.rows, Tensor)
+            own = (
+                memory[:, None] if buffer.extent == Extent.MATRIX else self._columns(buffer, tensor)
+            )
+            return own, (piece.rows // (count // matrices),)
         columns = piece.columns
         if buffer.extent == Extent.BLOCK:
             columns = slice(columns.start // BLOCK, -(-columns.stop // BLOCK))
-        return memory.view(piece.shape.rows, len(memory) // piece.shape.rows), (piece.rows, columns)
+            width = -(-width // BLOCK)
+        return memory[: count * width].view(count, width), (piece.rows, columns)
 
     def _load(self, buffer: Buffer, slot: int, tensor: int, piece: _Piece | None) -> Tensor:
         if piece and buffer.role == Role.GRAD and self.program.walk.is_sparse:
@@ -192,6 +206,14 @@ class EagerLauncher(Launcher):
         self, store: Store, value: Tensor, skip: Tensor | None, tensor: int, piece: _Piece | None
     ) -> None:
         memory, at = self._place(store.buffer, store.slot, tensor, piece)
+        if piece and store.buffer.extent == Extent.COLUMN:  # only reductions are stored so
+            (matrices,), terms = at, value.expand(piece.size)
+            assert isinstance(matrices, Tensor)
+            if store.fold == "sum":
+                memory.index_put_((matrices,), terms, accumulate=True)
+            else:
+                memory.scatter_reduce_(0, matrices[:, None].expand(piece.size), terms, "amax")
+            return
         if piece and store.fold:
             fold = functools.partial(torch.sum if store.fold == "sum" else torch.amax, keepdim=True)
             padded = torch.nn.functional.pad(value.expand(piece.size), (0, 1), value=store.neutral)

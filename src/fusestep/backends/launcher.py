@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fusestep.compiler.program import SCRATCH, Program
+from fusestep.compiler.program import SCRATCH, Program, Walk
 from fusestep.language.graph import F64, Buffer
 
 
@@ -21,6 +21,7 @@ class Matrix(NamedTuple):
 
     rows: int
     width: int
+    matrices: int = 1  # that the rows are divided among
 
 
 Shapes = Sequence[Matrix] | NDArray[np.int64]  # one row of the array for each tensor
@@ -44,6 +45,7 @@ class Launcher(ABC):
 
     name: ClassVar[str]
     takes_addresses: ClassVar[bool] = False
+    tiled_walks: ClassVar[tuple[Walk, ...]] = (Walk.TILES,)
 
     def __init__(
         self, program: Program, device: torch.device, shapes: Shapes, scratch: Tensor | None = None

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 from abc import abstractmethod
 from collections.abc import Sequence
 from enum import IntEnum
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from fusestep.backends.launcher import Launcher, Listing, Shapes
-from fusestep.compiler.program import Program, Walk
-from fusestep.language.graph import Buffer, Extent
+from fusestep.backends.launcher import Call, Launcher, Listing, Shapes
+from fusestep.backends.tiling import Sizes, Tile, Tiling, offsets_for
+from fusestep.compiler.program import Program, Stage, Store, Walk
+from fusestep.language.graph import F64, Buffer, Extent, Role, load
 
 FAN_IN = 32  # duplicates are summed as a tree, which spreads a long run over many workers
 
@@ -21,7 +24,7 @@ FAN_IN = 32  # duplicates are summed as a tree, which spreads a long run over ma
 class Column(IntEnum):
     """The first words of a row. The address of each of the program's buffers follows."""
 
-    COUNT = 0  # units to walk: elements, rows, or listed ids
+    COUNT = 0  # units to walk: elements, rows, tiles or listed ids
     SPAN = 1  # units in a chunk
     FIRST = 2  # the tensor's first chunk
     ROWS = 3
@@ -30,12 +33,46 @@ class Column(IntEnum):
     SOURCES = 6  # for each id, the address of its gradient
 
 
-def column_of(program: Program, buffer: Buffer) -> int:
+def _folds_in_parts(program: Program) -> list[Store]:
+    """The reductions of which each tile finds a part. Where the parts go has a word of its own."""
+    stages = program.stages if program.walk == Walk.TILES else ()
+    return [x for stage in stages for x in stage.folds(Extent.ROW) + stage.folds(Extent.COLUMN)]
+
+
+def column_of(program: Program, stage: Stage, buffer: Buffer) -> int:
+    in_parts = [store.buffer for store in _folds_in_parts(program)]
+    if buffer in in_parts and buffer in stage.writes:
+        return tile_column(program, len(Tile) + in_parts.index(buffer))
     return len(Column) + program.buffers.index(buffer)
 
 
+def tile_column(program: Program, word: int) -> int:
+    return len(Column) + len(program.buffers) + word
+
+
 def row_length(program: Program) -> int:
-    return len(Column) + len(program.buffers)
+    words = len(Tile) + len(_folds_in_parts(program)) if program.walk == Walk.TILES else 0
+    return tile_column(program, words)
+
+
+_PARTS = Buffer(Role.SCRATCH, "parts", Extent.ELEMENT, F64)
+_WHOLE = Buffer(Role.SCRATCH, "whole", Extent.COLUMN, F64)
+
+
+@functools.cache
+def _combining(fold: str) -> Program:
+    """Partial results are the rows of a matrix, so they combine as its columns are reduced."""
+    return Program((Stage(Extent.ELEMENT, (Store(_WHOLE, load(_PARTS), fold=fold),)),), Walk.TILES)
+
+
+class _Parts(NamedTuple):
+    """Of one reduction over rows or columns. A tensor with a single part needs no combining."""
+
+    stage: int
+    column: int
+    tensors: Sizes  # those with several parts
+    addresses: Sizes  # of their parts
+    combiner: Launcher | None
 
 
 class TableLauncher(Launcher):
@@ -48,14 +85,48 @@ class TableLauncher(Launcher):
         self.changed = True
         self._folds = [stage.folds(Extent.TENSOR) for stage in program.stages]
         self._columns = {buffer: i for i, buffer in enumerate(program.buffers, len(Column))}
+        self._parts: dict[Buffer, _Parts] = {}
         super().__init__(program, device, shapes, scratch)
-        rows, widths = np.asarray(shapes, np.int64).T
+        rows, widths, matrices = np.asarray(shapes, np.int64).T
         self.words[:, Column.ROWS], self.words[:, Column.WIDTH] = rows, widths
+        if program.walk == Walk.TILES:
+            self._tile(self._tiling_of(matrices, rows // np.maximum(matrices, 1), widths))
+            return
         self.words[:, Column.SPAN] = self._spans_of(rows, widths)
         counts = {Walk.FLAT: rows * widths, Walk.ROWS: rows}  # listed rows come with each step
         self._divide(counts.get(program.walk, rows * 0))
 
-    def _divide(self, counts: Sequence[int]) -> None:
+    def _tile(self, tiling: Tiling) -> None:
+        program, first = self.program, tile_column(self.program, 0)
+        self.words[:, first : first + len(Tile)] = np.stack(tiling, 1)
+        self.words[:, Column.SPAN] = 1
+        self._divide(tiling.chunks)
+        sides = {
+            Extent.ROW: (tiling.strips * tiling.fan, self.words[:, Column.ROWS]),
+            Extent.COLUMN: (tiling.bands, tiling.matrices * self.words[:, Column.WIDTH]),
+        }
+        places = {
+            x: offsets_for(parts * length * (parts > 1)) for x, (parts, length) in sides.items()
+        }
+        # Parts are combined within their stage, so all stages use the same memory for them.
+        sizes = [sum(len(x.folds(y)) * places[y][1] for y in sides) for x in program.stages]
+        self._memory = torch.empty(max(sizes, default=0), dtype=F64, device=self.device)
+        for index, stage in enumerate(program.stages):
+            start = 0
+            for store in stage.folds(Extent.ROW) + stage.folds(Extent.COLUMN):
+                parts, length = sides[store.buffer.extent]
+                offsets, size = places[store.buffer.extent]
+                tensors, combiner = np.flatnonzero(parts > 1), None
+                addresses = self._memory.data_ptr() + F64.itemsize * (start + offsets[tensors])
+                if len(tensors):
+                    shapes = np.stack([parts, length, np.ones_like(parts)], 1)[tensors]
+                    combiner = type(self)(_combining(store.fold), self.device, shapes)
+                    combiner.attach_addresses([_PARTS], addresses[None])
+                column = column_of(program, stage, store.buffer)
+                self._parts[store.buffer] = _Parts(index, column, tensors, addresses, combiner)
+                start += size
+
+    def _divide(self, counts: Sequence[int] | Sizes) -> None:
         self.words[:, Column.COUNT] = counts
         # An empty tensor gets a chunk too, which leaves the neutral result of each reduction.
         self.chunk_counts = np.maximum(-(-np.asarray(counts) // self.words[:, Column.SPAN]), 1)
@@ -76,6 +147,19 @@ class TableLauncher(Launcher):
         for column, its in zip(map(self._columns.get, buffers), addresses, strict=True):
             if column:
                 self.words[:, column] = its
+        for buffer, its in zip(buffers, addresses, strict=True) if self._parts else ():
+            if parts := self._parts.get(buffer):
+                self.words[:, parts.column] = its
+                self.words[parts.tensors, parts.column] = parts.addresses
+                if parts.combiner:
+                    parts.combiner.attach_addresses([_WHOLE], its[None, parts.tensors])
+
+    def calls(self, index: int) -> list[Call]:
+        calls = self._stage_calls(index)
+        for parts in self._parts.values():
+            if parts.stage == index and parts.combiner:
+                calls += parts.combiner.calls(0)
+        return calls
 
     def attach_listings(self, listings: Sequence[Listing]) -> None:
         self.words[:, Column.IDS] = [listing.ids.data_ptr() for listing in listings]
@@ -96,6 +180,14 @@ class TableLauncher(Launcher):
     @abstractmethod
     def _spans_of(self, rows: NDArray[np.int64], widths: NDArray[np.int64]) -> ArrayLike:
         """The units in a chunk of each tensor. Walked flat, that is a whole number of blocks."""
+
+    @abstractmethod
+    def _tiling_of(self, matrices: Sizes, heights: Sizes, widths: Sizes) -> Tiling:
+        """It depends on the shapes alone, and so do the results."""
+
+    @abstractmethod
+    def _stage_calls(self, index: int) -> list[Call]:
+        """What runs a stage's kernel, and combines its chunks' results for each tensor."""
 
     @abstractmethod
     def _allocate(self) -> None:

@@ -105,7 +105,7 @@ def _bare_pass(stage: Stage) -> Stage:
         bits = _bits(buffer) + bits if buffer in reads else bits
         stores.append(Store(buffer, bits.bitcast(F32) if buffer.loaded_dtype == F32 else bits))
     sink = Store(SCRATCH, addend.cast(I32).cast(F64), _SINK, fold="sum")
-    return Stage(True, tuple(stores) or (sink,))
+    return Stage(Extent.ELEMENT, tuple(stores) or (sink,))
 
 
 def _masked(zero: Node, bits: Node) -> Node:

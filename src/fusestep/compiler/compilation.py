@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import threading
+import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any
-from weakref import WeakKeyDictionary
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 
@@ -18,7 +19,8 @@ from fusestep.compiler.rounding import Noise
 from fusestep.compiler.sensitivity import Sensitivity, sensitivity
 from fusestep.compiler.settings import GRAD_SCALE, SEED, SKIP, Settings, slot_of
 from fusestep.compiler.stages import split
-from fusestep.compiler.storage import Blocks, Coding, Format, Plain
+from fusestep.compiler.storage import Blocks, Coding, Format, Plain, Split
+from fusestep.language import advice
 from fusestep.language.calling import call_update, nodes_of
 from fusestep.language.graph import (
     F32,
@@ -33,8 +35,10 @@ from fusestep.language.graph import (
     select,
 )
 from fusestep.language.states import MAX_WINDOW, STEP, State
-from fusestep.language.symbolic import Symbolic, Window
+from fusestep.language.symbolic import Given, Symbolic, Window
 from fusestep.language.trace import Input, RuleError, Trace, tracing
+
+_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,9 @@ class CacheKey:
     scaled: bool = False  # GradScaler has left its scale to the step
     skippable: bool = False  # the runtime may find a reason to skip that the host cannot see
     checks_finite: bool = False  # some group has skip_nonfinite
+    # Only a rule that asks for these depends on them.
+    ndim: int = 2
+    device: torch.device = _CPU
 
     @property
     def compute_dtype(self) -> torch.dtype:
@@ -73,6 +80,8 @@ class CompiledRule:
     lazy: bool
     guards: Mapping[tuple[int, float], bool]
     shared_stores: tuple[Store, ...]
+    stacked: bool = False  # it sees a stack of matrices over the last two dimensions
+    flattens_last_dim: bool = False
 
     @cached_property
     def state_buffers(self) -> list[Buffer]:
@@ -91,22 +100,48 @@ class CompiledRule:
         return has_blocks or self.program.walk != Walk.FLAT
 
 
-_cache: WeakKeyDictionary[type, dict[Any, list[CompiledRule]]] = WeakKeyDictionary()
+class _Traced(NamedTuple):
+    asked: Mapping[str, Any]  # fields of the key, and the values that the rule has seen
+    compiled: CompiledRule
+
+
+_cache: WeakKeyDictionary[type, dict[Any, list[_Traced]]] = WeakKeyDictionary()
+_warned: WeakSet[type] = WeakSet()
 _lock = threading.RLock()
 
 
 def compile_rule(settings: Settings, key: CacheKey) -> CompiledRule:
     with _lock:
-        known = _cache.setdefault(settings.rule, {}).setdefault((settings.structure, key), [])
-        for compiled in known:
-            if settings.satisfies(compiled.guards):
-                return compiled
-        compilation = _Compilation(settings, key, Sensitivity())
-        compiled = compilation.compiled()
-        if found := compilation.endangered():
-            compiled = _Compilation(settings, key, found).compiled()
-        known.append(compiled)
+        general = settings.structure, replace(key, ndim=2, device=_CPU)
+        known = _cache.setdefault(settings.rule, {}).setdefault(general, [])
+        for asked, compiled in known:
+            has_answers = all(getattr(key, name) == x for name, x in asked.items())
+            if has_answers and settings.satisfies(compiled.guards):
+                break
+        else:
+            compilation = _Compilation(settings, key, Sensitivity())
+            compiled = compilation.compiled()
+            if found := compilation.endangered():
+                compilation = _Compilation(settings, key, found)
+                compiled = compilation.compiled()
+            # Ranks that take the same branches share their kernels and launches.
+            compiled = next((x for _, x in known if _meaning(x) == _meaning(compiled)), compiled)
+            known.append(_Traced(compilation.trace.asked, compiled))
+        if compiled.flattens_last_dim and key.ndim > 2 and settings.rule not in _warned:
+            warnings.warn(
+                f"{settings.rule.__name__}: on a tensor of rank {key.ndim}, dim=-1 spans all "
+                "dimensions but the first, unlike in PyTorch. Write dim=1 to mean that, or give "
+                f"the class `{advice.STACK}` to mean the last dimension",
+                stacklevel=2,
+            )
+            _warned.add(settings.rule)
         return compiled
+
+
+def _meaning(compiled: CompiledRule) -> list[Any]:
+    """Its parts, all of which compare by value."""
+    parts = (compiled.program, compiled)
+    return [getattr(x, y.name) for x in parts for y in fields(x) if y.name != "program"]
 
 
 class _Fields(dict[str, Any]):
@@ -126,7 +161,14 @@ class _Compilation:
         self.settings, self.key, self.name = settings, key, settings.rule.__name__
         self.sensitive = sensitive
         self.inputs: dict[Node, Input] = {}
-        self.trace = Trace(key.compute_dtype, self.inputs)
+        view = getattr(settings.rule._bind(settings.values), "matrix_view", None)
+        self.trace = Trace(
+            key.compute_dtype,
+            self.inputs,
+            given_dtypes=(key.param_dtype, key.grad_dtype),
+            traits=vars(key),
+            stacked=isinstance(view, str) and view == "stack",
+        )
         master_bits = None if key.is_complex else settings["master_bits"]
         self.param = storage.param_format(key.param_dtype, master_bits)
         markers = settings.rule._states
@@ -159,24 +201,28 @@ class _Compilation:
         if marker.extent <= Extent.TENSOR:
             return F64
         is_wide = self.settings.resolve(marker.wide) or name in self.sensitive.cancelling
-        if marker.extent == Extent.ROW or key.is_complex or is_wide:
+        if marker.weights:
+            is_wide |= key.param_dtype != torch.bfloat16 or isinstance(self.param, Split)
+            return key.compute_dtype if is_wide or wanted == F32 else torch.bfloat16
+        if marker.extent != Extent.ELEMENT or key.is_complex or is_wide:
             return key.compute_dtype
         if wanted is None:
             return F32 if key.param_dtype == torch.float16 else key.param_dtype
         return key.compact_dtype if wanted == torch.int8 else wanted
 
     def compiled(self) -> CompiledRule:
-        p = self._symbolic(self.param)
-        grad = Buffer(Role.GRAD, "", Extent.ELEMENT, self.key.grad_dtype)
-        g = self._symbolic(Plain(grad))
-        values = {state.name: self._load(state) for state in self.states}
+        key = self.key
+        p = Given(self._value(self.param), Extent.ELEMENT, key.param_dtype)
+        grad = Buffer(Role.GRAD, "", Extent.ELEMENT, key.grad_dtype)
+        g = Given(self._value(Plain(grad)), Extent.ELEMENT, key.grad_dtype)
         count = self.step.format.load() + 1
+        values = {state.name: self._load(state, p.node, count) for state in self.states}
         if "step" in values:
             values["step"] = Symbolic(count, Extent.TENSOR)
         loaded = {name: nodes_of(value) for name, value in values.items()}
         first_p = p.node
 
-        skip, lazy = self._run(p, g, values)
+        skip, rule = self._run(p, g, values)
         if "step" in values and nodes_of(values["step"]) != [count]:
             raise RuleError(f"{self.name}: step is counted for you; update() must not change it")
 
@@ -187,6 +233,14 @@ class _Compilation:
             if state.marker.extent == Extent.ELEMENT:
                 ends = (*loaded[state.name], *nodes_of(values[state.name]))
                 self.state_values |= {x: state.name for x in ends if x.op != "const"}
+        # A copy of the weights has to be stored even if the rule only reads it.
+        used = set(in_order([*(x for _, _, x in changes), *self.trace.totals.values()]))
+        changes += [
+            (state.format, 0, first)
+            for state in self.states
+            for first in loaded[state.name]
+            if state.marker.weights and first in used and nodes_of(values[state.name]) == [first]
+        ]
         self.results = [value for _, _, value in changes]
         stochastic = self.settings["rounding"] == "stochastic"
         noise = Noise([load(INPUTS, slot) for slot in SEED], count) if stochastic else None
@@ -199,24 +253,40 @@ class _Compilation:
         if skip is not None:
             stores = [_unless(skip, store) for store in stores]
 
-        with tracing(self.trace, self.name):
-            program = split(stores, self.trace.totals, skip, self._walk(states))
-        shared = tuple(store for store in stores if store.buffer.extent == Extent.SHARED)
-        return CompiledRule(program, self.param, grad, states, lazy, self.trace.guards, shared)
+        trace = self.trace
+        with tracing(trace, self.name):
+            program = split(stores, trace.totals, skip)
+        lazy = self._is_lazy(rule, states)
+        return CompiledRule(
+            replace(program, walk=self._walk(program, states)),
+            self.param,
+            grad,
+            states,
+            lazy,
+            trace.guards,
+            shared_stores=tuple(x for x in stores if x.buffer.extent == Extent.SHARED),
+            stacked=trace.stacked,
+            flattens_last_dim=trace.flattens_last_dim,
+        )
 
-    def _symbolic(self, format: Format, slot: int = 0) -> Symbolic:
-        extent = format.buffer.extent
-        dtype = self.key.compute_dtype if extent > Extent.TENSOR else F64
-        return Symbolic(format.load(slot).cast(dtype), extent)
+    def _value(self, format: Format, slot: int = 0) -> Node:
+        is_scalar = format.buffer.extent <= Extent.TENSOR
+        return format.load(slot).cast(F64 if is_scalar else self.key.compute_dtype)
 
-    def _load(self, state: StoredState) -> Symbolic | Window:
-        if state.window is None:
-            return self._symbolic(state.format)
-        return Window([self._symbolic(state.format, slot) for slot in range(state.window)])
+    def _load(self, state: StoredState, p: Node, count: Node) -> Symbolic | Window:
+        format, marker = state.format, state.marker
+        if state.window is not None:
+            cells = (self._value(format, slot) for slot in range(state.window))
+            return Window([Symbolic(cell, marker.extent) for cell in cells])
+        value = self._value(format)
+        if marker.weights:
+            value = select(count.eq(1), p, value)
+        is_like_p = marker.extent == Extent.ELEMENT and not self.settings.resolve(marker.wide)
+        return Symbolic(value, marker.extent, self.key.param_dtype if is_like_p else None)
 
     def _symbolic_fields(self) -> dict[str, Any]:
         values = _Fields(self.settings, self.trace)
-        for name, field in self.settings.rule._fields.items():
+        for name, field in self.settings.fields.items():
             if field.name == "seed" and self.settings.has_seed_input:
                 continue
             members = list(field.members(self.settings[name]))
@@ -229,8 +299,8 @@ class _Compilation:
             values[name] = field.joined(members)
         return values
 
-    def _run(self, p: Symbolic, g: Symbolic, values: dict[str, Any]) -> tuple[Node | None, bool]:
-        """Traces the step. Returns the condition for skipping it, and whether rows are lazy."""
+    def _run(self, p: Symbolic, g: Symbolic, values: dict[str, Any]) -> tuple[Node | None, Any]:
+        """Traces the step. Returns the condition for skipping it, and the rule's `self`."""
         key, trace = self.key, self.trace
         rule = self.settings.rule._bind(self._symbolic_fields())
         around = Surroundings(
@@ -242,13 +312,26 @@ class _Compilation:
             g, skip = options.prepare_gradient(rule, p, g, around)
             trace.reduces_tensor = False  # the options' norms are right for lazy rows too
             options.run_update(rule, p, lambda rule: call_update(rule, p, g, values))
-            lazy = rule.lazy
-            if lazy is None:
-                lazy = key.sparse and not trace.reduces_tensor and bool(rule.lazy_by_default())
+        return None if skip is None else skip.node, rule
+
+    def _is_lazy(self, rule: Any, states: tuple[StoredState, ...]) -> bool:
+        """Whether rows that a sparse gradient does not name are left alone."""
+        key, trace = self.key, self.trace
+        copies_weights = any(state.marker.weights for state in states)
+        lazy: bool | None = rule.lazy
+        if lazy is None:
+            with tracing(trace, self.name):
+                needs_all_rows = trace.reduces_tensor or copies_weights
+                lazy = key.sparse and not needs_all_rows and bool(rule.lazy_by_default())
         if lazy and trace.reduces_tensor:
             raise ValueError(
                 f"{self.name}: lazy=True cannot go with a rule that reduces over a whole tensor, "
                 "since the reduction needs every row"
+            )
+        if copies_weights and (lazy or not rule.sum_duplicates):
+            raise ValueError(
+                f"{self.name}: lazy=True and sum_duplicates=False cannot go with a state that "
+                "holds weights, since its first step has to copy every row once"
             )
         if not rule.sum_duplicates and (
             trace.reduces_tensor or trace.reduces_rows or key.checks_finite
@@ -257,7 +340,7 @@ class _Compilation:
                 f"{self.name}: sum_duplicates=False cannot go with a reduction, which needs the "
                 "summed gradient"
             )
-        return None if skip is None else skip.node, lazy
+        return lazy
 
     def _touched(self, stores: list[Store]) -> tuple[StoredState, ...]:
         nodes = in_order([*(store.value for store in stores), *self.trace.totals.values()])
@@ -269,16 +352,26 @@ class _Compilation:
         kept = [x for x in self.states if x in touched or (counts and x == self.step)]
         return (*kept, self.step) if counts and self.step not in kept else tuple(kept)
 
-    def _walk(self, states: tuple[StoredState, ...]) -> Walk:
-        if self.key.sparse:
-            return Walk.SUMMED_ROWS if self.settings["sum_duplicates"] else Walk.EACH_ENTRY
-        has_rows = self.trace.reduces_rows or any(x.marker.extent == Extent.ROW for x in states)
+    def _walk(self, program: Program, states: tuple[StoredState, ...]) -> Walk:
+        key, trace = self.key, self.trace
+        has_rows = trace.reduces_rows or Extent.ROW in program.extents
+        has_columns = bool(program.extents & {Extent.COLUMN, Extent.MATRIX})
         has_blocks = any(isinstance(state.format, Blocks) for state in states)
-        return Walk.ROWS if has_rows or (has_blocks and self.key.ragged) else Walk.FLAT
+        in_stack = key.sparse and trace.stacked and (has_rows or has_blocks)
+        if (key.sparse and has_columns) or (in_stack and trace.ask("ndim") != 2):
+            raise ValueError(
+                f"{self.name}: a sparse gradient cannot go with a rule that works on columns or on "
+                "a stack of matrices: make the gradient dense, as nn.Embedding(sparse=False) does"
+            )
+        if key.sparse:
+            return Walk.SUMMED_ROWS if self.settings["sum_duplicates"] else Walk.EACH_ENTRY
+        if has_columns:
+            return Walk.TILES
+        return Walk.ROWS if has_rows or (has_blocks and key.ragged) else Walk.FLAT
 
 
 def _input(slot: int) -> Symbolic:
-    return Symbolic(load(INPUTS, slot), Extent.SHARED, is_number=True)
+    return Symbolic(load(INPUTS, slot), Extent.SHARED, F32, is_number=True)
 
 
 def _unless(skip: Node, store: Store) -> Store:

@@ -1,4 +1,4 @@
-"""`exp`, `log`, `tanh`, `pow` and a few shortcuts in plain arithmetic, for back ends without them.
+"""The elementary functions and a few shortcuts in plain arithmetic, for back ends without them.
 
 LLVM would call the C library lane by lane, and Triton's interpreter has no `pow` or `tanh`.
 """
@@ -21,12 +21,16 @@ class _Format(NamedTuple):
     log_terms: int
     ln2_high: float  # short enough that its product with any exponent is exact
     ln2_low: float
+    sine_terms: int
+    arctangent_terms: int
+    pi_digits: int  # of 2/π, that the reduction of an angle needs at a time
 
 
 _FORMATS = {
-    F32: _Format(23, 127, 7, 5, 0.693359375, math.log(2) - 0.693359375),
-    F64: _Format(52, 1023, 13, 11, 0.6931471803691238, 1.9082149292705877e-10),
+    F32: _Format(23, 127, 7, 5, 0.693359375, math.log(2) - 0.693359375, 6, 9, 5),
+    F64: _Format(52, 1023, 13, 11, 0.6931471803691238, 1.9082149292705877e-10, 9, 21, 9),
 }
+_DIGIT = 24  # bits: a digit's product with a float32, or with half a float64, is exact in float64
 
 
 def _polynomial(x: Node, coefficients: Sequence[float]) -> Node:
@@ -58,12 +62,23 @@ def _reduced_exp(x: Node, tail: Node | None = None) -> tuple[Node, Node]:
     return n, rest * _polynomial(rest, series)
 
 
-def _exp(x: Node, tail: Node | None = None) -> Node:
+def _exp_factors(x: Node, tail: Node | None = None) -> tuple[Node, Node, Node]:
+    """q, a and b for which exp(x + tail) = (1 + q) * a * b: two reach the ends of the range."""
     form = _FORMATS[x.dtype]
     limit = (form.bias + form.mantissa + 2) * math.log(2)
     n, q = _reduced_exp(x.maximum(-limit).minimum(limit), tail)
-    half = _nearest_integer(n * 0.5)  # in two factors, so that the ends of the range are reached
-    return (q + 1) * _power_of_two(half) * _power_of_two(n - half)
+    half = _nearest_integer(n * 0.5)
+    return q, _power_of_two(half), _power_of_two(n - half)
+
+
+def _exp(x: Node, tail: Node | None = None) -> Node:
+    q, a, b = _exp_factors(x, tail)
+    return (q + 1) * a * b
+
+
+def _expm1(x: Node) -> Node:
+    q, a, b = _exp_factors(x)
+    return select(x > 40, _exp(x), a * b * q + (a * b - 1)).copysign(x)
 
 
 def _tanh(x: Node) -> Node:
@@ -98,6 +113,12 @@ def _log(x: Node) -> Node:
     s = (m - 1) / (m + 1)
     log_m = s * _log_series(s, 0)
     return _or_log_of_special(x, exponent * form.ln2_high + (log_m + exponent * form.ln2_low))
+
+
+def _log1p(x: Node) -> Node:
+    rounded = x + 1
+    lost = select((rounded > 0) & (rounded < math.inf), (x - (rounded - 1)) / rounded, 0)
+    return select(rounded.eq(1), x, _log(rounded) + lost)
 
 
 def _or_log_of_special(x: Node, ordinary: Node) -> Node:
@@ -159,16 +180,95 @@ def _pow(x: Node, y: Node) -> Node:
     return select((x < 0) & x.is_finite() & ~whole, math.nan, signed)
 
 
-_EXPANSIONS: dict[str, Callable[..., Node]] = {
+@functools.cache
+def _digits_of_two_over_pi(count: int = 80) -> list[float]:
+    one = 1 << (_DIGIT * count + 64)
+
+    def arctangent_of_inverse(n: int) -> int:
+        return sum((-1) ** k * (one // n ** (2 * k + 1) // (2 * k + 1)) for k in range(6 * count))
+
+    pi = 16 * arctangent_of_inverse(5) - 4 * arctangent_of_inverse(239)  # Machin's formula
+    bits = (2 * one << _DIGIT * count) // pi
+    return [bits >> _DIGIT * k & (1 << _DIGIT) - 1 for k in reversed(range(count))]
+
+
+def _modulo_four(x: Node) -> Node:
+    """From -2 to 2, for a float64 that is not negative."""
+    return select(x < 2.0**54, x - (x + 2.0**54 - 2.0**54), 0)
+
+
+def _quarter_turns(angle: Node) -> tuple[Node, Node]:
+    """n and r for which |angle| = n * π/2 + r, up to whole turns (Payne and Hanek's reduction)."""
+    form, size = _FORMATS[angle.dtype], abs(angle).cast(F64)
+    # The leading digits of 2/π only add whole turns to a large angle, so they are shifted out.
+    steps = ((form.bias - form.mantissa - 2) // _DIGIT).bit_length()
+    digits = [size.like(x) for x in _digits_of_two_over_pi()[: form.pi_digits + 2**steps - 1]]
+    for shift in (2**k for k in reversed(range(steps))):
+        large = size >= 2.0 ** (form.mantissa + 2 + _DIGIT * shift)
+        size = select(large, size * 2.0 ** (-_DIGIT * shift), size)
+        digits = [select(large, x, y) for x, y in zip(digits[shift:], digits, strict=False)]
+    turns = high = low = size.like(0)
+    for k, digit in enumerate(digits):
+        for part in _halves(size) if angle.dtype == F64 else [size]:
+            term = part * digit * 2.0 ** (-_DIGIT * (k + 1))
+            term = _modulo_four(term) if _DIGIT * (k - 1) < form.mantissa else term
+            sum_ = high + term
+            if angle.dtype == F64:  # keeps what the addition has rounded away
+                low += (high - (sum_ - (sum_ - high))) + (term - (sum_ - high))
+            whole = _nearest_integer(sum_)
+            turns, high = turns + whole, sum_ - whole
+    remainder = ((high + low) * (math.pi / 2)).cast(angle.dtype)
+    turns = select(angle.is_finite(), turns.cast(angle.dtype), 0)
+    return turns.cast(I32), select(abs(angle) < 0.78, abs(angle), remainder)
+
+
+def _sine_of_size(angle: Node, quarter_turns_more: int) -> Node:
+    turns, r = _quarter_turns(angle)
+    turns += quarter_turns_more
+    terms = range(1, _FORMATS[angle.dtype].sine_terms)
+    sine, cosine = (
+        _polynomial(r * r, [(-1) ** k / math.factorial(2 * k + odd) for k in terms]) * (r * r)
+        for odd in (1, 0)
+    )
+    size = select((turns & 1).eq(0), r.plus_product(r, sine), cosine + 1)
+    return select(angle.is_finite(), select((turns & 2).eq(0), size, -size), math.nan)
+
+
+def _atan2(y: Node, x: Node) -> Node:
+    steep = abs(y) > abs(x)
+    small, large = select(steep, abs(x), abs(y)), select(steep, abs(y), abs(x))
+    ratio = select(small.eq(large), (small > 0).cast(x.dtype), small / large)
+    is_far = ratio > math.tan(math.pi / 8)  # from zero, so the series starts from π/4
+    t = select(is_far, (ratio - 1) / (ratio + 1), ratio)
+    terms = range(1, _FORMATS[x.dtype].arctangent_terms)
+    series = _polynomial(t * t, [(-1) ** k / (2 * k + 1) for k in terms]) * (t * t)
+    angle = t.plus_product(t, series) + select(is_far, x.like(math.pi / 4), 0)
+    angle = select(steep, x.like(math.pi / 2) - angle, angle)
+    return select(x.bits() < 0, x.like(math.pi) - angle, angle).copysign(y)
+
+
+FUNCTIONS: dict[str, Callable[..., Node]] = {
     "exp": _exp,
+    "expm1": _expm1,
     "log": _log,
-    "tanh": _tanh,
+    "log1p": _log1p,
     "pow": _pow,
+    "sin": lambda x: _sine_of_size(x, 0) * x.like(1).copysign(x),
+    "cos": lambda x: _sine_of_size(x, 1),
+    "tanh": _tanh,
+    "atan2": _atan2,
+}
+_EXPANSIONS: dict[str, Callable[..., Node]] = {
+    **FUNCTIONS,
     "gate": lambda x, guide: select(guide.eq(0), 0, x),
     "low_product": lambda a, b: (a * b) & 0xFFFF,
     "rough_sqrt": Node.sqrt,
     "short_nan": lambda x: select(x.is_nan(), math.nan, x),
 }
+
+
+def function_calls(stage: Stage) -> int:
+    return sum(node.op in FUNCTIONS for node in stage.nodes)
 
 
 def expanded(stage: Stage, native: Container[str] = ()) -> Stage:

@@ -11,6 +11,7 @@ from typing import Self
 from fusestep.language.graph import BLOCK, F64, Buffer, Extent, Node, Role, in_order
 
 SCRATCH = Buffer(Role.SCRATCH, "", Extent.TENSOR, F64)
+ALONG_ROWS = (Extent.COLUMN, Extent.ELEMENT)  # buffers of which a pass moves a value in each lane
 
 
 class Walk(Enum):
@@ -18,6 +19,7 @@ class Walk(Enum):
 
     FLAT = "flat memory"
     ROWS = "row by row"
+    TILES = "tile by tile"  # some rows by some columns of a matrix
     SUMMED_ROWS = "each listed row once"
     EACH_ENTRY = "each listed row, as often as it is listed"
 
@@ -45,12 +47,17 @@ class Store:
 class Stage:
     """One launch. All of a lane's loads come before any of its stores.
 
-    A scalar stage has one lane for each tensor, and a pass one for each element.
+    A scalar stage has one lane for each tensor, and a pass one for each element. Between them are
+    stages with a lane for each matrix, row or column.
     """
 
-    is_pass: bool
+    extent: Extent  # of the lanes
     stores: tuple[Store, ...]
     skip: Node | None = None  # per tensor: the pass leaves it alone
+
+    @property
+    def is_pass(self) -> bool:
+        return self.extent == Extent.ELEMENT
 
     @property
     def roots(self) -> list[Node]:
@@ -100,6 +107,11 @@ class Program:
     def buffers(self) -> tuple[Buffer, ...]:
         used = (buffer for stage in self.stages for buffer in stage.buffers)
         return tuple(dict.fromkeys((SCRATCH, *used)))
+
+    @cached_property
+    def extents(self) -> set[Extent]:
+        """Of its buffers and of its stages."""
+        return {x.extent for x in self.buffers} | {x.extent for x in self.stages}
 
     @property
     def bytes_per_element(self) -> float:

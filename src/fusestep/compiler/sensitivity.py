@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from fusestep.language.graph import Extent, Node, in_order
 
-_MAGNIFIED_ARGUMENT = {"sqrt": 0, "log": 0, "pow": 0, "div": 1}
+_MAGNIFIED_ARGUMENT = {"sqrt": 0, "log": 0, "pow": 0, "div": 1, "atan2": 1}
 
 
 class Sensitivity(NamedTuple):

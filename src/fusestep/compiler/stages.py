@@ -2,23 +2,37 @@
 
 A scalar is computed once, as early as it can be, and reaches later stages through scratch
 memory. An element is never kept: a later pass computes it again, and only the last one stores.
+Values for rows and matrices are computed again too. Those for columns would be computed again in
+every row, so a stage over the columns leaves them in scratch memory for the passes.
 """
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from fusestep.compiler.program import SCRATCH, Program, Stage, Store, Walk
-from fusestep.language.graph import F64, I64, Buffer, Extent, Node, Role, in_order, load, with_args
+from fusestep.language.graph import (
+    F32,
+    F64,
+    I32,
+    I64,
+    Buffer,
+    Extent,
+    Node,
+    Role,
+    in_order,
+    load,
+    with_args,
+)
 from fusestep.language.trace import RuleError
 
 MAX_CHAIN = 32  # each link is another launch, and a pass repeats the work of all before it
 
 
-def split(
-    stores: Sequence[Store], totals: Mapping[Buffer, Node], skip: Node | None, walk: Walk
-) -> Program:
-    return _Splitter(stores, totals, skip).program(walk)
+def split(stores: Sequence[Store], totals: Mapping[Buffer, Node], skip: Node | None) -> Program:
+    """The program walks flat memory, until the caller has chosen a walk from what it uses."""
+    return _Splitter(stores, totals, skip).program()
 
 
 def _is_reduction(node: Node) -> bool:
@@ -33,30 +47,38 @@ class _Splitter:
         roots = [*(store.value for store in stores), *totals.values(), *([skip] if skip else [])]
         self.nodes = in_order(roots)
         self.stages: list[list[Store]] = []
-        self.passes: set[int] = set()
-        self.storing_pass: int | None = None
+        self.extents: list[Extent] = []  # of each stage
+        self.skippable: set[int] = set()
         self.slots = 0
         self.terms: dict[Buffer, tuple[int, int]] = {}
         self.ready: set[Node] = set()
-        self.home: dict[Node, int] = {}  # the stage that computes a scalar
+        self.home: dict[Node, int] = {}  # the stage that computes a scalar, or a column's value
         self.kept: dict[Node, Node] = {}  # how later stages read a value back
 
-    def program(self, walk: Walk) -> Program:
-        links = 0
-        while self._add_scalar_stage() or self._add_pass():
-            links += 1
-            if links > MAX_CHAIN + 1:  # the pass that stores is no link
+    def program(self) -> Program:
+        links: Counter[bool] = Counter()
+        while self._add_scalar_stage() or self._add_short_reductions() or self._add_pass():
+            links[self.extents[-1] in (Extent.TENSOR, Extent.ELEMENT)] += 1
+            if links[True] > MAX_CHAIN + 1 or links[False] > MAX_CHAIN:  # the last pass is no link
                 raise RuleError(
                     f"too many reductions and totals that each wait for the one before; the limit "
                     f"is {MAX_CHAIN}"
                 )
-        # Every tensor reads shared state at the start, so it is written in a stage of its own.
-        self.stages.append(self.stores)
+        # Many lanes read the state of a column, and every tensor reads shared state. So these are
+        # written last, in stages of their own.
+        columns = [x for x in self.stores if x.buffer.extent == Extent.COLUMN]
+        self.skippable.add(self._add(Extent.COLUMN, self._take(columns)))
+        self._add(Extent.TENSOR, self.stores)
         # From the back, since a stage adds stores to the earlier ones whose scalars it reads.
         built = {i: self._finish(i) for i in reversed(range(len(self.stages)))}
         used = [i for i in sorted(built) if built[i].stores]
         terms = {total: (used.index(i), slot) for total, (i, slot) in self.terms.items()}
-        return Program(tuple(built[i] for i in used), walk, self.slots, terms)
+        return Program(tuple(built[i] for i in used), Walk.FLAT, self.slots, terms)
+
+    def _add(self, extent: Extent, stores: list[Store]) -> int:
+        self.stages.append(stores)
+        self.extents.append(extent)
+        return len(self.stages) - 1
 
     def _add_scalar_stage(self) -> bool:
         """Returns whether it left terms of a total, which the next stage can then use."""
@@ -64,13 +86,14 @@ class _Splitter:
         for node in self.nodes:
             if node not in self.ready and self._can_compute(node):
                 self.ready.add(node)
-                self.home[node] = here
+                if node.extent <= Extent.TENSOR:
+                    self.home[node] = here
         stage = self._take([x for x in self.stores if x.buffer.extent == Extent.TENSOR])
         ready = [x for x, term in self.totals.items() if term in self.ready and x not in self.terms]
         for total in ready:
             self.terms[total] = (here, self.slots)
             stage.append(Store(SCRATCH, self.totals[total], self._new_slot()))
-        self.stages.append(stage)
+        self._add(Extent.TENSOR, stage)
         return bool(ready)
 
     def _can_compute(self, node: Node) -> bool:
@@ -80,19 +103,37 @@ class _Splitter:
             return node.attr[0] in self.terms
         return self.ready.issuperset(node.args)
 
+    def _pending(self) -> list[Node]:
+        return [node for node in self.nodes if _is_reduction(node) and node not in self.kept]
+
+    def _folds(self, source: Extent) -> list[Store]:
+        due = [x for x in self._pending() if x.attr == source and x.args[0] in self.ready]
+        return [self._fold(node) for node in due]
+
+    def _add_short_reductions(self) -> bool:
+        """Those of values for matrices, rows or columns. They go first, as a pass may need them."""
+        before = len(self.stages)
+        for source in (Extent.MATRIX, Extent.ROW, Extent.COLUMN):
+            if stage := self._folds(source):
+                self._add(source, stage)
+        return len(self.stages) > before
+
     def _add_pass(self) -> bool:
-        pending = [node for node in self.nodes if _is_reduction(node) and node not in self.kept]
-        reductions = [node for node in pending if node.args[0] in self.ready]
-        stage = [self._fold(node) for node in reductions]
-        elements = [x for x in self.stores if x.buffer.extent > Extent.TENSOR]
+        stage = self._folds(Extent.ELEMENT)
+        written = (Extent.ROW, Extent.BLOCK, Extent.ELEMENT)
+        elements = [x for x in self.stores if x.buffer.extent in written]
         needed = [*(store.value for store in elements), *([self.skip] if self.skip else [])]
-        if elements and len(reductions) == len(pending) and self.ready.issuperset(needed):
+        is_last = bool(elements) and not self._pending() and self.ready.issuperset(needed)
+        if is_last:
             stage += self._take(elements)
-            self.storing_pass = len(self.stages)
-        if stage:
-            self.passes.add(len(self.stages))
-            self.stages.append(stage)
-        return bool(stage)
+        if not stage:
+            return False
+        before = self._add(Extent.COLUMN, [])
+        self.home = {x: before for x in self.ready if x.extent == Extent.COLUMN} | self.home
+        here = self._add(Extent.ELEMENT, stage)
+        if is_last:
+            self.skippable.add(here)
+        return True
 
     def _take(self, stores: list[Store]) -> list[Store]:
         taken = [store for store in stores if store.value in self.ready]
@@ -100,25 +141,30 @@ class _Splitter:
         return taken
 
     def _fold(self, reduction: Node) -> Store:
-        if reduction.extent == Extent.ROW:
-            buffer, slot = Buffer(Role.SCRATCH, f"rows {len(self.kept)}", Extent.ROW, F64), 0
-        else:
-            buffer, slot = SCRATCH, self._new_slot()
+        buffer, slot = self._scratch_for(reduction)
         self.kept[reduction] = load(buffer, slot)
         return Store(buffer, reduction.args[0], slot, fold=reduction.op)
+
+    def _scratch_for(self, node: Node) -> tuple[Buffer, int]:
+        if node.extent <= Extent.TENSOR:
+            return SCRATCH, self._new_slot()
+        name = f"{node.extent.name.lower()}s {len(self.kept)}"
+        return Buffer(Role.SCRATCH, name, node.extent, F64 if node.dtype.itemsize == 8 else F32), 0
 
     def _new_slot(self) -> int:
         self.slots += 1
         return self.slots - 1
 
     def _finish(self, index: int) -> Stage:
-        skip = self.skip if index == self.storing_pass else None
-        stage = Stage(index in self.passes, tuple(self.stages[index]), skip)
+        skip = self.skip if index in self.skippable and self.stages[index] else None
+        stage = Stage(self.extents[index], tuple(self.stages[index]), skip)
 
         def is_earlier(node: Node) -> bool:
             is_input = node.op == "load" and node.attr[0].role != Role.STATE
             if node.op == "const" or is_input:
                 return False
+            if node.extent == Extent.COLUMN and stage.is_pass:
+                return node.op != "load"
             is_scalar = node.extent <= Extent.TENSOR
             return _is_reduction(node) or (is_scalar and self.home.get(node, index) != index)
 
@@ -132,8 +178,9 @@ class _Splitter:
 
     def _read_back(self, node: Node) -> Node:
         if node not in self.kept:
-            slot = self._new_slot()
-            convert = Node.bitcast if node.dtype == I64 else Node.cast  # float64 has only 53 bits
-            self.stages[self.home[node]].append(Store(SCRATCH, convert(node, F64), slot))
-            self.kept[node] = convert(load(SCRATCH, slot), node.dtype)
+            buffer, slot = self._scratch_for(node)
+            is_bits = (node.dtype, buffer.dtype) in ((I64, F64), (I32, F32))  # too many for a cast
+            convert = Node.bitcast if is_bits else Node.cast
+            self.stages[self.home[node]].append(Store(buffer, convert(node, buffer.dtype), slot))
+            self.kept[node] = convert(load(buffer, slot), node.dtype)
         return self.kept[node]

@@ -13,18 +13,25 @@ NO_BRANCHES = (
     "torch.where(condition, a, b), torch.maximum or torch.minimum. An `if` may test bool, int and "
     "str fields, and whether a float field is zero (`> 0` needs its Range(ge=0))"
 )
-NO_SHAPES = "a rule sees no shapes: use numel(), or put such tensors in a group of their own"
+NO_SHAPES = (
+    "a rule cannot reshape, and of a shape it sees p.ndim, p.numel() and the numbers of rows and "
+    "columns, such as p.shape[0]: reduce with keepdim=True"
+)
+NO_IDENTITY = (
+    "one compiled rule serves many tensors, so it cannot tell which one it has: put such tensors "
+    "in a group of their own, and give the rule a field"
+)
+STACK = 'matrix_view: ClassVar[str] = "stack"'
 NO_READS = "keep it a tensor: use torch functions or ** 0.5 in place of math, float() and item()"
 
 _INSTEAD = {
-    "shape size dim ndim ndimension view reshape flatten unsqueeze squeeze t T": NO_SHAPES,
+    "view reshape flatten unsqueeze squeeze t T": NO_SHAPES,
     "item tolist numpy": NO_READS,
     "matmul mm": "a rule cannot multiply matrices",
     "grad": "the gradient is the argument after p",
     "is_sparse is_complex is_cuda": "the same rule serves every layout, dtype and device",
     "floor floordiv floor_divide": "write x - x % 1 for the floor of x",
     "relu": "write x.clamp(min=0)",
-    "sigmoid": "write 1 / (1 + (-x).exp())",
     "dot": "write (a * b).sum()",
     "any all count_nonzero": "count with mask.sum()",
     "linalg_norm": "write x.norm()",

@@ -2,16 +2,31 @@
 
 from __future__ import annotations
 
-import dis
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from itertools import pairwise
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NoReturn
 
+from fusestep.language import advice, introspection
 from fusestep.language.graph import Node, in_order
 from fusestep.language.operations import Factories
 from fusestep.language.rule import Rule
 from fusestep.language.symbolic import Symbolic, Window
+from fusestep.language.trace import refuse
+
+
+class _Unavailable:
+    """Stands for what an optimizer has and a rule cannot see, so that `getattr` finds it."""
+
+    def _refuse(self, *args: Any) -> NoReturn:
+        refuse(
+            "update() sees one group's fields, and not the optimizer's param_groups, state or "
+            "defaults: use a field or a state"
+        )
+
+    __getattr__ = __getitem__ = __iter__ = __len__ = __contains__ = __eq__ = __repr__ = _refuse
+
+
+_OF_THE_OPTIMIZER = dict.fromkeys(("param_groups", "state", "defaults"), _Unavailable())
 
 
 def nodes_of(value: Symbolic | Window) -> list[Node]:
@@ -31,30 +46,26 @@ def call_update(
     )
     values = dict.fromkeys(list(arguments)[:1], p) | dict(states)
     before = {name: nodes_of(value) for name, value in values.items()}
+    for line in introspection.identity_tests(update, list(arguments)[:2]):
+        raise TypeError(f"id(), type() or `is` on line {line}: {advice.NO_IDENTITY}")
+    vars(rule).update(_OF_THE_OPTIMIZER)
+    known = set(vars(rule))
     with Factories():
         result = update(p, g, *states.values()) if by_position else update(p, g, **states)
 
     if result is not None and result is not p:
         raise TypeError("update() must change p in place (p -= ...); what it returns is not used")
-    if stray := set(vars(rule)) - {"_values"}:
+    if stray := set(vars(rule)) - known:
         raise TypeError(
             f"update() runs once, to be compiled, so it cannot keep anything in self.{min(stray)}: "
             "make that a state"
         )
     used = set(in_order(node for value in values.values() for node in nodes_of(value)))
     unchanged = {name for name, value in values.items() if nodes_of(value) == before[name]}
-    for name, line in _rebound(update):
+    for name, line in introspection.rebound(update):
         feeds_others = name in unchanged and any(before[name][0] in node.args for node in used)
         if name != "step" and name in unchanged and (values[name] is p or feeds_others):
             raise TypeError(
                 f"`{name} = ...` on line {line} only renames a value, and {name} itself never "
                 f"changes: write {name}.copy_(...), or an in-place operator such as -="
             )
-
-
-def _rebound(function: Callable[..., Any]) -> Iterator[tuple[str, int | None]]:
-    """The local names that get a plain assignment, not an augmented one such as `+=`."""
-    for previous, store in pairwise(dis.get_instructions(inspect.unwrap(function))):
-        if store.opname.startswith(("STORE_FAST", "STORE_DEREF")) and previous.argrepr[-1:] != "=":
-            name = store.argval if isinstance(store.argval, str) else store.argval[0]
-            yield name, store.positions and store.positions.lineno

@@ -6,7 +6,8 @@
 | `ramp` | `start + slope * position` in int32, for the element's position in memory |
 | `add sub mul div fmod sqrt abs` | IEEE arithmetic; integers wrap |
 | `fma` | `a * b + c` in float32, rounded once where the processor can |
-| `exp log tanh pow` | a back end that lacks them, or the next four, has `compiler.elementary` |
+| `exp expm1 log log1p pow` | `compiler.elementary` spells these out for a back end without them |
+| `sin cos tanh atan2` | likewise, as are the next four |
 | `short_nan` | the value, but a NaN has zeros in its low 16 bits |
 | `rough_sqrt` | a float32 root that may err in its last bits, and take a subnormal for zero |
 | `low_product` | the low 16 bits of a product of int32 |
@@ -15,7 +16,7 @@
 | `and or xor shl shr` | logic and bits; `shr` shifts zeros in |
 | `cast`, `bitcast` | another type for the same value, or for the same bits |
 | `block_max` | the greatest of a block's non-negative numbers |
-| `sum`, `max` | reductions, which `compiler.stages` cuts out of the graph |
+| `sum`, `max` | reductions of values of the extent in `attr`; `compiler.stages` cuts them out |
 
 Values of int16, and masks made from them, meet other types only through a cast to or from int32,
 so a back end may keep them in another order.
@@ -44,9 +45,18 @@ class Extent(IntEnum):
 
     SHARED = 0
     TENSOR = 1
-    ROW = 2
-    BLOCK = 3
-    ELEMENT = 4
+    MATRIX = 2  # of a stack
+    ROW = 3
+    COLUMN = 4
+    BLOCK = 5
+    ELEMENT = 6
+
+
+def broadcast(*extents: Extent) -> Extent:
+    """The extent of a value that is made of values of these extents."""
+    if Extent.COLUMN in extents and (Extent.ROW in extents or Extent.BLOCK in extents):
+        return Extent.ELEMENT
+    return max(extents, default=Extent.SHARED)
 
 
 class Role(StrEnum):
@@ -84,6 +94,8 @@ class Fact(IntEnum):
     WIDTH = 1
     ORDINAL = 2
     OFFSET = 3  # elements that come before this shard
+    HEIGHT = 4  # the rows of one matrix
+    MATRICES = 5
 
 
 Operand: TypeAlias = "Node | float"
@@ -225,7 +237,7 @@ def node(
     extent: Extent | None = None,
 ) -> Node:
     if extent is None:
-        extent = max((arg.extent for arg in args), default=Extent.SHARED)
+        extent = broadcast(*(arg.extent for arg in args))
     # Through its text, -0.0 differs from 0.0 and NaN equals itself.
     key = (op, args, dtype, repr(attr) if op == "const" else attr, extent)
     return _interned.get(key) or _interned.setdefault(key, Node(op, args, attr, dtype, extent))
@@ -257,8 +269,9 @@ def select(condition: Node, yes: Operand, no: Operand) -> Node:
     return node("select", (condition, typed.like(yes), typed.like(no)), typed.dtype)
 
 
-def reduce(op: str, value: Node, extent: Extent) -> Node:
-    return node(op, (value,), value.dtype, extent=extent)
+def reduce(op: str, value: Node, extent: Extent, source: Extent = Extent.ELEMENT) -> Node:
+    """`value` counts once for each place of the `source`, even if it is the same in all."""
+    return node(op, (value,), value.dtype, source, extent)
 
 
 def in_order(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) -> list[Node]:

@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
+import functools
+import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from fusestep.language.graph import BOOL, F32, F64, Extent, Node, const, select
+from fusestep.language.graph import BOOL, F32, F64, I64, Extent, Node, broadcast, const, select
 from fusestep.language.states import MAX_WINDOW
 from fusestep.language.symbolic import (
     ELEMENTWISE,
     WHOLE,
     Symbolic,
     Temporary,
-    Traced,
     Window,
     call,
     dtype_at,
     lift,
 )
+from fusestep.language.trace import current_trace, refuse
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -36,18 +39,33 @@ def operation(names: str, table: dict[str, Any] = ELEMENTWISE) -> Callable[[F], 
 def _apply(build: Callable[..., Node], *values: Any, dtype: torch.dtype | None = None) -> Any:
     """Broadcast the values to their greatest extent, and compute in that extent's dtype."""
     operands = [lift(value) for value in values]
-    extent = max(x.extent for x in operands)
+    extent = broadcast(*(x.extent for x in operands))
     result = build(*(x.node.cast(dtype or dtype_at(extent)) for x in operands))
-    return Temporary(result, extent, is_number=all(x.is_number for x in operands))
+    is_number = all(x.is_number for x in operands)
+    return Temporary(result, extent, _promoted(operands, result), is_number=is_number)
+
+
+def _promoted(operands: Sequence[Symbolic], result: Node) -> torch.dtype:
+    """PyTorch's dtype for a result: tensors with dimensions decide, then scalars, then numbers."""
+    floats = [x for x in operands if x.dtype.is_floating_point]
+    tensors = [x for x in floats if not x.is_number]
+    if deciding := [x for x in tensors if x.extent > Extent.TENSOR] or tensors or floats:
+        return functools.reduce(torch.promote_types, (x.dtype for x in deciding))
+    return I64 if result.op in ("add", "sub", "mul", "fma", "abs", "select") else F32
 
 
 def _are_masks(*values: Any) -> bool:
     operands = [lift(value) for value in values]
-    return all(x.dtype == BOOL for x in operands) and not all(x.is_number for x in operands)
+    return all(x.is_mask for x in operands) and not all(x.is_number for x in operands)
 
 
 def _unary(names: str, build: Callable[[Node], Node]) -> None:
     operation(names)(lambda x: _apply(build, x))
+
+
+def _primitive(*names: str) -> None:
+    for name in names:
+        _unary(name, operator.methodcaller("apply", name))
 
 
 def _binary(names: str, build: Callable[[Node, Node], Node], on_masks: str | None = None) -> None:
@@ -69,13 +87,13 @@ _unary("sqrt", Node.sqrt)
 _unary("rsqrt", lambda x: x.like(1) / x.sqrt())
 _unary("reciprocal", lambda x: x.like(1) / x)
 _unary("square", lambda x: x * x)
-_unary("exp", lambda x: x.apply("exp"))
-_unary("log", lambda x: x.apply("log"))
-_unary("tanh", lambda x: x.apply("tanh"))
+_primitive("exp", "expm1", "log", "log1p", "sin", "cos", "tanh")
+_unary("sigmoid", lambda x: x.like(1) / ((-x).apply("exp") + 1))
 _unary("isnan", Node.is_nan)
 _unary("isfinite", Node.is_finite)
 _binary("mul multiply", Node.__mul__, on_masks="logical_and")
 _binary("remainder", _remainder)
+_binary("atan2 arctan2", lambda y, x: y.apply("atan2", x))
 _binary("copysign", Node.copysign)
 _binary("maximum", Node.maximum, on_masks="logical_or")
 _binary("minimum", Node.minimum, on_masks="logical_and")
@@ -90,7 +108,7 @@ _binary("ne not_equal", Node.ne)
 def _logic(name: str, build: Callable[..., Node]) -> None:
     @operation(f"bitwise_{name}")
     def bitwise(*values: Any) -> Any:
-        if any(lift(value).dtype != BOOL for value in values):
+        if not all(lift(value).is_mask for value in values):
             raise TypeError("& | ^ ~ need comparisons on both sides: write (a > 0) & (b > 0)")
         return logical(*values)
 
@@ -176,6 +194,23 @@ def _pow(x: Any, exponent: Any) -> Any:
     return _apply(build, x, exponent)
 
 
+@operation("softplus")
+def _softplus(x: Any, beta: Any = 1, threshold: Any = 20) -> Any:
+    scaled = lift(x) * beta
+    return _where(scaled > threshold, x, scaled.exp().log1p() / beta)
+
+
+@operation("nan_to_num")
+def _nan_to_num(x: Any, nan: Any = 0, posinf: Any = None, neginf: Any = None) -> Any:
+    x = lift(x)
+    if not x.dtype.is_floating_point:
+        return _clone(x)
+    largest = min(torch.finfo(dtype).max for dtype in (x.dtype, x.node.dtype))
+    result = _where(x == math.inf, largest if posinf is None else posinf, x)
+    result = _where(x == -math.inf, -largest if neginf is None else neginf, result)
+    return _where(x.isnan(), 0 if nan is None else nan, result)
+
+
 @operation("clamp clip")
 def _clamp(x: Any, min: Any = None, max: Any = None) -> Any:
     if min is None and max is None:
@@ -191,9 +226,9 @@ operation("clamp_max")(lambda x, max: _clamp(x, max=max))
 @operation("where")
 def _where(condition: Any, input: Any, other: Any) -> Any:
     condition = lift(condition)
-    if condition.dtype != BOOL:
+    if not condition.is_mask:
         raise TypeError("the condition of where must be a comparison, such as x != 0")
-    dtype = BOOL if lift(input).dtype == lift(other).dtype == BOOL else None
+    dtype = BOOL if lift(input).is_mask and lift(other).is_mask else None
     chosen = _apply(
         lambda _, a, b: select(condition.node, a, b), condition, input, other, dtype=dtype
     )
@@ -205,19 +240,21 @@ operation("detach contiguous")(lambda x: lift(x))
 
 @operation("clone")
 def _clone(x: Any, *, memory_format: Any = None) -> Symbolic:
-    return Temporary(lift(x).node, lift(x).extent)
+    return Temporary(lift(x).node, lift(x).extent, lift(x).dtype)
 
 
 @operation("to")
-def _to(x: Any, dtype: Any = None, *, device: None = None) -> Any:
+def _to(x: Any, dtype: Any = None, *, device: Any = None) -> Any:
     """Precision is the compiler's choice, so this only turns masks into numbers and back."""
-    dtype = dtype.dtype if isinstance(dtype, Traced) else dtype
-    if dtype not in (None, BOOL, F32, F64):
-        raise TypeError(f"a rule cannot convert to {dtype}: set state_dtype to narrow its state")
     x = lift(x)
-    if dtype in (None, x.dtype):
+    dtype = dtype.dtype if isinstance(dtype, Symbolic | Window) else dtype
+    if dtype in (None, x.dtype) or isinstance(dtype, torch.device):
         return x
-    return _apply(lambda a: a, x, dtype=BOOL if dtype == BOOL else None)
+    if dtype not in (BOOL, F32, F64, *current_trace().given_dtypes):
+        raise TypeError(f"a rule cannot convert to {dtype}: set state_dtype to narrow its state")
+    converted = _apply(lambda a: a, x, dtype=BOOL if dtype == BOOL else None)
+    converted.dtype = dtype
+    return converted
 
 
 operation("type_as")(lambda x, other: _to(x, other))
@@ -228,7 +265,7 @@ operation("bool")(lambda x: _to(x, BOOL))
 
 @operation("full_like")
 def _full_like(
-    x: Any, fill_value: Any, *, dtype: Any = None, device: None = None, memory_format: Any = None
+    x: Any, fill_value: Any, *, dtype: Any = None, device: Any = None, memory_format: Any = None
 ) -> Any:
     filled = _to(_clone(x), dtype)
     filled.assign(fill_value)
@@ -244,21 +281,21 @@ operation("ones_like")(lambda x, **options: _full_like(x, 1, **options))
 
 
 @operation("tensor")
-def _tensor(data: Any, dtype: Any = None, device: None = None) -> Any:
+def _tensor(data: Any, dtype: Any = None, device: Any = None) -> Any:
     return _to(_clone(data), dtype)
 
 
 @operation("as_tensor")
-def _as_tensor(data: Any, dtype: Any = None, device: None = None) -> Any:
+def _as_tensor(data: Any, dtype: Any = None, device: Any = None) -> Any:
     return _tensor(data, dtype) if lift(data).is_number else _to(data, dtype)
 
 
 @operation("arange", WHOLE)
-def _arange(*bounds: int, dtype: Any = None, device: None = None) -> Window:
+def _arange(*bounds: int, dtype: Any = None, device: Any = None) -> Window:
     positions = range(*bounds)
     if not 0 < len(positions) <= MAX_WINDOW:
         raise ValueError(f"arange makes a window, of 1 to {MAX_WINDOW} values")
-    return Window([Temporary(const(position), Extent.SHARED) for position in positions])
+    return Window([Temporary(const(i), Extent.SHARED, dtype or I64) for i in positions])
 
 
 class Factories(TorchFunctionMode):
@@ -274,5 +311,5 @@ class Factories(TorchFunctionMode):
         if function in (torch.arange, torch.tensor, torch.as_tensor):
             return call(function.__name__, *args, **(kwargs or {}))
         if getattr(function, "__name__", "").startswith("rand"):
-            raise TypeError("a rule cannot draw random numbers: add the noise to the gradient")
+            refuse("a rule cannot draw random numbers: add the noise to the gradient")
         return function(*args, **(kwargs or {}))

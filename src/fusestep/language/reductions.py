@@ -1,17 +1,20 @@
-"""Reductions over a tensor, a row or a window, and the sum over all tensors."""
+"""Reductions over a tensor, its rows, columns or matrices, or a window, and over all tensors."""
 
 from __future__ import annotations
 
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from fusestep.language.graph import F64, FACTS, Extent, Fact, Node, const, load, node, reduce
+import torch
+
+from fusestep.language import shapes
+from fusestep.language.graph import F32, F64, I64, Extent, Node, const, node, reduce
 from fusestep.language.operations import operation
 from fusestep.language.symbolic import WHOLE, Symbolic, Temporary, Window, call, dtype_at, lift
-from fusestep.language.trace import current_trace, is_tracing
+from fusestep.language.trace import current_trace, is_tracing, refuse
 
 T = TypeVar("T")
 _FACTOR = "factor"
@@ -26,11 +29,12 @@ def total(x: T) -> T:
         return x
     value = lift(x)
     if value.extent > Extent.TENSOR:
-        raise TypeError("total needs one value per tensor: write total(x.sum())")
+        refuse("total needs one value per tensor: write total(x.sum())")
     trace = current_trace()
     trace.count(1)
     trace.reduces_tensor = True
-    summed: Any = Temporary(trace.total(value.node.cast(F64), trace.call_site()), Extent.SHARED)
+    term = trace.total(value.node.cast(F64), trace.call_site())
+    summed: Any = Temporary(term, Extent.SHARED, F64 if value.is_mask else value.dtype)
     return summed  # type: ignore[no-any-return]
 
 
@@ -39,7 +43,9 @@ def rescaled(x: Symbolic, factor: Symbolic) -> Symbolic:
 
     This spares a rule that reduces its gradient one pass when the gradient is clipped.
     """
-    return Symbolic(node("mul", (x.node, factor.node.cast(x.dtype)), x.dtype, _FACTOR), x.extent)
+    dtype = x.node.dtype
+    product = node("mul", (x.node, factor.node.cast(dtype)), dtype, _FACTOR)
+    return type(x)(product, x.extent, x.dtype)
 
 
 def _without_factor(value: Node) -> tuple[Node, Node]:
@@ -65,41 +71,42 @@ class _Span:
     values: list[Node]
     extent: Extent  # of the result
     source: Extent
+    dtype: torch.dtype  # of the values, in PyTorch
 
     @property
     def in_kernel(self) -> bool:
-        return self.source > self.extent
+        return self.source != self.extent
 
     def count(self) -> Node:
         if not self.in_kernel:
             return const(len(self.values))
-        numel, width = load(FACTS, Fact.NUMEL), load(FACTS, Fact.WIDTH)
-        if self.source == Extent.ROW:
-            return numel / width
-        return width if self.extent == Extent.ROW else numel
+        return shapes.count(shapes.AXES[self.source] & ~shapes.AXES[self.extent])
 
     def sum(self, term: Callable[[Node], Node] = lambda x: x) -> Node:
-        terms = [term(value.cast(F64)) for value in self.values]
-        if not self.in_kernel:
-            return functools.reduce(Node.__add__, terms)
-        summed = reduce("sum", terms[0], self.extent)
-        # A kernel meets a row's value once for each element of the row.
-        return summed / load(FACTS, Fact.WIDTH).maximum(1) if self.source == Extent.ROW else summed
+        return self._fold("sum", Node.__add__, term)
 
     def max(self, term: Callable[[Node], Node] = lambda x: x) -> Node:
+        return self._fold("max", Node.maximum, term)
+
+    def _fold(
+        self, op: str, combine: Callable[[Node, Node], Node], term: Callable[[Node], Node]
+    ) -> Node:
         terms = [term(value.cast(F64)) for value in self.values]
         if not self.in_kernel:
-            return functools.reduce(Node.maximum, terms)
-        return reduce("max", terms[0], self.extent)
+            return functools.reduce(combine, terms)
+        if (self.source, self.extent) == (Extent.ELEMENT, Extent.MATRIX):
+            return reduce(op, reduce(op, terms[0], Extent.ROW), self.extent, Extent.ROW)
+        return reduce(op, terms[0], self.extent, self.source)
 
     def factored(self) -> tuple[_Span, Node]:
         if not self.in_kernel:
             return self, const(1)
-        rest, factor = _without_factor(self.values[0])
-        return _Span([rest], self.extent, self.source), factor
+        unscaled, factor = _without_factor(self.values[0])
+        return replace(self, values=[unscaled]), factor
 
-    def result(self, value: Node) -> Symbolic:
-        return Temporary(value.cast(dtype_at(self.extent)), self.extent)
+    def result(self, value: Node, dtype: torch.dtype | None = None) -> Symbolic:
+        dtype = dtype or (self.dtype if self.dtype.is_floating_point else I64)
+        return Temporary(value.cast(dtype_at(self.extent)), self.extent, dtype)
 
 
 def _span(x: Any, dim: Any, keepdim: bool) -> _Span:
@@ -110,31 +117,62 @@ def _span(x: Any, dim: Any, keepdim: bool) -> _Span:
         if not x.cells:
             raise ValueError("this slice of a window is empty, so there is nothing to reduce")
         extent = max(cell.extent for cell in x)
-        return _Span([cell.node for cell in x], extent, extent)
-    x = lift(x)
+        return _Span([cell.node for cell in x], extent, extent, x.dtype)
+    x, trace = lift(x), current_trace()
     if x.extent <= Extent.TENSOR:
-        return _Span([x.node], x.extent, x.extent)
-    if not dims:
-        current_trace().reduces_tensor = True
-        return _Span([x.node], Extent.TENSOR, x.extent)
-    if dims not in ([1], [-1]) or not keepdim:
+        return _Span([x.node], x.extent, x.extent, x.dtype)
+    extent = shapes.reduced(x.extent, dims) if dims else Extent.TENSOR
+    if extent > Extent.TENSOR and not keepdim:
         raise ValueError(
-            "a reduction covers the whole tensor (no dim) or each row (dim=1, keepdim=True)"
+            "a reduction covers the whole tensor (no dim), or keeps its dimension: "
+            f"write dim={dim}, keepdim=True"
         )
-    current_trace().reduces_rows = True
-    return _Span([x.node], Extent.ROW, x.extent)
+    trace.reduces_rows |= extent == Extent.ROW
+    trace.reduces_tensor |= extent not in (Extent.ROW, x.extent)
+    return _Span([x.node], extent, x.extent, x.dtype)
 
 
 @operation("sum", WHOLE)
 def _sum(x: Any, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Symbolic:
     span, factor = _span(x, dim, keepdim).factored()
-    return span.result(span.sum() * factor)
+    return span.result(span.sum() * factor, dtype)
 
 
 @operation("mean", WHOLE)
 def _mean(x: Any, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Symbolic:
     span, factor = _span(x, dim, keepdim).factored()
-    return span.result(span.sum() * factor / span.count())
+    dtype = dtype or (span.dtype if span.dtype.is_floating_point else F32)
+    return span.result(span.sum() * factor / span.count(), dtype)
+
+
+def _spread(name: str, finish: Callable[[Node], Node]) -> None:
+    @operation(name, WHOLE)
+    def apply(
+        x: Any,
+        dim: Any = None,
+        unbiased: bool | None = None,
+        keepdim: bool = False,
+        *,
+        correction: Any = None,
+    ) -> Symbolic:
+        if isinstance(dim, bool):  # PyTorch's var(unbiased)
+            dim, unbiased = None, dim
+        if correction is None:
+            correction = 1 if unbiased is None else int(unbiased)
+        elif unbiased is not None:
+            raise TypeError(f"{name} takes correction or unbiased, not both")
+        if lift(correction).extent > Extent.TENSOR:
+            raise TypeError(f"the correction of {name} must be a number")
+        # The mean comes first, at the price of a pass: a difference of two sums would cancel.
+        span, factor = _span(x, dim, keepdim).factored()
+        mean = span.sum() / span.count()
+        squares = span.sum(lambda value: (value - mean) * (value - mean)) * (factor * factor)
+        freedom = (span.count() - lift(correction).node.cast(F64)).maximum(0)
+        return span.result(finish(squares / freedom))
+
+
+_spread("var", lambda variance: variance)
+_spread("std", Node.sqrt)
 
 
 @operation("norm", WHOLE)
@@ -148,14 +186,14 @@ def _norm(
         norm = span.max(abs).maximum(0)
     else:
         norm = span.sum(abs) if p == 1 else span.sum(lambda value: value * value).sqrt()
-    return span.result(norm if factor is const(1) else norm * abs(factor))
+    return span.result(norm if factor is const(1) else norm * abs(factor), dtype)
 
 
 @operation("linalg_vector_norm", WHOLE)
 def _vector_norm(
     x: Any, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Symbolic:
-    return _norm(x, ord, dim, keepdim)
+    return _norm(x, ord, dim, keepdim, dtype)
 
 
 @operation("amax", WHOLE)
@@ -180,12 +218,3 @@ def _overloaded(name: str, pairwise: str) -> None:
 
 _overloaded("max", "maximum")
 _overloaded("min", "minimum")
-
-
-@operation("numel", WHOLE)
-def _numel(x: Any) -> Symbolic | int:
-    if isinstance(x, Window):
-        return len(x)
-    if x.extent <= Extent.TENSOR:
-        return 1
-    return Symbolic(_Span([], Extent.TENSOR, x.extent).count(), Extent.TENSOR, is_number=True)

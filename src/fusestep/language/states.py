@@ -17,6 +17,7 @@ MAX_WINDOW = 256
 _EXTENTS = {
     "element": Extent.ELEMENT,
     "row": Extent.ROW,
+    "column": Extent.COLUMN,
     "tensor": Extent.TENSOR,
     "all": Extent.SHARED,
 }
@@ -28,19 +29,24 @@ class State:
 
     Args:
         start: The first value, as a number or the name of a field.
-        per: One value for each element, row or tensor, or one for all tensors together.
+        per: One value for each element, row, column or tensor, or one for all tensors together.
         window: Makes the state a vector of this length (a number or the name of a field),
             for each tensor or, with `per="all"`, for all together.
         nonnegative: A promise that the state is never negative, which 8-bit storage uses.
             Without one, its coding follows from its use; False insists on the plain coding.
         wide: Never store it in less than float32. The name of a field makes that conditional.
+        weights: It holds weights. It starts as a copy of `p`, and is stored at least as precisely.
+        keepdim: False stores a state for rows or columns without its dimension of size 1.
+            Inside `update` it has that dimension either way.
     """
 
     start: float | str = 0.0
-    per: Literal["element", "row", "tensor", "all"] = "element"
+    per: Literal["element", "row", "column", "tensor", "all"] = "element"
     window: int | str | None = None
     nonnegative: bool | None = None
     wide: bool | str = False
+    weights: bool = False
+    keepdim: bool = True
 
     def __post_init__(self) -> None:
         if self.per not in _EXTENTS:
@@ -51,8 +57,14 @@ class State:
             raise ValueError(
                 f"State: window must be 1 to {MAX_WINDOW} or a field's name, got {self.window!r}"
             )
-        if self.window is not None and self.per == "row":
-            raise ValueError("State: a window is kept for each tensor or for all, not for each row")
+        if self.window is not None and self.per in ("row", "column"):
+            raise ValueError(
+                f"State: a window is kept for each tensor or for all, not for each {self.per}"
+            )
+        if self.weights and (self.extent != Extent.ELEMENT or self.start):
+            raise ValueError("State: weights start as a copy of p, so take no start, per or window")
+        if not self.keepdim and self.per not in ("row", "column"):
+            raise ValueError('State: keepdim=False needs per="row" or per="column"')
 
     @property
     def extent(self) -> Extent:

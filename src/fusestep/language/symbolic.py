@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import functools
 import numbers
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 
-from fusestep.language import advice
-from fusestep.language.graph import BOOL, F64, Extent, Node, const
-from fusestep.language.trace import current_trace
+from fusestep.language import advice, introspection
+from fusestep.language.graph import BOOL, F32, F64, I64, Extent, Node, broadcast, const
+from fusestep.language.trace import current_trace, is_in_rule, is_tracing, refuse
 
 # Filled by `operations` and `reductions`. Each name also works as a method and in place.
 ELEMENTWISE: dict[str, Callable[..., Symbolic]] = {}
@@ -21,14 +22,22 @@ WHOLE: dict[str, Callable[..., Any]] = {}
 _EXTENT_WORDS = {
     Extent.SHARED: "one value for all tensors",
     Extent.TENSOR: "one value per tensor",
+    Extent.MATRIX: "one value per matrix",
     Extent.ROW: "one value per row",
+    Extent.COLUMN: "one value per column",
     Extent.ELEMENT: "one value per element",
 }
 _NUMPY_NAMES = {"power": "pow", "equal": "eq"}
 
 
 class Traced:
-    """Sends methods, operators and `torch.` functions to the table of operations."""
+    """Sends methods, operators and `torch.` functions to the table of operations.
+
+    Any other question gets the answer that a real tensor would give, or is refused.
+    """
+
+    __slots__ = ()
+    is_number = False
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Any:
         """Reached when a NumPy scalar is to the left of an operator."""
@@ -46,13 +55,27 @@ class Traced:
         return call(function.__name__, *args, **(kwargs or {}))
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
+        asker = sys._getframe(1)
+        if name.startswith("__") or not is_tracing() or (name[0] == "_" and not is_in_rule(asker)):
             raise AttributeError(name)
+        is_known = name.removesuffix("_") in ELEMENTWISE | WHOLE
+        if introspection.probes_attribute(asker) and (self.is_number or not is_known):
+            refuse(f"a rule cannot look for an attribute such as {name!r}: {advice.NO_IDENTITY}")
+        if not is_known:
+            refuse(_unknown(name))
+        if not hasattr(torch.Tensor, name) and introspection.probes_attribute(asker):
+            refuse(f"{name} is a function, and no method of a tensor")
         if name == "where":
             return lambda condition, other: call("where", condition, self, other)
-        if name.removesuffix("_") not in ELEMENTWISE | WHOLE:
-            raise AttributeError(_unknown(name))
         return functools.partial(call, name, self)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """What `isinstance` falls back on. PyTorch's native code must get the truth."""
+        return self._real_type() if introspection.tests_type(sys._getframe(1)) else type(self)
+
+    def _real_type(self) -> type:
+        return torch.Tensor
 
     @property
     def data(self) -> Traced:
@@ -61,22 +84,47 @@ class Traced:
     @data.setter
     def data(self, value: Any) -> None:
         if value is not self:  # as it is after `p.data -= x`
-            raise TypeError("a rule cannot swap a tensor's memory: write x.copy_(new)")
+            refuse("a rule cannot swap a tensor's memory: write x.copy_(new)")
 
     @property
-    def device(self) -> None:
-        return None
+    def device(self) -> Any:
+        return current_trace().ask("device")
+
+    @property
+    def ndim(self) -> Any:
+        return call("dim", self)
+
+    @property
+    def shape(self) -> Any:
+        return call("size", self)
+
+    @property
+    def is_mask(self) -> bool:
+        raise NotImplementedError
 
     def assign(self, value: Any) -> None:
         raise NotImplementedError
 
     def __bool__(self) -> bool:
-        raise TypeError(advice.NO_BRANCHES)
+        refuse(advice.NO_BRANCHES)
 
     def __float__(self) -> NoReturn:
-        raise TypeError(f"this value is only known when the step runs, so {advice.NO_READS}")
+        refuse(f"this value is only known when the step runs, so {advice.NO_READS}")
 
     __int__ = __index__ = __round__ = __float__
+
+    def __repr__(self) -> str:
+        if is_in_rule(sys._getframe(1)):
+            refuse("this value is only known when the step runs, so it has no text")
+        return "<a traced value>"
+
+    def __format__(self, spec: str) -> str:
+        if is_in_rule(sys._getframe(1)):
+            refuse("this value is only known when the step runs, so it has no text")
+        return repr(self)
+
+    def __copy__(self) -> Any:
+        return self
 
     def __deepcopy__(self, memo: object) -> Any:
         return call("clone", self)
@@ -85,42 +133,74 @@ class Traced:
 class Symbolic(Traced):
     """A mutable cell, so that in-place operations reach every name of a value."""
 
-    def __init__(self, node: Node, extent: Extent, *, is_number: bool = False) -> None:
+    __slots__ = ("dtype", "extent", "is_number", "node")
+
+    def __init__(
+        self,
+        node: Node,
+        extent: Extent,
+        dtype: torch.dtype | None = None,
+        *,
+        is_number: bool = False,
+    ) -> None:
         self.node = node
         self.extent = extent
-        self.is_number = is_number  # a Python float in the rule's eyes: `x += 1` rebinds
+        # What it would be in PyTorch. The node's is the precision that it is computed in.
+        self.dtype: torch.dtype = BOOL if node.dtype == BOOL else dtype or node.dtype
+        self.is_number = is_number  # a Python number in the rule's eyes: `x += 1` rebinds
 
     @property
-    def dtype(self) -> torch.dtype:
-        return self.node.dtype
+    def is_mask(self) -> bool:
+        return self.node.dtype == BOOL
+
+    def _real_type(self) -> type:
+        if not self.is_number or current_trace().is_tensor(self.node):
+            return torch.Tensor
+        return bool if self.is_mask else float if self.dtype.is_floating_point else int
+
+    def __hash__(self) -> int:
+        if self.is_number:
+            refuse("a number that is only known when the step runs is no key: write x in (a, b)")
+        return id(self)
 
     def assign(self, value: Any) -> None:
         value = lift(value)
         if self.is_number:
-            raise TypeError("a hyper-parameter cannot be changed in place")
-        if value.extent > self.extent:
-            raise TypeError(
+            refuse("a hyper-parameter cannot be changed in place")
+        if broadcast(value.extent, self.extent) != self.extent:
+            refuse(
                 f"cannot store {_EXTENT_WORDS[value.extent]} in something that holds "
                 f"{_EXTENT_WORDS[self.extent]}: reduce it first, with sum, mean, norm, amax, "
                 "amin or fusestep.total"
             )
-        self.node = value.node.cast(self.dtype)
+        self.node = value.node.cast(self.node.dtype)
 
     def __bool__(self) -> bool:
         known = current_trace().decide(self.node)
         return super().__bool__() if known is None else known
 
     def __len__(self) -> NoReturn:
-        raise TypeError(advice.NO_SHAPES)
+        refuse("len() must be known when the rule is compiled: write x.shape[0]")
 
     def __getitem__(self, *key: Any) -> NoReturn:
-        raise TypeError("only a window can be indexed: write torch.where(mask, new, old)")
+        refuse("only a window can be indexed: write torch.where(mask, new, old)")
 
     __setitem__ = __getitem__
 
 
+class Given(Symbolic):
+    """The parameter or its gradient, which the user's program holds too."""
+
+    __slots__ = ()
+
+    def __hash__(self) -> int:
+        refuse(advice.NO_IDENTITY)
+
+
 class Temporary(Symbolic):
     """The result of an operation, as opposed to a state."""
+
+    __slots__ = ()
 
     def assign(self, value: Any) -> None:
         # To PyTorch, one value for all tensors and one for each are both just scalars.
@@ -131,12 +211,18 @@ class Temporary(Symbolic):
 class Window(Traced):
     """A short vector of per-tensor values, unrolled so that back ends see only scalars."""
 
+    __slots__ = ("cells",)
+
     def __init__(self, cells: Sequence[Symbolic]) -> None:
         self.cells = list(cells)
 
     @property
     def dtype(self) -> torch.dtype:
         return self.cells[0].dtype if self.cells else F64
+
+    @property
+    def is_mask(self) -> bool:
+        return self.dtype == BOOL
 
     def assign(self, value: Any) -> None:
         copies = call("clone", Window(_spread(value, len(self))))
@@ -151,7 +237,7 @@ class Window(Traced):
 
     def __getitem__(self, key: int | slice) -> Traced:
         if isinstance(key, Traced):
-            raise TypeError(
+            refuse(
                 "a window's index must be a constant: write "
                 "torch.where(torch.arange(len(window)) == position, new, window)"
             )
@@ -166,17 +252,18 @@ def lift(value: Any) -> Symbolic:
         return value
     if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
         value = value.item()
-    if isinstance(value, numbers.Real):
-        constant = const(float(value), BOOL if isinstance(value, bool) else F64)
-        return Symbolic(constant, Extent.SHARED, is_number=True)
     if isinstance(value, torch.Tensor):
-        raise TypeError(
+        refuse(
             "a rule cannot use a tensor from outside, since later changes to it would go unseen: "
             "make it a field or a state"
         )
     if isinstance(value, Window):
-        raise TypeError("a window does not fit here: reduce it first, with sum, amax or amin")
-    raise TypeError(f"expected a tensor or a number, got {value!r}")
+        refuse("a window does not fit here: reduce it first, with sum, amax or amin")
+    if not isinstance(value, numbers.Real):
+        refuse(f"expected a tensor or a number, got {value!r}")
+    constant = const(float(value), BOOL if isinstance(value, bool) else F64)
+    dtype = I64 if isinstance(value, numbers.Integral) else F32
+    return Symbolic(constant, Extent.SHARED, dtype, is_number=True)
 
 
 def dtype_at(extent: Extent) -> torch.dtype:
@@ -185,6 +272,14 @@ def dtype_at(extent: Extent) -> torch.dtype:
 
 def call(name: str, /, *args: Any, out: Traced | None = None, **kwargs: Any) -> Any:
     """Apply the operation that PyTorch knows by this name."""
+    try:
+        return _call(name, args, out, kwargs)
+    except Exception as error:
+        current_trace().refusal(error)
+        raise
+
+
+def _call(name: str, args: tuple[Any, ...], out: Traced | None, kwargs: dict[str, Any]) -> Any:
     if "input" in kwargs and name != "where":
         args = (kwargs.pop("input"), *args)
     if name.endswith("_") and not name.startswith("_"):
@@ -202,7 +297,7 @@ def call(name: str, /, *args: Any, out: Traced | None = None, **kwargs: Any) -> 
     if out is None:
         return result
     out = out if isinstance(out, Traced) else lift(out)
-    if out.dtype == BOOL and result.dtype != BOOL:
+    if out.is_mask and not result.is_mask:
         raise TypeError(f"a mask cannot hold the result of {name}: write mask.to(p.dtype) first")
     out.assign(result)
     return out
@@ -224,10 +319,10 @@ def _for_each_cell(
 def _spread(value: Any, length: int) -> list[Any]:
     if isinstance(value, Window):
         if len(value) != length:
-            raise TypeError(f"windows of lengths {length} and {len(value)} do not match")
+            refuse(f"windows of lengths {length} and {len(value)} do not match")
         return value.cells
     if isinstance(value, Symbolic) and value.extent > Extent.TENSOR:
-        raise TypeError("a window cannot be combined with a whole tensor: reduce one of them")
+        refuse("a window cannot be combined with a whole tensor: reduce one of them")
     return [value] * length
 
 

@@ -11,11 +11,15 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import FrameType
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 import torch
 
 from fusestep.language.graph import F64, Buffer, Extent, Node, Role, in_order, load
+
+E = TypeVar("E", bound=Exception)
 
 MAX_OPERATIONS = 10_000
 
@@ -42,13 +46,35 @@ class Input:
 class Trace:
     dtype: torch.dtype  # in which elements are computed
     inputs: Mapping[Node, Input]
+    given_dtypes: tuple[torch.dtype, ...]  # of the parameter and its gradient
+    traits: Mapping[str, Any]  # of the parameter; the graph depends on those that are `asked` for
+    stacked: bool = False  # the rule sees a stack of matrices over the last two dimensions
+    asked: dict[str, Any] = field(default_factory=dict)
     # The graph holds only while each (slot, constant) is equal, or unequal, as noted here.
-    guards: dict[tuple[int, float], bool] = field(default_factory=dict)
+    # A field that is given as a tensor equals None.
+    guards: dict[tuple[int, Any], bool] = field(default_factory=dict)
     totals: dict[Buffer, Node] = field(default_factory=dict)
     reduces_tensor: bool = False
     reduces_rows: bool = False
+    flattens_last_dim: bool = False  # says dim=-1, which on a higher rank spans more than that
+    _refusal: tuple[Exception, str] | None = None
     _calls: Counter[str] = field(default_factory=Counter)
     _operations: int = 0
+
+    def ask(self, trait: str) -> Any:
+        return self.asked.setdefault(trait, self.traits[trait])
+
+    def refusal(self, error: E) -> E:
+        """Notes an error, so that the rule fails even if `hasattr` or an `except` swallows it."""
+        if self._refusal is None:
+            self._refusal = error, _place(traceback.extract_stack())
+        return error
+
+    def is_tensor(self, number: Node) -> bool:
+        """Whether a value that is made of fields is a tensor, since one of them is."""
+        fields = [self.inputs[x] for x in in_order([number]) if x in self.inputs]
+        self.guards |= {(x.slot, None): x.value is None for x in fields}
+        return any(x.value is None for x in fields)
 
     def count(self, operations: int) -> None:
         """Stops a runaway loop while it runs, long before its graph could be measured."""
@@ -127,15 +153,29 @@ def is_tracing() -> bool:
     return _current.get(None) is not None
 
 
+def refuse(message: str) -> NoReturn:
+    error = TypeError(message)
+    raise current_trace().refusal(error) if is_tracing() else error
+
+
+def is_in_rule(frame: FrameType) -> bool:
+    return is_tracing() and not frame.f_code.co_filename.startswith(_NOT_THE_RULE)
+
+
+def _place(frames: traceback.StackSummary) -> str:
+    own = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_RULE)]
+    return "".join(f"\n  {f.filename}:{f.lineno}, in {f.name}\n    {f.line}" for f in own[-1:])
+
+
 @contextmanager
 def tracing(trace: Trace, rule_name: str) -> Iterator[None]:
     token = _current.set(trace)
     try:
         yield
+        if trace._refusal:
+            raise trace._refusal[0]
     except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        own = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_RULE)]
-        place = "".join(f"\n  {f.filename}:{f.lineno}, in {f.name}\n    {f.line}" for f in own[-1:])
-        raise RuleError(f"{rule_name}: {error}{place}") from error
+        cause, place = trace._refusal or (error, _place(traceback.extract_tb(error.__traceback__)))
+        raise RuleError(f"{rule_name}: {cause}{place}") from cause
     finally:
         _current.reset(token)

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from fusestep.backends.eager import EagerLauncher
-from fusestep.backends.launcher import Matrix
 from fusestep.compiler.compilation import StoredState
 from fusestep.compiler.program import Program, Stage, Walk
 from fusestep.compiler.storage import (
@@ -31,8 +30,9 @@ from fusestep.runtime.shards import Sharding, is_sharded, local
 def transcode(source: Format, old: Sequence[Tensor], target: Format, new: Sequence[Tensor]) -> None:
     """Rewrites contiguous tensors in another format, rounding to nearest."""
     first = old[0].squeeze(-1) if old[0].dtype == torch.int8 else old[0]
-    shape = as_matrix(first.shape, False) if first.dim() > 1 else Matrix(1, first.numel())
-    stage = Stage(True, tuple(target.store(source.load().cast(F32), None)))
+    scales = old[-1] if isinstance(source, Blocks) else new[-1]  # with the dimensions of the rows
+    shape = as_matrix(first.shape, False, row_dims=scales.dim() - 1)
+    stage = Stage(Extent.ELEMENT, tuple(target.store(source.load().cast(F32), None)))
     launcher = EagerLauncher(Program((stage,), Walk.ROWS), first.device, [shape])
     for buffer, tensor in zip((*source.buffers, *target.buffers), (*old, *new), strict=True):
         launcher.attach(buffer, [tensor])

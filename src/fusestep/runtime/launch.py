@@ -13,8 +13,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fusestep.backends.composite import build_launcher, counts_of
 from fusestep.backends.launcher import Call, Launcher
+from fusestep.backends.tiling import offsets_for
 from fusestep.language.graph import F64, FACTS, INPUTS, Buffer, Extent, Role
+from fusestep.language.shapes import AXES
 from fusestep.runtime import shards, sparse
 from fusestep.runtime.guard import Guard
 from fusestep.runtime.members import Members
@@ -71,12 +74,15 @@ class Launch:
         self._waves: list[tuple[slice, Launcher]] = []
         for wave in self._divided():
             matrices = bucket.matrices[rows[wave]]
-            launcher = self.key.launcher(self.program, device, matrices, self.scratch[wave])
+            launcher = build_launcher(
+                self.key.launcher, self.program, device, matrices, self.scratch[wave]
+            )
             self._waves.append((wave, launcher))
         self.attach_at(FACTS, bucket.facts, rows * bucket.facts.shape[1])
         self.attach_at(INPUTS, inputs, bucket.groups[rows] * inputs.shape[1])
-        self._row_results: dict[Buffer, Tensor] = {}
-        self._make_row_results(bucket.matrices[rows, 0] * (not is_sparse))
+        self._results: dict[Buffer, Tensor] = {}  # for rows, columns and matrices
+        for extent in self.program.extents & {Extent.MATRIX, Extent.ROW, Extent.COLUMN}:
+            self._make_results(extent, counts_of(extent, bucket.matrices[rows]) * (not is_sparse))
         self._copies: list[list[_Copy]] = []  # of each wave, during a step
         self._listings: list[Any] = []
 
@@ -94,12 +100,13 @@ class Launch:
         for wave, launcher in self._waves:
             launcher.attach_at(buffer, memory, offsets[wave])
 
-    def _make_row_results(self, counts: NDArray[np.int64]) -> None:
+    def _make_results(self, extent: Extent, counts: NDArray[np.int64]) -> None:
+        offsets, size = offsets_for(counts)
         for buffer in self.program.buffers:
-            if buffer.role == Role.SCRATCH and buffer.extent == Extent.ROW:
-                results = torch.empty(int(counts.sum()), dtype=F64, device=self.key.device)
-                self._row_results[buffer] = results
-                self.attach_at(buffer, results, counts.cumsum() - counts)
+            if buffer.role == Role.SCRATCH and buffer.extent == extent:
+                results = torch.empty(size, dtype=buffer.dtype, device=self.key.device)
+                self._results[buffer] = results
+                self.attach_at(buffer, results, offsets)
 
     def gather(self, params: Sequence[Tensor], grads: Sequence[Tensor], states: States) -> Operands:
         params, grads = self._pick_params(params), self._pick_grads(grads)
@@ -169,7 +176,7 @@ class Launch:
                 self._listings.append(listing)
                 flags += [] if out_of_range is None else [out_of_range]
             launcher.attach_listings(self._listings[wave])
-        self._make_row_results(np.array([len(listing.ids) for listing in self._listings]))
+        self._make_results(Extent.ROW, np.array([len(listing.ids) for listing in self._listings]))
         return flags
 
     def calls(self, index: int) -> list[Call]:
@@ -187,10 +194,15 @@ class Launch:
 
     def partials(self, index: int) -> list[shards.Partial]:
         """What a stage has reduced only over this rank's shards."""
-        folds, key = self.program.stages[index].folds, self.key
-        found = [(self.scratch[:, x.slot], x.fold, key.tensor_groups) for x in folds(Extent.TENSOR)]
-        found += [(self._row_results[x.buffer], x.fold, key.row_groups) for x in folds(Extent.ROW)]
-        return [shards.Partial(*partial) for partial in found if partial[-1]]
+        stage, found = self.program.stages[index], []
+        for store in stage.stores if self.key.groups else ():
+            axes = AXES[stage.extent] & ~AXES[store.buffer.extent]
+            groups = tuple(group for axis, group in self.key.groups if axis in axes)
+            if store.fold and groups:
+                is_scalar = store.buffer.extent == Extent.TENSOR
+                values = self.scratch[:, store.slot] if is_scalar else self._results[store.buffer]
+                found.append(shards.Partial(values, store.fold, groups))
+        return found
 
     def release(self) -> None:
         self._copies, self._listings = [], []

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from fusestep.backends.launcher import Matrix
 from fusestep.compiler.compilation import CacheKey, CompiledRule, compile_rule
-from fusestep.compiler.program import Walk
+from fusestep.compiler.program import ALONG_ROWS, Walk
 from fusestep.compiler.settings import Settings
 from fusestep.language.graph import BLOCK, Buffer, Extent
+from fusestep.language.shapes import AXES, Axes, axes_of_dims
 from fusestep.runtime.memory import Form, dense_strides
 from fusestep.runtime.shards import Sharding, local
 
@@ -57,28 +58,77 @@ class Layout:
         return tuple(spec.form for spec in self.specs.values())
 
     def spec(self, buffer: Buffer, window: int | None = None) -> Spec:
-        """That of a state in any dtype, not only in the one that it has here."""
-        form, sharding, dtype = self.form, self.sharding, buffer.dtype
-        shape = _shape_of(buffer, form.shape, window)
-        if buffer.extent == Extent.ELEMENT:
-            dtype = dtype.to_complex() if form.dtype.is_complex else dtype
-            its = Form(Tensor, dtype, form.device, shape, (*form.strides, 1)[: len(shape)])
-        else:
-            is_scalar = buffer.extent <= Extent.TENSOR
-            sharding = None if is_scalar or sharding is None else sharding.by_rows()
-            device = self.device if is_scalar else form.device
-            its = Form(Tensor, dtype, device, shape, dense_strides(shape))
-        return Spec(_shape_of(buffer, self.shape, window), sharding, its)
+        form, sharding, dtype, extent = self.form, self.sharding, buffer.dtype, buffer.extent
+        if extent <= Extent.TENSOR:
+            shape: tuple[int, ...] = () if window is None else (window,)
+            return Spec(shape, None, Form(Tensor, dtype, self.device, shape, dense_strides(shape)))
+        if form.dtype.is_complex and extent in ALONG_ROWS:
+            dtype = dtype.to_complex()
+        shape = self._shape_of(buffer, form.shape)
+        strides = (
+            (*form.strides, 1)[: len(shape)] if extent == Extent.ELEMENT else dense_strides(shape)
+        )
+        if sharding and extent != Extent.ELEMENT:
+            kept = self._dims_of(Extent.ROW if extent == Extent.BLOCK else extent)
+            places = kept if self._keeps_dims(buffer) else range(len(kept))
+            sharding = sharding.reduced(dict(zip(kept, places, strict=True)))
+        its = Form(Tensor, dtype, form.device, shape, strides)
+        return Spec(self._shape_of(buffer, self.shape), sharding, its)
 
-    def matrix(self, row_dims: int = 1) -> Matrix:
-        """This rank's part, as kernels walk it."""
-        return as_matrix(self.form.shape, self.form.dtype.is_complex, row_dims)
+    def _shape_of(self, buffer: Buffer, shape: Sequence[int]) -> tuple[int, ...]:
+        """That of a state which grows with the parameter, beside this shape of the parameter."""
+        if buffer.extent == Extent.ELEMENT:
+            # Loaders that compare shapes but not dtypes then refuse to take codes for numbers.
+            return (*shape, 1) if buffer.dtype == torch.int8 else tuple(shape)
+        if buffer.extent == Extent.BLOCK:
+            rows = tuple(shape[: len(self._dims_of(Extent.ROW))]) if len(shape) > 1 else ()
+            return (*rows, -(-math.prod(shape[len(rows) :]) // BLOCK))
+        kept = self._dims_of(buffer.extent)
+        if not self._keeps_dims(buffer):
+            return tuple(shape[dim] for dim in kept)
+        if buffer.extent == Extent.ROW and not self.compiled.stacked:
+            return math.prod(shape[:1]), 1
+        return tuple(size if dim in kept else 1 for dim, size in enumerate(shape))
+
+    def _keeps_dims(self, buffer: Buffer) -> bool:
+        return all(x.marker.keepdim for x in self.compiled.states if x.name == buffer.name)
+
+    @property
+    def _axes(self) -> list[Axes]:
+        return axes_of_dims(len(self.shape), self.compiled.stacked)
+
+    def _dims_of(self, extent: Extent) -> list[int]:
+        """The parameter's dimensions along which values of this extent vary."""
+        return [dim for dim, axis in enumerate(self._axes) if axis in AXES[extent]]
+
+    @property
+    def groups(self) -> tuple[tuple[Axes, Any], ...]:
+        """The process groups that it is spread over, each with the axis that it splits."""
+        return (
+            tuple((self._axes[dim], x) for dim, x in self.sharding.groups) if self.sharding else ()
+        )
+
+    def matrix(self, row_dims: int | None = None) -> Matrix:
+        """This rank's part, as kernels walk it. A sparse gradient has its own idea of a row."""
+        if row_dims is not None:
+            return as_matrix(self.form.shape, self.form.dtype.is_complex, row_dims)
+        matrices, height, width = self._sides(self.form.shape)
+        return Matrix(matrices * height, width, matrices)
+
+    def _sides(self, shape: Sequence[int]) -> tuple[int, int, int]:
+        """The numbers of matrices, of their rows, and of real numbers in a row."""
+        sides = dict.fromkeys(Axes, 1)
+        for size, axis in zip(shape, self._axes, strict=True):
+            sides[axis] *= size
+        width = sides[Axes.COLUMNS] * (1 + self.form.dtype.is_complex)
+        return sides[Axes.MATRICES], sides[Axes.ROWS], width
 
     @cached_property
     def facts(self) -> tuple[int, ...]:
         """In the order of `Fact`. The ordinal is left to the plan."""
-        rows, width = as_matrix(self.shape, self.form.dtype.is_complex)
-        return rows * width, width, 0, self.sharding.offset(self.shape) if self.sharding else 0
+        matrices, height, width = self._sides(self.shape)
+        offset = self.sharding.offset(self.shape) if self.sharding else 0
+        return matrices * height * width, width, 0, offset, height, matrices
 
 
 def as_matrix(shape: Sequence[int], is_complex: bool, row_dims: int = 1) -> Matrix:
@@ -98,7 +148,7 @@ def layout_of(
     bfloat16, but with `keeps_wide` it stays float32 where the first release has made it so.
     """
     form, sharding, dtype = Form.of(local(param)), Sharding.of(param), param.dtype.to_real()
-    key = CacheKey(dtype, dtype, param.is_complex())
+    key = CacheKey(dtype, dtype, param.is_complex(), ndim=param.dim(), device=form.device)
     if settings["state_dtype"] == torch.int8:
         key = _with_int8(key, param, settings, entry, sparse)
         if key.compact_dtype != torch.int8 and not keeps_wide:
@@ -118,12 +168,11 @@ def _with_int8(
     uncoded, sharding = compile_rule(settings, key), Sharding.of(param)
     narrow = (entry.get(x.name) for x in uncoded.states if x.format.is_narrow)
     kept = next((x.dtype for x in narrow if isinstance(x, Tensor) and x.is_floating_point()), None)
-    splits, width = (
-        [dim for _, dim in sharding.splits] if sharding else [],
-        math.prod(param.shape[1:]),
-    )
+    row_dims = param.dim() - 1 if uncoded.stacked else 1
+    splits = [dim for _, dim in sharding.splits] if sharding else []
+    width = math.prod(param.shape[row_dims:])
     if param.dim() > 1:
-        fits = width >= MIN_BLOCKED_WIDTH and not any(splits)
+        fits = width >= MIN_BLOCKED_WIDTH and all(dim < row_dims for dim in splits)
     else:  # its rows are single elements; uncoded state shows that its gradients were sparse
         is_sparse = kept is not None if sparse is None else sparse
         fits = not (splits or is_sparse) and uncoded.program.walk == Walk.FLAT
@@ -131,16 +180,3 @@ def _with_int8(
         ragged = param.dim() > 1 and width % BLOCK > 0
         return replace(key, compact_dtype=torch.int8, ragged=ragged)
     return key if kept in (None, torch.bfloat16) else replace(key, compact_dtype=key.compute_dtype)
-
-
-def _shape_of(buffer: Buffer, shape: Sequence[int], window: int | None) -> tuple[int, ...]:
-    """A state's shape, beside a parameter of this shape."""
-    if buffer.extent <= Extent.TENSOR:
-        return () if window is None else (window,)
-    if buffer.extent == Extent.ROW:
-        return (math.prod(shape[:1]), 1)
-    if buffer.extent == Extent.BLOCK:
-        rows = tuple(shape[:1]) if len(shape) > 1 else ()
-        return (*rows, -(-math.prod(shape[len(rows) :]) // BLOCK))
-    # Loaders that compare shapes but not dtypes then refuse to take codes for numbers.
-    return (*shape, 1) if buffer.dtype == torch.int8 else tuple(shape)

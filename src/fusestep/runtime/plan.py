@@ -16,6 +16,7 @@ from fusestep.backends.transfer import on_device
 from fusestep.compiler.compilation import CompiledRule
 from fusestep.compiler.settings import Settings
 from fusestep.language.graph import Buffer, Extent, Fact
+from fusestep.language.shapes import Axes
 from fusestep.runtime.guard import Expectations
 from fusestep.runtime.layout import Layout
 from fusestep.runtime.memory import Form
@@ -39,8 +40,7 @@ class BucketKey(NamedTuple):
     device: torch.device
     launcher: type[Launcher]
     is_sharded: bool
-    tensor_groups: tuple[Any, ...]  # the process groups that a reduction over a tensor spans
-    row_groups: tuple[Any, ...]
+    groups: tuple[tuple[Axes, Any], ...]  # each process group, with the axis that it splits
     is_placeholder: bool
 
 

@@ -100,11 +100,10 @@ class Planner:
             layout.device,
             launcher_for(layout.form.device, subclass),
             sharding is not None,
-            sharding.groups(from_dim=0) if sharding else (),
-            sharding.groups(from_dim=1) if sharding else (),
+            layout.groups,
             member.is_placeholder,
         )
-        matrix = layout.matrix(sparse.row_dims(grad, compiled))
+        matrix = layout.matrix(sparse.row_dims(grad, compiled) if grad.sparse_dims else None)
         copies = tuple((i, form) for i, form in enumerate(wanted) if not forms[i].lies_like(form))
         return Assignment(key, member.group, layout, matrix, forms, grad, copies)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -63,10 +63,10 @@ class Sharding(NamedTuple):
         if self.mesh.get_coordinate() is None:
             raise ValueError("this rank is not in its mesh; give each rank only its own parameters")
 
-    def groups(self, from_dim: int) -> tuple[Any, ...]:
-        """The process groups over which the dimensions from this one on are spread."""
-        dims = [i for i, dim in self.splits if dim >= from_dim and self.mesh.size(i) > 1]
-        return tuple(self.mesh.get_group(i) for i in dims)
+    @property
+    def groups(self) -> list[tuple[int, Any]]:
+        """Each tensor dimension that is spread over several ranks, with their process group."""
+        return [(dim, self.mesh.get_group(i)) for i, dim in self.splits if self.mesh.size(i) > 1]
 
     def offset(self, shape: Sequence[int]) -> int:
         """Numbers the shards' elements apart. Split by rows, that is their place in the whole."""
@@ -78,11 +78,17 @@ class Sharding(NamedTuple):
             sizes[dim] = min(chunk, sizes[dim] - start)
         return offset
 
-    def by_rows(self) -> Sharding:
-        """For a state with one entry per row, which all shards of a row hold alike."""
-        whole = _dtensor_module().Replicate()
-        kept = (x if getattr(x, "dim", 0) == 0 else whole for x in self.placements)
-        return Sharding(self.mesh, tuple(kept))
+    def reduced(self, kept: Mapping[int, int]) -> Sharding:
+        """For a state with only some dimensions, at these places. Other shards hold it alike."""
+        placements = list(self.placements)
+        for i, dim in self.splits:
+            if dim not in kept:
+                placements[i] = _dtensor_module().Replicate()
+            elif kept[dim] != dim:
+                old = placements[i]
+                stride = {"split_factor": old.split_factor} if hasattr(old, "split_factor") else {}
+                placements[i] = type(old)(kept[dim], **stride)
+        return Sharding(self.mesh, tuple(placements))
 
     def wrap(self, shard: Tensor, shape: Sequence[int]) -> Tensor:
         whole = torch.empty(shape, device="meta")

@@ -18,7 +18,7 @@ from fusestep.runtime.memory import Form, check_backed
 
 def row_dims(grad: Form, compiled: CompiledRule) -> int:
     """The leading dimensions that make a row's id. Row state and blocks need whole rows."""
-    extents = {buffer.extent for buffer in compiled.program.buffers}
+    extents = compiled.program.extents
     return 1 if extents & {Extent.ROW, Extent.BLOCK} else grad.sparse_dims or 1
 
 

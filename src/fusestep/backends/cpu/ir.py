@@ -58,6 +58,7 @@ class Function:
         self._slots: list[str] = []
         self._lines: list[str] = []
         self._declarations: dict[str, None] = {}
+        self._defined: set[str] = set()
         self._numbers = count()
 
     def __str__(self) -> str:
@@ -113,8 +114,20 @@ class Function:
         chosen, second = integers(lanes), second or Value(first.type, "poison")
         return self.emit(chosen.shaped(first.element), f"shufflevector {first}, {second}, {chosen}")
 
+    def define(self, name: str, types: Iterable[str], write: Callable[..., Value]) -> None:
+        """Adds a function for `call`, once. `write(function, *arguments)` gives its result."""
+        if name in self._defined:
+            return
+        body, arguments = Function(), [Value(type, f"%a{i}") for i, type in enumerate(types)]
+        result = write(body, *arguments)
+        head = f"define internal {result.type} @{name}({', '.join(map(str, arguments))}) nounwind"
+        text = "\n".join([head + " {", *body._lines, f"  ret {result}", "}"])
+        self._declarations |= body._declarations | {text: None}
+        self._defined.add(name)
+
     def call(self, type: str, name: str, *args: Value) -> Value:
-        self._declarations[f"declare {type} @{name}({', '.join(x.type for x in args)})"] = None
+        if name not in self._defined:
+            self._declarations[f"declare {type} @{name}({', '.join(x.type for x in args)})"] = None
         instruction = f"call {type} @{name}({', '.join(map(str, args))})"
         if type != "void":
             return self.emit(type, instruction)

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from enum import IntEnum
+from typing import NamedTuple
 
 from fusestep.backends.cpu.ir import Function, Value, vector
 from fusestep.backends.cpu.jit import Target
 from fusestep.backends.cpu.phases import MOST_PHASES, Phase, phases_of
 from fusestep.backends.cpu.shares import claimed_chunks
 from fusestep.backends.cpu.values import IN_C_LIBRARY, TYPES, Values, literal
-from fusestep.backends.table import Column, column_of, row_length
-from fusestep.compiler.elementary import expanded
-from fusestep.compiler.program import Program, Stage, Store, Walk
+from fusestep.backends.table import Column, column_of, row_length, tile_column
+from fusestep.backends.tiling import Tile
+from fusestep.compiler.elementary import FUNCTIONS, expanded, function_calls
+from fusestep.compiler.program import ALONG_ROWS, Program, Stage, Store, Walk
 from fusestep.language.graph import BLOCK, F64, Buffer, Extent, Node, Role
 
 _ROWS_AHEAD = 6  # of a sparse gradient, whose memory is asked for before it is needed
 _BYTES_AHEAD = 256  # further ahead slowed the heavy rules
 _CACHE_LINE = 64
+_MOST_IN_PLACE = 24  # elementary functions: LLVM takes 20 ms for each that is spelled out
 
 
 class Job(IntEnum):
@@ -31,10 +34,24 @@ class Job(IntEnum):
     BACKWARDS = 5
 
 
+class _Strip(NamedTuple):
+    """The columns of a tile."""
+
+    first: Value
+    length: Value
+    results: Value  # where its partial results for the rows start
+
+
 def source(program: Program, stage: Stage, target: Target) -> str:
     if not stage.is_pass:
-        return _scalar_stage(program, expanded(stage, IN_C_LIBRARY))
+        return _scalar_stage(program, _expanded(stage, IN_C_LIBRARY))
     return _Pass(program, stage, target).source()
+
+
+def _expanded(stage: Stage, native: Iterable[str]) -> Stage:
+    return expanded(
+        stage, [*native, *(FUNCTIONS if function_calls(stage) > _MOST_IN_PLACE else ())]
+    )
 
 
 def _scalar_stage(program: Program, stage: Stage) -> str:
@@ -42,7 +59,7 @@ def _scalar_stage(program: Program, stage: Stage) -> str:
     values, table = Values(f, lanes=0), f.read(f.job, Job.TABLE, "ptr")
     with f.loop(0, f.read(f.job, Job.TENSORS)) as tensor:
         entry = f.at(table, "i64", f.mul(tensor, row_length(program)))
-        bases = {x: f.read(entry, column_of(program, x), "ptr") for x in stage.buffers}
+        bases = {x: f.read(entry, column_of(program, stage, x), "ptr") for x in stage.buffers}
         for node in stage.nodes:
             if node.op == "load":
                 buffer, slot = node.attr
@@ -58,18 +75,20 @@ class _Pass:
     """Each node is computed in the outermost loop that its extent allows."""
 
     def __init__(self, program: Program, stage: Stage, target: Target) -> None:
-        self.elements = [x for x in stage.buffers if x.extent == Extent.ELEMENT]
+        self.elements = [x for x in stage.buffers if x.extent in ALONG_ROWS]
         self.blocks = [x for x in stage.buffers if x.extent == Extent.BLOCK]
         paired = all(TYPES[x.dtype] == "i16" for x in self.elements)
         # Two registers at a time hide some latency, and more would spill.
         self.lanes = lanes = BLOCK if self.blocks else 2 * target.lanes
         can = {"low_product": True, "short_nan": paired, "gate": target.has_avx2 and lanes == 16}
-        self.program, self.stage = program, expanded(stage, [op for op in can if can[op]])
+        self.program, self.stage = program, _expanded(stage, [op for op in can if can[op]])
         self.phases = phases_of(self.stage)
         self.f = f = Function()
         self.values = Values(f, lanes, paired)
         self.spare = {x: f.variable(vector(TYPES[x.dtype], lanes)) for x in self.elements}
-        self.running = {x: f.variable(vector("double", lanes)) for x in self.stage.stores if x.fold}
+        folds = (x for x in self.stage.stores if x.fold and x.buffer.extent != Extent.COLUMN)
+        self.running = {x: f.variable(vector("double", lanes)) for x in folds}
+        self.columns: dict[Buffer, Value] = {}  # where the tile's columns start in these buffers
         self.rings = {
             node: f.variable(f"[{MOST_PHASES * lanes} x {TYPES[node.dtype]}]")
             for node in dict.fromkeys(x for phase in self.phases for x in phase.takes)
@@ -98,7 +117,9 @@ class _Pass:
             x: f.read(entry, x, "ptr" if x in (Column.IDS, Column.SOURCES) else "i64")
             for x in Column
         }
-        self.bases = {x: f.read(entry, column_of(self.program, x), "ptr") for x in stage.buffers}
+        self.bases = {
+            x: f.read(entry, column_of(self.program, stage, x), "ptr") for x in stage.buffers
+        }
         span = self.words[Column.SPAN]
         start = f.mul(f.binary("sub", chunk, self.words[Column.FIRST]), span)
         end = f.least(f.add(start, span), self.words[Column.COUNT])
@@ -111,11 +132,43 @@ class _Pass:
         if self.program.walk == Walk.FLAT:
             self._segment(start, f.binary("sub", end, start), f.binary("udiv", start, BLOCK))
             return
+        if self.program.walk == Walk.TILES:
+            with f.when(f.less(start, end)):
+                self._tile(entry, start)
+            return
         with f.loop(start, end) as position:
             if self.program.walk.is_sparse:
                 self._listed_row(position)
             else:
                 self._row(position, position)
+
+    def _tile(self, entry: Value, number: Value) -> None:
+        f, width = self.f, self.words[Column.WIDTH]
+        words = {x: f.read(entry, tile_column(self.program, x)) for x in Tile}
+
+        def piece(number: Value, size: Tile, whole: Value) -> tuple[Value, Value]:
+            start = f.mul(number, words[size])
+            return start, f.least(f.add(start, words[size]), whole)
+
+        strip, number = (f.binary(op, number, words[Tile.STRIPS]) for op in ("urem", "udiv"))
+        band, group = (f.binary(op, number, words[Tile.BANDS]) for op in ("urem", "udiv"))
+        left, right = piece(strip, Tile.STRIP, width)
+        columns = _Strip(left, f.binary("sub", right, left), f.mul(strip, self.words[Column.ROWS]))
+        rows = piece(band, Tile.BAND, words[Tile.HEIGHT])
+        results = f.mul(band, f.mul(words[Tile.MATRICES], width))
+        with f.loop(*piece(group, Tile.GROUP, words[Tile.MATRICES])) as matrix:
+            self._compute((Extent.MATRIX,), lambda buffer, _: self._address(buffer, matrix))
+            first = f.add(f.mul(matrix, width), left)
+            for buffer in (x for x in self.elements if x.extent == Extent.COLUMN):
+                place = f.add(first, results) if buffer in self.stage.writes else first
+                self.columns[buffer] = self._address(buffer, place)
+            for store in self.stage.folds(Extent.COLUMN):
+                with f.loop(0, columns.length) as i:
+                    place = f.at(self.columns[store.buffer], "double", i)
+                    f.store(literal(store.neutral, F64), place)
+            above = f.mul(matrix, words[Tile.HEIGHT])
+            with f.loop(f.add(above, rows[0]), f.add(above, rows[1])) as row:
+                self._row(row, row, columns)
 
     def _listed_row(self, position: Value) -> None:
         """The first position of an id does all the work of that row, so no two threads share it."""
@@ -139,7 +192,7 @@ class _Pass:
             with f.loop(0, size, _CACHE_LINE) as byte:
                 f.prefetch(f.at(start, "i8", byte))
 
-    def _row(self, row: Value, position: Value) -> None:
+    def _row(self, row: Value, position: Value, strip: _Strip | None = None) -> None:
         f, width = self.f, self.words[Column.WIDTH]
 
         def address(buffer: Buffer, slot: int) -> Value:
@@ -148,7 +201,12 @@ class _Pass:
         self._compute((Extent.ROW,), address)
         self._restart(Extent.ROW)
         blocks_per_row = f.binary("udiv", f.add(width, BLOCK - 1), BLOCK)
-        self._segment(f.mul(row, width), width, f.mul(row, blocks_per_row), position)
+        first, block = f.mul(row, width), f.mul(row, blocks_per_row)
+        if strip:
+            first, width = f.add(first, strip.first), strip.length
+            block = f.add(block, f.binary("udiv", strip.first, BLOCK))
+            position = f.add(strip.results, row)
+        self._segment(first, width, block, position)
         for store in self.stage.plain_stores(Extent.ROW):
             self.values.store(store.buffer, store.value, address(store.buffer, 0))
         for store in self.stage.folds(Extent.ROW):
@@ -219,7 +277,8 @@ class _Pass:
         f, values = self.f, self.values
         if phase is self.phases[0] and not self.program.walk.is_sparse:
             for buffer in self.elements:  # amid arithmetic, the processor looks too little ahead
-                f.prefetch(f.at(places[buffer], "i8", _BYTES_AHEAD))
+                if buffer not in self.columns:
+                    f.prefetch(f.at(places[buffer], "i8", _BYTES_AHEAD))
         turn = f.binary("and", i, MOST_PHASES * self.lanes - 1)
         for node in phase.takes:
             lanes = self.lanes if node.extent == Extent.ELEMENT else 0
@@ -231,8 +290,9 @@ class _Pass:
                 f.store(values[node], f.at(self.rings[node], TYPES[node.dtype], turn))
         for store in phase.stores:
             if store.fold:
-                total = values.accumulate(store.fold, self._running(store), store.value)
-                f.store(total, self.running[store])
+                place = self.running.get(store) or places[store.buffer]  # a column's is in memory
+                running = f.load(vector("double", self.lanes), place)
+                f.store(values.accumulate(store.fold, running, store.value), place)
             else:
                 values.store(store.buffer, store.value, places[store.buffer])
 
@@ -261,7 +321,7 @@ class _Pass:
     def _start_of(self, buffer: Buffer, first: Value, position: Value | None) -> Value:
         if position and buffer.role == Role.GRAD and self.program.walk.is_sparse:
             return self.f.read(self.words[Column.SOURCES], position, "ptr")
-        return self._address(buffer, first)
+        return self.columns.get(buffer) or self._address(buffer, first)
 
     def _neutral(self, store: Store) -> Value:
         return self.f.splat(literal(store.neutral, F64), self.lanes)

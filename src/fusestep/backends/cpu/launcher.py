@@ -15,11 +15,14 @@ from fusestep.backends.cpu.kernels import Job
 from fusestep.backends.cpu.shares import Shares
 from fusestep.backends.launcher import Call, Shapes
 from fusestep.backends.table import Column, TableLauncher
+from fusestep.backends.tiling import LEAST_BAND, Sizes, Tiling
 from fusestep.compiler.program import Program, Store, Walk
+from fusestep.language.graph import Extent
 
 _WORTH_A_THREAD = 1 << 15  # elements
 _COST_OF_A_CHUNK = 256  # as so many more elements
 _LONGEST_CHUNK = 1 << 18
+_WIDEST_STRIP = 4096  # columns, whose running sums then stay in the nearest cache
 
 
 @functools.lru_cache(256)
@@ -57,10 +60,17 @@ class CpuLauncher(TableLauncher):
         elements = _WORTH_A_THREAD if self.program.walk.is_sparse else elements
         return np.asarray(np.maximum(elements // np.maximum(widths, 1), 1))
 
+    def _tiling_of(self, matrices: Sizes, heights: Sizes, widths: Sizes) -> Tiling:
+        strips = np.full_like(widths, _WIDEST_STRIP)
+        rows = np.asarray(self._spans_of(matrices * heights, np.minimum(widths, strips)))
+        if any(stage.folds(Extent.COLUMN) for stage in self.program.stages):
+            rows = np.maximum(rows, LEAST_BAND)
+        return Tiling.of(matrices, heights, widths, rows, strips, np.ones_like(widths))
+
     def _allocate(self) -> None:
         self._owners = np.repeat(np.arange(len(self.shapes), dtype=np.int64), self.chunk_counts)
         self._partials = np.empty(self._partial_count)
-        units = self.words[:, Column.COUNT]
+        units = self.words[:, Column.ROWS if self.program.walk == Walk.TILES else Column.COUNT]
         elements = units if self.program.walk == Walk.FLAT else units * self.words[:, Column.WIDTH]
         self._threads = min(int(elements.sum()) // _WORTH_A_THREAD, self.chunks)
         costs = np.repeat(elements / self.chunk_counts + _COST_OF_A_CHUNK, self.chunk_counts)
@@ -84,7 +94,7 @@ class CpuLauncher(TableLauncher):
             for i, store in enumerate(folds)
         ]
 
-    def calls(self, index: int) -> list[Call]:
+    def _stage_calls(self, index: int) -> list[Call]:
         kernel, job = self._kernels[index], self._job_addresses[index]
         if not self.program.stages[index].is_pass:
             return [kernel.call(job)]

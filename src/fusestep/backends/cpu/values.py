@@ -8,7 +8,10 @@ import struct
 import torch
 
 from fusestep.backends.cpu.ir import Function, Value, integers, mangled, vector
-from fusestep.language.graph import BOOL, F32, F64, I16, I32, I64, Buffer, Extent, Node
+from fusestep.compiler.elementary import FUNCTIONS
+from fusestep.compiler.program import ALONG_ROWS
+from fusestep.language import graph
+from fusestep.language.graph import BOOL, F32, F64, I16, I32, I64, Buffer, Extent, Node, Role
 
 TYPES = {
     BOOL: "i1",
@@ -29,7 +32,7 @@ _ON_INTEGERS = {
     **{op: op for op in ("add", "sub", "mul", "and", "or", "xor", "shl")},
     **{"shr": "lshr", "lt": "icmp slt", "le": "icmp sle", "eq": "icmp eq", "ne": "icmp ne"},
 }
-IN_C_LIBRARY = ("exp", "log", "pow")  # worth calling for scalars only
+IN_C_LIBRARY = ("exp", "log", "pow", "sin", "cos")  # worth calling for scalars only
 _INTRINSICS = {"abs": "fabs", "fma": "fmuladd", **{op: op for op in ("sqrt", *IN_C_LIBRARY)}}
 
 
@@ -94,11 +97,30 @@ class Values:
             return self.convert(args[0], node.args[0].dtype, node.dtype)
         if node.op == "bitcast":
             return self.f.reinterpret(args[0], TYPES[node.dtype], args[0].lanes)
+        if node.op in FUNCTIONS and (self.lanes or node.op not in IN_C_LIBRARY):
+            return self._call(node, args)
         if node.op in _INTRINSICS:
             type = args[0].type
             return self.f.call(type, f"llvm.{_INTRINSICS[node.op]}.{mangled(type)}", *args)
         table = _ON_FLOATS if node.args[0].dtype.is_floating_point else _ON_INTEGERS
         return self.f.binary(table[node.op], *args)
+
+    def _call(self, call: Node, args: list[Value]) -> Value:
+        """An elementary function that is not spelled out in place, but once for all its uses."""
+        extent = Extent.ELEMENT if args[0].lanes else Extent.TENSOR
+
+        def write(function: Function, *arguments: Value) -> Value:
+            values = Values(function, args[0].lanes)
+            buffer = Buffer(Role.SCRATCH, "arguments", extent, call.dtype)
+            given = {graph.load(buffer, i): x for i, x in enumerate(arguments)}
+            result = FUNCTIONS[call.op](*given)
+            for node in graph.in_order([result]):
+                values[node] = given.get(node) or values.compute(node)
+            return values[result]
+
+        name = f"{call.op}.{mangled(args[0].type)}"
+        self.f.define(name, [arg.type for arg in args], write)
+        return self.f.call(args[0].type, name, *args)
 
     def convert(self, value: Value, source: torch.dtype, target: torch.dtype) -> Value:
         if TYPES[source] == TYPES[target]:
@@ -116,7 +138,7 @@ class Values:
         return self.f.convert(instruction, value, TYPES[target])
 
     def load(self, buffer: Buffer, address: Value) -> Value:
-        lanes = self.lanes if buffer.extent == Extent.ELEMENT else 0
+        lanes = self.lanes if buffer.extent in ALONG_ROWS else 0
         stored = self.f.load(vector(TYPES[buffer.dtype], lanes), address)
         return self.convert(stored, buffer.dtype, buffer.loaded_dtype)
 

@@ -1,29 +1,52 @@
 """The Triton kernels, around the arithmetic of a stage.
 
 Elements are handled in tiles of 32 x 32: flat memory fills a tile line by line, and a walk over
-rows puts one row on each line. Either way a line is a block. Only a whole tile at aligned addresses
-gets 16-byte loads. Any other is done a few lines at a time: it needs an address for each element,
-and the registers that it takes would keep whole tiles from filling the device.
+rows puts one row on each line, or on several if there are few. Either way a line is a block. Only a
+whole tile at aligned addresses gets 16-byte loads. Any other is done a few lines at a time: it
+needs an address for each element, and the registers that it takes would keep whole tiles from
+filling the device.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from fusestep.backends.gpu.writer import Writer, constant, type_of
-from fusestep.backends.table import Column, column_of, row_length
-from fusestep.compiler.elementary import expanded
-from fusestep.compiler.program import Program, Stage, Store, Walk
+from fusestep.backends.table import Column, column_of, row_length, tile_column
+from fusestep.backends.tiling import Tile
+from fusestep.compiler.elementary import expanded, function_calls
+from fusestep.compiler.program import ALONG_ROWS, Program, Stage, Store, Walk
 from fusestep.language.graph import BLOCK, Buffer, Extent, Node, Role
 
 LINES = 32
 _FEW_LINES = 8
 TENSORS = 128  # that one program of a scalar stage handles
+MAX_FUNCTIONS = 300  # elementary ones in a stage: Triton spells each out, and would take minutes
+
+
+class _Strip(NamedTuple):
+    """The blocks of each row that a program takes, as names or expressions of the kernel."""
+
+    first: str = "blocks * 0"
+    end: str = "blocks"
+    turn: str | None = None  # where a row has several lines, each line's place among them
+    results: str = "0"  # where its partial results for the rows start
 
 
 def source(program: Program, stage: Stage) -> str:
+    if (calls := function_calls(stage)) > MAX_FUNCTIONS:
+        raise ValueError(
+            f"a stage of the rule calls exp, log, pow, tanh and their kin {calls} times; on a GPU "
+            f"the limit is {MAX_FUNCTIONS}"
+        )
     writer = _Pass if stage.is_pass else _ScalarStage
     return writer(program, expanded(stage, ["rough_sqrt"])).source()
+
+
+def can_fan_out(program: Program) -> bool:
+    """Whether a row may take several lines. To reduce columns, all lines need the same ones."""
+    return not any(stage.folds(Extent.COLUMN) for stage in program.stages)
 
 
 class _ScalarStage(Writer):
@@ -34,8 +57,8 @@ class _ScalarStage(Writer):
             self.line(f"entry = table + tensor.to(tl.int64) * {row_length(self.program)}")
             bases = {
                 buffer: self.let(
-                    f"tl.load(entry + {column_of(self.program, buffer)}, inside, other=0)"
-                    ".to(tl.pointer_type(tl.float64))"
+                    f"tl.load(entry + {column_of(self.program, self.stage, buffer)}, inside, "
+                    "other=0).to(tl.pointer_type(tl.float64))"
                 )
                 for buffer in self.stage.buffers
             }
@@ -52,7 +75,7 @@ class _ScalarStage(Writer):
 class _Pass(Writer):
     def source(self) -> str:
         stage = self.stage
-        self.elements = [x for x in stage.buffers if x.extent == Extent.ELEMENT]
+        self.elements = [x for x in stage.buffers if x.extent in ALONG_ROWS]
         self.folds = stage.folds(Extent.TENSOR)
         with self.block("def kernel(table, owners, partials, BACKWARDS: tl.constexpr)"):
             self.line("chunk = tl.program_id(0).to(tl.int64)")
@@ -64,7 +87,8 @@ class _Pass(Writer):
                 self.line(f"{column.name.lower()} = tl.load(entry + {column.value})")
             self.line(f"lane = tl.arange(0, {BLOCK})[None, :]")
             self.addresses = {
-                x: self.let(f"tl.load(entry + {column_of(self.program, x)})") for x in stage.buffers
+                x: self.let(f"tl.load(entry + {column_of(self.program, stage, x)})")
+                for x in stage.buffers
             }
             self.compute(
                 (Extent.SHARED, Extent.TENSOR),
@@ -72,7 +96,8 @@ class _Pass(Writer):
             )
             if stage.skip:
                 self.line(f"count = tl.where({self.names[stage.skip]}, 0, count)")
-            self._flat() if self.program.walk == Walk.FLAT else self._rows()
+            walks = {Walk.FLAT: self._flat, Walk.TILES: self._tiles}
+            walks.get(self.program.walk, self._listed_rows)()
         return self.text()
 
     def _pointer(self, buffer: Buffer, aligned: bool = False, address: str | None = None) -> str:
@@ -88,16 +113,17 @@ class _Pass(Writer):
         addresses = [self.addresses[x] for x in self.elements if not self._is_listed(x)]
         return f"(({' | '.join([*addresses, 'chunk * 0'])}) % 16 == 0)"
 
-    def _branches(self, is_whole: str, lines_left: str) -> Iterator[tuple[bool, str]]:
+    def _branches(self, is_whole: str, lines_left: str | None) -> Iterator[tuple[bool, str]]:
         """Writes the code for a whole tile, and for any other. Both leave the chunk's partials.
 
         Yields which of them is being written, and the name of a column of its lines' numbers.
+        Without `lines_left`, the caller goes on from those lines to the next itself.
         """
         for whole, height in ((True, LINES), (False, _FEW_LINES)):
             with self.block(f"if {is_whole} & {self._all_aligned()}" if whole else "else"):
                 self.height, numbers = height, f"tl.arange(0, {height})[:, None]"
                 self.running = {x: self._neutral(x) for x in self.folds}
-                if whole:
+                if whole or lines_left is None:
                     yield whole, self.let(numbers)
                 else:
                     done = self.let("0")
@@ -124,35 +150,77 @@ class _Pass(Writer):
             block = f"start // {BLOCK} + {line}"
             self._tile(places, mask, active, f"start + {offset}", block)
 
-    def _rows(self) -> None:
+    def _tiles(self) -> None:
+        for word in Tile:
+            self.line(f"{word.name.lower()} = tl.load(entry + {tile_column(self.program, word)})")
+        self.line("number = chunk - first")
+        self.line("which_strip, which_band = number % strips, number // strips % bands")
+        self.line("start = number // (strips * bands) * group")
+        self.line("end = tl.where(count > 0, tl.minimum(start + group, matrices), 0)")
+        self.line("top = which_band * band")
+        self.line("lines = tl.minimum(band, height - top) * fan")
+        self.line(f"blocks = tl.cdiv(width, {BLOCK})")
+        self.line(f"left = which_strip * (strip // {BLOCK})")
+        self.line(f"right = tl.minimum(left + strip // {BLOCK}, blocks)")
+        for whole, numbers in self._branches(f"(width % {BLOCK} == 0)", None):
+            self.matrix = matrix = self.let("start + 0")
+            with self.block(f"while {matrix} < end"):
+                self.compute(
+                    (Extent.MATRIX,),
+                    lambda x: f"tl.load({self._pointer(x.attr[0])} + {self.matrix})",
+                )
+                self.done = done = self.let("lines * 0")
+                # Once even without rows, to leave the columns' neutral results.
+                with self.block(f"while ({done} == 0) | ({done} < lines)"):
+                    line = row = self.let(f"{done} + {numbers}")
+                    strip = _Strip("left + 0", "right", None, "which_strip * rows")
+                    if can_fan_out(self.program):
+                        row = self.let(f"{line}.to(tl.int32) // fan.to(tl.int32)")
+                        turn = self.let(f"{line} - {row} * fan")
+                        strip = strip._replace(
+                            turn=turn, results=f"(which_strip * fan + {turn}) * rows"
+                        )
+                    row = self.let(f"{matrix} * height + top + {row}")
+                    self._row(whole, row, row, self.let(f"{line} < lines"), strip)
+                    self.line(f"{done} += {self.height}")
+                self.line(f"{matrix} += 1")
+
+    def _listed_rows(self) -> None:
         self.line(f"start = (chunk - first) * {LINES}")
         self.line(f"blocks = tl.cdiv(width, {BLOCK})")
         self.line("listed = ids.to(tl.pointer_type(tl.int64))")
         for whole, line in self._branches(f"(width % {BLOCK} == 0)", "count - start"):
-            position = row = self.let(f"start + {line}")
+            position = self.let(f"start + {line}")
             active = self.let(f"{position} < count")
-            if self.program.walk.is_sparse:
-                row = self.let(f"tl.load(listed + {position}, {active}, other=-1)")
-                before = f"tl.load(listed + {position} - 1, {active} & ({position} > 0), other=-1)"
-                # The first position of an id does all the work of that row.
-                self.line(f"{active} &= ({row} != {before}) & ({row} >= 0) & ({row} < rows)")
+            row = self.let(f"tl.load(listed + {position}, {active}, other=-1)")
+            before = f"tl.load(listed + {position} - 1, {active} & ({position} > 0), other=-1)"
+            # The first position of an id does all the work of that row.
+            self.line(f"{active} &= ({row} != {before}) & ({row} >= 0) & ({row} < rows)")
             if self.program.walk != Walk.EACH_ENTRY:
-                self._row(whole, row, position, active)
+                self._row(whole, row, position, active, _Strip())
                 continue
             with self.block(f"while tl.max({active}.to(tl.int32)) > 0"):
-                self._row(whole, row, position, active)
+                self._row(whole, row, position, active, _Strip())
                 self.line("tl.debug_barrier()")
                 self.line(f"{position} += 1")
                 self.line(f"{active} &= {position} < count")
                 self.line(f"{active} &= tl.load(listed + {position}, {active}, other=-1) == {row}")
 
-    def _row(self, whole: bool, row: str, position: str, active: str) -> None:
+    def _row(self, whole: bool, row: str, position: str, active: str, strip: _Strip) -> None:
         """Goes along the rows, a block at a time."""
 
         def place(buffer: Buffer) -> str:
             return f"{self._pointer(buffer)} + {position if buffer.role == Role.SCRATCH else row}"
 
+        def first_of(row: str) -> str:
+            return f"{row} * blocks * {BLOCK}" if whole else f"{row} * width"
+
         def start_of(buffer: Buffer) -> str:
+            if buffer.extent == Extent.COLUMN:
+                matrix = f"{self.matrix} + {row} * 0"
+                if buffer in self.stage.writes:
+                    matrix = f"which_band * matrices + {self.matrix}"
+                return f"{self._pointer(buffer, whole)} + {first_of(f'({matrix})')}"
             if not self._is_listed(buffer):
                 return f"{self._pointer(buffer, whole)} + {first}"
             source = f"sources.to(tl.pointer_type(tl.int64)) + {position}"
@@ -160,22 +228,39 @@ class _Pass(Writer):
 
         self.compute((Extent.ROW,), lambda x: f"tl.load({place(x.attr[0])}, {active}, other=0)")
         self.running |= {x: self._neutral(x) for x in self.stage.folds(Extent.ROW)}
-        first = self.let(f"{row} * blocks * {BLOCK}" if whole else f"{row} * width")
+        first = self.let(first_of(row))
         starts = {x: self.let(start_of(x)) for x in self.elements}
-        block = self.let("blocks * 0")  # Triton 3.6 cannot interpret a range up to a value
-        with self.block(f"while {block} < blocks"):
+        counter = self.let(strip.first)  # Triton 3.6 cannot interpret a range up to a value
+        with self.block(f"while {counter} < {strip.end}"):
+            block, lines = counter, active
+            if strip.turn:
+                block = self.let(f"{counter} + {strip.turn}")
+                lines = self.let(f"{active} & ({block} < {strip.end})")
             column = self.let(f"{block} * {BLOCK} + lane")
-            mask = active if whole else self.let(f"{active} & ({column} < width)")
+            mask = lines if whole else self.let(f"{lines} & ({column} < width)")
             places = {x: self.let(f"{start} + {column}") for x, start in starts.items()}
-            self._tile(places, mask, active, f"{first} + {column}", f"{row} * blocks + {block}")
-            self.line(f"{block} += 1")
+            self._tile(places, mask, lines, f"{first} + {column}", f"{row} * blocks + {block}")
+            for store in self.stage.folds(Extent.COLUMN):
+                self._fold_columns(store, places[store.buffer], mask, f"({column} < width)")
+            self.line(f"{counter} += {'fan' if strip.turn else 1}")
         if stores := self.stage.plain_stores(Extent.ROW):
             self.line("tl.debug_barrier()")  # many threads load a row's value, and one stores it
         for store in stores:
             self.line(f"tl.store({place(store.buffer)}, {self.names[store.value]}, {active})")
         for store in self.stage.folds(Extent.ROW):
             folded = f"fold({store.fold!r}, {self.running[store]}, 1)[:, None]"
-            self.line(f"tl.store({place(store.buffer)}, {folded}, {active})")
+            self.line(f"tl.store({place(store.buffer)} + {strip.results}, {folded}, {active})")
+
+    def _fold_columns(self, store: Store, place: str, mask: str, inside: str) -> None:
+        """Adds a tile to what the lines above it have left in memory."""
+        term, kind = self._term(store.value, store.neutral, mask), repr(store.fold)
+        folded = self.let(f"fold({kind}, {term}, 0)[None, :]")
+        self.line("tl.debug_barrier()")  # many threads load a column's result, and one stores it
+        goes_on = self.let(f"{inside} & (lane * 0 + {self.done} > 0)")
+        above = self.let(f"tl.load({place}, {goes_on}, other=0)")
+        both = self.let(f"tl.where({goes_on}, combine({kind}, {above}, {folded}), {folded})")
+        self.line("tl.debug_barrier()")
+        self.line(f"tl.store({place}, {both}, {inside})")
 
     def _tile(
         self, places: dict[Buffer, str], mask: str, lines: str, index: str, block: str

@@ -16,6 +16,7 @@ from torch import Tensor
 from fusestep.backends.gpu import kernels, library
 from fusestep.backends.launcher import Call, Listing, Shapes
 from fusestep.backends.table import FAN_IN, TableLauncher
+from fusestep.backends.tiling import LEAST_BAND, Sizes, Tiling, pieces
 from fusestep.backends.transfer import on_device, upload
 from fusestep.compiler.program import Program, Walk
 from fusestep.language.graph import BLOCK, F64, I32, I64
@@ -24,6 +25,9 @@ from fusestep.language.graph import BLOCK, F64, I32, I64
 OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
 if torch.version.hip is None:
     OPTIONS["enable_reflect_ftz"] = False
+
+_ENOUGH_PROGRAMS = 2048  # to fill a device
+_LEAST_STRIP = 8  # blocks for each line, which keeps the partial results of rows small
 
 
 @functools.cache
@@ -51,6 +55,7 @@ def check_device(device: torch.device) -> None:
 
 class GpuLauncher(TableLauncher):
     name = "gpu"
+    tiled_walks = (Walk.TILES, Walk.ROWS)
 
     def __init__(
         self, program: Program, device: torch.device, shapes: Shapes, scratch: Tensor | None = None
@@ -66,6 +71,17 @@ class GpuLauncher(TableLauncher):
     def _spans_of(self, rows: NDArray[np.int64], widths: NDArray[np.int64]) -> ArrayLike:
         return kernels.LINES * BLOCK if self.program.walk == Walk.FLAT else kernels.LINES
 
+    def _tiling_of(self, matrices: Sizes, heights: Sizes, widths: Sizes) -> Tiling:
+        """Few rows fill the device with strips, and a tile with several lines for each."""
+        blocks, rows, fan = pieces(widths, BLOCK), np.full_like(widths, LEAST_BAND), widths * 0 + 1
+        if kernels.can_fan_out(self.program):
+            rows[:] = kernels.LINES
+            most = np.minimum(kernels.LINES // np.maximum(heights, 1), blocks // _LEAST_STRIP)
+            fan <<= np.log2(np.maximum(most, 1)).astype(np.int64)
+        strips = pieces(np.full_like(widths, _ENOUGH_PROGRAMS), pieces(matrices * heights, rows))
+        strip = np.maximum(pieces(blocks, strips * fan), _LEAST_STRIP) * fan * BLOCK
+        return Tiling.of(matrices, heights, widths, rows, strip, fan)
+
     def _allocate(self) -> None:
         self._bounds = on_device(np.concatenate([[0], self.chunk_counts.cumsum()]), self.device)
         chunks = torch.arange(self.chunks, device=self.device)
@@ -73,7 +89,7 @@ class GpuLauncher(TableLauncher):
         size = max(self._partial_count, 1)
         self._partials = torch.empty(size, dtype=F64, device=self.device)
 
-    def calls(self, index: int) -> list[Call]:
+    def _stage_calls(self, index: int) -> list[Call]:
         if self.changed:
             upload(self.words, self._table)
             self.changed = False

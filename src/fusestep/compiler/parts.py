@@ -1,0 +1,86 @@
+"""Turns the stages over rows, columns or matrices into passes, so that back ends need no others.
+
+The values for the rows of a stack of matrices are themselves a matrix, with a row for each matrix
+of the stack. So are those for its columns. A stage over them is a pass over that smaller matrix.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from fusestep.compiler.program import Program, Stage, Walk
+from fusestep.language.graph import Buffer, Extent, Node, node
+
+# What each extent is to a pass over the values of one of them.
+_SEEN_AS = {
+    Extent.MATRIX: {Extent.MATRIX: Extent.ELEMENT},
+    Extent.ROW: {Extent.MATRIX: Extent.ROW, Extent.ROW: Extent.ELEMENT},
+    Extent.COLUMN: {Extent.MATRIX: Extent.ROW, Extent.COLUMN: Extent.ELEMENT},
+}
+
+
+class Parts(NamedTuple):
+    programs: Mapping[Extent, Program]  # of scalar stages and passes, over values of this extent
+    stages: list[list[tuple[Extent, int]]]  # for each stage of the whole, those that do its work
+
+
+@functools.lru_cache(256)
+def parts_of(program: Program, tiled_walks: tuple[Walk, ...]) -> Parts:
+    """`tiled_walks` are those that the back end takes tile by tile."""
+    tiled = program.walk in tiled_walks
+    if not tiled and all(x.extent not in _SEEN_AS for x in program.stages):
+        places = [[(Extent.ELEMENT, i)] for i in range(len(program.stages))]
+        return Parts({Extent.ELEMENT: program}, places)
+    found: dict[Extent, list[Stage]] = {Extent.ELEMENT: []}
+    places = []
+    for whole in program.stages:
+        places.append([])
+        for stage in _with_rows_apart(whole) if tiled else [whole]:
+            extent = stage.extent if stage.extent in _SEEN_AS else Extent.ELEMENT
+            stages = found.setdefault(extent, [])
+            places[-1].append((extent, len(stages)))
+            stages.append(_as_pass(stage) if stage.extent > Extent.TENSOR else stage)
+
+    def walk(extent: Extent) -> Walk:
+        has_rows = any(x.extent == Extent.ROW for stage in found[extent] for x in stage.buffers)
+        own = program.walk if extent == Extent.ELEMENT else Walk.ROWS if has_rows else Walk.FLAT
+        return Walk.TILES if own in tiled_walks else own
+
+    slots = program.scratch_slots
+    return Parts({x: Program(tuple(its), walk(x), slots) for x, its in found.items()}, places)
+
+
+def seen_from(extent: Extent, buffer: Buffer) -> Buffer | None:
+    """The buffer as the program for this extent knows it, if that can know it."""
+    if extent == Extent.ELEMENT or buffer.extent <= Extent.TENSOR:
+        return buffer
+    seen = _SEEN_AS[extent].get(buffer.extent)
+    return None if seen is None else buffer._replace(extent=seen)
+
+
+def _with_rows_apart(stage: Stage) -> Iterator[Stage]:
+    """Several tiles read the state of a row, so it is written after all of them."""
+    rows = stage.plain_stores(Extent.ROW)
+    if others := tuple(store for store in stage.stores if store not in rows):
+        yield replace(stage, stores=others)
+    if rows:
+        yield Stage(Extent.ROW, tuple(rows), stage.skip)
+
+
+def _as_pass(stage: Stage) -> Stage:
+    # A pass loads a column's value beside each element, as if it were one.
+    extents = _SEEN_AS.get(stage.extent, {Extent.COLUMN: Extent.ELEMENT})
+
+    def seen(buffer: Buffer) -> Buffer:
+        return seen_from(stage.extent, buffer) or buffer
+
+    new: dict[Node, Node] = {}
+    for old in stage.nodes:
+        attr = (seen(old.attr[0]), old.attr[1]) if old.op == "load" else old.attr
+        args = tuple(new[arg] for arg in old.args)
+        new[old] = node(old.op, args, old.dtype, attr, extents.get(old.extent, old.extent))
+    stores = (replace(x, buffer=seen(x.buffer), value=new[x.value]) for x in stage.stores)
+    return Stage(Extent.ELEMENT, tuple(stores), stage.skip and new[stage.skip])

@@ -1,0 +1,85 @@
+"""Reads a rule's bytecode, for the questions that Python does not put to the values themselves."""
+
+from __future__ import annotations
+
+import abc
+import dis
+import functools
+import inspect
+from collections.abc import Callable, Container, Iterator
+from itertools import pairwise
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+from fusestep.language.trace import is_in_rule, is_tracing, refuse
+
+_IS_TENSOR = torch.is_tensor.__code__
+_IS_ABSTRACT = abc.ABCMeta.__instancecheck__.__code__
+_IS_PARAMETER = type(torch.nn.Parameter).__instancecheck__.__code__
+
+
+def tests_type(frame: FrameType) -> bool:
+    """Whether this frame, or the one that it works for, is a rule that calls `isinstance`."""
+    if frame.f_code is _IS_PARAMETER and is_tracing():
+        refuse("a rule cannot tell a Parameter from another tensor")
+    if frame.f_code in (_IS_TENSOR, _IS_ABSTRACT):
+        return frame.f_back is not None and is_in_rule(frame.f_back)
+    return is_in_rule(frame) and _callee(frame.f_code, frame.f_lasti) == "isinstance"
+
+
+def probes_attribute(frame: FrameType) -> bool:
+    return is_in_rule(frame) and _callee(frame.f_code, frame.f_lasti) in ("getattr", "hasattr")
+
+
+@functools.lru_cache(256)
+def _callee(code: CodeType, offset: int) -> str | None:
+    """The global function that the instruction at this offset calls."""
+    *earlier, current = (x for x in dis.get_instructions(code) if x.offset <= offset)
+    if current.opname == "MATCH_CLASS":
+        return "isinstance"
+    if "CALL" not in current.opname or _start(current) is None:
+        return None
+    names = (x for x in earlier if x.opname == "LOAD_GLOBAL" and _start(x) == _start(current))
+    return next((str(x.argval) for x in names), None)
+
+
+def _start(instruction: dis.Instruction) -> tuple[int | None, int] | None:
+    where = instruction.positions
+    return None if not where or where.col_offset is None else (where.lineno, where.col_offset)
+
+
+def _instructions(function: Callable[..., Any]) -> list[dis.Instruction]:
+    return list(dis.get_instructions(inspect.unwrap(function)))
+
+
+def _line(instruction: dis.Instruction) -> int | None:
+    return instruction.positions and instruction.positions.lineno
+
+
+def rebound(function: Callable[..., Any]) -> Iterator[tuple[str, int | None]]:
+    """The local names that get a plain assignment, not an augmented one such as `+=`."""
+    for previous, store in pairwise(_instructions(function)):
+        if store.opname.startswith(("STORE_FAST", "STORE_DEREF")) and previous.argrepr[-1:] != "=":
+            yield store.argval if isinstance(store.argval, str) else store.argval[0], _line(store)
+
+
+def identity_tests(function: Callable[..., Any], names: Container[str]) -> Iterator[int | None]:
+    """The lines with `id(x)`, `type(x)`, or `x is y` for an outside `y`, where `x` is so named."""
+
+    def is_named(x: dis.Instruction) -> bool:
+        return x.opname.startswith(("LOAD_FAST", "LOAD_DEREF")) and x.argval in names
+
+    def is_outside(x: dis.Instruction) -> bool:
+        return x.opname in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR") and not is_named(x)
+
+    # Of a chain of attributes, only the last link is kept.
+    code = [x for x, y in pairwise(_instructions(function)) if y.opname != "LOAD_ATTR"]
+    for first, second, third in zip(code, code[1:], code[2:], strict=False):
+        asks = first.opname == "LOAD_GLOBAL" and first.argval in ("id", "type")
+        orders = ((first, second), (second, first))
+        if (asks and is_named(second) and "CALL" in third.opname) or (
+            third.opname == "IS_OP" and any(is_named(x) and is_outside(y) for x, y in orders)
+        ):
+            yield _line(third)
