@@ -1,7 +1,7 @@
 """Several rules in one optimizer."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -13,7 +13,11 @@ from fusestep.base import BaseOptimizer, States
 from fusestep.checkpoint.saving import options_set_in
 from fusestep.compiler.options import Options
 from fusestep.compiler.settings import Part
+from fusestep.constructor import GivenKeys
 from fusestep.runtime.engine import PART
+
+_NO_GROUP: dict[str, Any] = {}  # for PyTorch's constructor, which insists on one
+_Keywords = type("Combined", (Options,), {})  # named for its error messages
 
 
 class Combined(BaseOptimizer):
@@ -27,36 +31,44 @@ class Combined(BaseOptimizer):
     """
 
     display_name = "Combined"
+    _optimizers: Sequence[BaseOptimizer | None] = ()  # each part as the user built it
 
     def __init__(self, *parts: BaseOptimizer, process_group: Any = None, **options: Any) -> None:
         _check_parts(parts)
-        given = constructor.named_arguments(_CombinedOptions, (), options)
+        constructor.part_of(_Keywords, constructor.named_arguments(_Keywords, (), options))
+        self._given_keys = GivenKeys()
         rules: list[Part] = []
-        groups: list[tuple[dict[str, Any], dict[str, Any]]] = []  # each with its new values
+        changes: list[tuple[dict[str, Any], dict[str, Any]]] = []  # a group, and its new values
         for optimizer in parts:
-            first, keys_given = len(rules), vars(optimizer).get("_keys_given", [set()])
-            rules += [_with_options(x, given, keys_given[0]) for x in optimizer._engine.parts]
-            for i, group in enumerate(optimizer.param_groups, 1):
-                index = group.get(PART, 0)
-                own = keys_given[0].union(*keys_given[i : i + 1])
-                own |= options_set_in(optimizer._engine.parts[index], group)
-                defaults = rules[first + index].defaults
-                new = {x: given[x] for x in given.keys() & defaults.keys() - own}
-                groups.append((group, new | {PART: first + index}))
-
+            given, own_rules = GivenKeys.of(optimizer), optimizer._engine.parts
+            for index, group in enumerate(optimizer.param_groups):
+                part = group.get(PART, 0)
+                keys = given.to_part(part) | given.to_group(index)
+                new = _options_for(own_rules[part], group, keys, options)
+                changes.append((group, new | {PART: len(rules) + part}))
+                self._given_keys.groups.append(keys)
+            for part, rule in enumerate(own_rules):
+                rules.append(_with_options(rule, given.to_part(part), options))
+                self._given_keys.parts.append(given.to_part(part) | options.keys())
         self._start(rules, _common_group(parts, process_group))
-        common = {
-            x: its for x, its in rules[0].defaults.items() if all(x in r.defaults for r in rules)
-        }
-        torch.optim.Optimizer.__init__(self, [{}], common)
-        self._origins = [x._engine.parts[0] for x in parts for _ in x._engine.parts]
-        checked = [self._checked(group | new, new[PART]) for group, new in groups]
-        for (group, new), values in zip(groups, checked, strict=True):
-            group |= new | values
-            rules[new[PART]].options_given |= options_set_in(rules[new[PART]], group)
+        torch.optim.Optimizer.__init__(self, [_NO_GROUP], _common_defaults(rules))
+        checked = [(x, new | self._checked(x | new, new[PART])) for x, new in changes]
+        self._take_over(parts, checked)
+
+    def _take_over(
+        self,
+        parts: Sequence[BaseOptimizer],
+        changes: Sequence[tuple[dict[str, Any], dict[str, Any]]],
+    ) -> None:
+        """Comes after every check, so that a refusal leaves the parts as they were."""
+        for group, values in changes:
+            group |= values
+            rule = self._engine.parts[group[PART]]
+            rule.options_given |= options_set_in(rule, group)
             self.param_groups.append(group)
         self._keep_state_in(States(dict, [x for part in parts for x in part.state.items()]))
         self._engine.outcome.skipped_steps += sum(int(part.skipped_steps) for part in parts)
+        self._optimizers = [x for part in parts for x in _optimizers_in(part)]
         for part in parts:
             part.state, part._engine = self.state, _TakenOver(part)  # type: ignore[assignment]
 
@@ -64,51 +76,72 @@ class Combined(BaseOptimizer):
         self, param_group: dict[str, Any], part: BaseOptimizer | int | None = None
     ) -> None:
         """`part` is the optimizer whose rule the group follows, or its position among the parts."""
-        if "_origins" not in vars(self) and not param_group:  # the base class insists on a group
+        if param_group is _NO_GROUP:
             return
-        count = len(self._engine.parts)
-        if isinstance(part, BaseOptimizer):
-            origins = vars(self).get("_origins", ())
-            found = [i for i, x in enumerate(origins) if x is part._engine.parts[0]]
-            part = found[0] if len(found) == 1 else None
-        index = 0 if part is None and count == 1 else part
-        if not (isinstance(index, int) and -count <= index < count):
-            raise ValueError(
-                f"Combined: add_param_group needs part=, a part or a position below {count}"
-            )
         if not isinstance(param_group, dict):
             raise TypeError(f"Combined: a group must be a dict, got {type(param_group)}")
-        self._add_group(param_group, index % count)
-        param_group[PART] = index % count
+        index = self._position(param_group.get(PART) if part is None else part)
+        keys = set(param_group)
+        self._add_group(param_group, index)
+        param_group[PART] = index
+        self._given_keys.groups.append(keys)
 
+    def _position(self, part: BaseOptimizer | int | None) -> int:
+        count = len(self._engine.parts)
+        if isinstance(part, BaseOptimizer) and part in self._optimizers:
+            return self._optimizers.index(part)
+        if part is None and count == 1:
+            return 0
+        if isinstance(part, int) and -count <= part < count:
+            return part % count
+        raise ValueError(
+            f"Combined: add_param_group needs part=, one of its parts or a position below {count}"
+        )
 
-_CombinedOptions = type("Combined", (Options,), {})  # named for its error messages
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_given_keys": self._given_keys}
 
 
 class _TakenOver:
-    """Stands for the engine of a part."""
+    """Stands for the engine of a part, so that whatever would use it raises."""
 
     def __init__(self, part: BaseOptimizer) -> None:
-        self.parts, self._name = part._engine.parts, type(part).__name__
+        self._name = type(part).__name__
 
     def __getattr__(self, name: str) -> NoReturn:
         raise RuntimeError(f"this {self._name} is part of a Combined: use that optimizer instead")
 
 
-def _with_options(part: Part, options: Mapping[str, Any], own: set[str]) -> Part:
-    known = options.keys() & (part.rule._fields | part.rule._added_fields).keys()
-    # A rule's own field that has the name of a later option is not that option.
-    known -= Options._added_fields.keys() & part.rule._fields.keys()
-    new = {x: options[x] for x in known - own - options_set_in(part, part.defaults)}
-    part = replace(
-        part,
-        added=part.added | known & part.rule._added_fields.keys(),
-        options_given=set(part.options_given),
-    )
+def _optimizers_in(part: BaseOptimizer) -> Sequence[BaseOptimizer | None]:
+    """A copy of a `Combined` has its rules, but not the optimizers that they came from."""
+    if isinstance(part, Combined):
+        return part._optimizers or [None] * len(part._engine.parts)
+    return [part]
+
+
+def _options_for(
+    part: Part, values: Mapping[str, Any], given: set[str], options: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The options that these values, a group or a part's defaults, have not set for themselves."""
+    # Where a rule has taken the name of a later option for itself, that is not the option.
+    known = Options._fields.keys() | part.rule._added_fields.keys()
+    return {x: options[x] for x in options.keys() & known - given - options_set_in(part, values)}
+
+
+def _with_options(part: Part, given: set[str], options: Mapping[str, Any]) -> Part:
+    new = _options_for(part, part.defaults, given, options)
+    added = part.added | (options.keys() & part.rule._added_fields.keys())
+    part = replace(part, added=added, options_given=set(part.options_given))
     return replace(part, defaults=part.defaults | constructor.cleaned(part, new))
 
 
-def _check_parts(parts: tuple[Any, ...]) -> None:
+def _common_defaults(parts: Sequence[Part]) -> dict[str, Any]:
+    """Schedulers cycle `betas` or `momentum` in every group if they find that key here."""
+    first = parts[0].defaults
+    return {key: first[key] for key in first if all(key in part.defaults for part in parts)}
+
+
+def _check_parts(parts: Sequence[Any]) -> None:
     if not parts:
         raise TypeError("Combined needs at least one optimizer")
     owners: dict[Tensor, str] = {}
@@ -129,13 +162,15 @@ def _reasons_to_refuse(part: BaseOptimizer) -> Iterator[str]:
         yield "already belongs to a Combined"
     if "step" in vars(part):
         yield "has a scheduler attached: attach one to the Combined instead"
-    if inspect.unwrap(type(part).step) is not inspect.unwrap(BaseOptimizer.step):
-        yield "has a step() of its own, which would no longer run"
+    for name in ("step", "state_dict", "load_state_dict"):
+        own, usual = (inspect.unwrap(getattr(x, name)) for x in (type(part), BaseOptimizer))
+        if own is not usual:
+            yield f"has a {name}() of its own, which would no longer run"
     if torch_private.has_hooks(part):
         yield "has hooks, which would no longer run: register them on the Combined"
 
 
-def _common_group(parts: tuple[BaseOptimizer, ...], given: Any | None) -> Any | None:
+def _common_group(parts: Sequence[BaseOptimizer], given: Any | None) -> Any | None:
     groups = {part._engine.process_group for part in parts}
     if given is not None:
         groups = groups - {None} | {given}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import difflib
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,8 +14,28 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fusestep.compiler.options import Options
-from fusestep.compiler.settings import Part
+from fusestep.compiler.settings import Part, Settings
 from fusestep.language.rule import REQUIRED, Rule
+
+
+@dataclasses.dataclass
+class GivenKeys:
+    """The keys that an optimizer's parts and groups were given, which a `Combined` leaves alone."""
+
+    parts: list[set[str]] = dataclasses.field(default_factory=list)
+    groups: list[set[str]] = dataclasses.field(default_factory=list)
+
+    @classmethod
+    def of(cls, optimizer: object) -> GivenKeys:
+        """A pickle of the first release has none."""
+        given: GivenKeys = vars(optimizer).setdefault("_given_keys", cls())
+        return given
+
+    def to_part(self, index: int) -> set[str]:
+        return self.parts[index] if index < len(self.parts) else set()
+
+    def to_group(self, index: int) -> set[str]:
+        return self.groups[index] if index < len(self.groups) else set()
 
 
 def signature(rule: type[Rule]) -> inspect.Signature:
@@ -75,6 +96,8 @@ def part_of(rule: type[Options], given: Mapping[str, Any]) -> Part:
     if missing := [key for key, value in values.items() if value is REQUIRED]:
         raise TypeError(f"{rule.__name__} needs {', '.join(missing)}")
     part.defaults = cleaned(part, values)
+    if rule._check_arguments is not Rule._check_arguments:
+        Settings(part, part.defaults).check(rule._check_arguments)
     return part
 
 

@@ -70,7 +70,10 @@ def update_(
     before = {param: dict(entry) for param, entry in states.items()}
     engine = _engine_for(call, states)
     with engine.lock:
-        engine.step(engine.members([call.group(engine)]), gradients, states, Scaling())
+        members, plan = engine.members([call.group(engine)]), engine.plan
+        if not (plan and plan.holds(plan.conditions, members.settings)):
+            _check_made_alike(call, engine, states)  # a float may have turned a state on
+        engine.step(members, gradients, states, Scaling())
     for param, entry in zip(call.params, given, strict=True):
         for key, new in states[param].items():
             if key not in entry:
@@ -86,20 +89,23 @@ def _engine_for(call: _Call, states: States) -> Engine:
     """A call like an earlier one takes its plan, which holds no array."""
     key = (
         call.rule,
-        *(
-            (name, type(x) is float or isinstance(x, Tensor) or repr(x))
-            for name, x in call.options.items()
-        ),
+        *((name, _structure(x)) for name, x in call.options.items()),
         *((x.dtype, x.shape, *its, *map(_dtype, its.values())) for x, its in states.items()),
     )
     if (engine := _engines.get(key)) is None:
         engine = call.new_engine()
-        _check_made_alike(call, engine, states)
         with _lock:
             _engines[key] = engine
             if len(_engines) > _MOST_PLANS:
                 del _engines[next(iter(_engines))]
     return engine
+
+
+def _structure(option: Any) -> Any:
+    """What of an option a plan depends on. Floats are inputs, whatever their values."""
+    if isinstance(option, tuple | list):
+        return tuple(map(_structure, option))
+    return float if isinstance(option, float | np.floating | Tensor) else repr(option)
 
 
 def _as_tensors(entries: Sequence[Entry]) -> list[Entry]:

@@ -11,6 +11,8 @@ from torch.optim.optimizer import ParamsT
 from fusestep import constructor, torch_private
 from fusestep.base import BaseOptimizer, States
 from fusestep.compiler.options import Options
+from fusestep.constructor import GivenKeys
+from fusestep.runtime.engine import PART
 
 _States = States  # the name that the first release's pickles have for it
 
@@ -67,8 +69,7 @@ class Optimizer(Options, BaseOptimizer):
         if process_group is None:
             process_group = torch_private.enclosing_zero_group()
         self._start([part], process_group)
-        # Which keys were set, and so are not for a `Combined` to set: here, then in each group.
-        self._keys_given = [set(given)]
+        GivenKeys.of(self).parts.append(set(given))
         torch.optim.Optimizer.__init__(self, params, part.defaults)
         self._keep_state_in(States(dict))
 
@@ -77,14 +78,20 @@ class Optimizer(Options, BaseOptimizer):
             raise TypeError(
                 f"{type(self).__name__}: a group must be a dict, got {type(param_group)}"
             )
+        if PART in param_group:  # a `Combined`'s, which goes on needing that key
+            param_group = {key: x for key, x in param_group.items() if key != PART}
         keys = set(param_group)
         self._add_group(param_group, 0)
-        vars(self).get("_keys_given", []).append(keys)
+        GivenKeys.of(self).groups.append(keys)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_given_keys": GivenKeys.of(self)}
 
 
 def _yield_to_mixins(rule: type[Optimizer]) -> None:
     """A mixin that comes after this class keeps a name that a later release gave to a method."""
     later = [x for x in vars(BaseOptimizer) if x[0] != "_" and x not in _RESERVED]
+    later = [x for x in later if not hasattr(torch.optim.Optimizer, x)]
     for mixin in rule.__mro__[rule.__mro__.index(BaseOptimizer) + 1 :]:
         for name in later:
             if name in vars(mixin) and getattr(rule, name) is getattr(BaseOptimizer, name):

@@ -17,6 +17,7 @@ class Pitfalls:
         self._given: set[str] = set()
         self._plan: object = None
         self._constant: list[tuple[int, Field]] = []  # with the group's index
+        self._not_read: list[tuple[int, Field]] = []  # later fields that the constructor lacked
         self._first_values: dict[tuple[int, str], float] = {}
 
     def forget_values(self) -> None:
@@ -25,26 +26,40 @@ class Pitfalls:
     def warn(self, members: Members, plan: object) -> None:
         """Before a step. What only a new plan can bring is looked for only then."""
         if plan is None or plan is not self._plan:
-            self._plan, self._constant = plan, []
-            for index, settings in enumerate(members.settings):
-                self._check_keys(settings, members.groups[index])
-                self._constant += [(index, x) for x in settings.fields.values() if x.change_warning]
+            self._plan = plan
+            self._look_over(members)
+        for index, field in self._not_read:
+            if members.groups[index].get(field.name, field.default) is not field.default:
+                self._check_key(members.settings[index], field, members.groups[index][field.name])
         for index, field in self._constant:
-            settings = members.settings[index]
-            value = settings.floats[slot_of(field)]
-            if value and self._first_values.setdefault((index, field.name), value) != value:
-                self._say(settings, f"{field.name} has changed. {field.change_warning}")
+            self._check_constant(members.settings[index], field, index)
         if len(members.settings) > 1:
             self._check_factors(members.settings)
 
-    def _check_keys(self, settings: Settings, group: Mapping[str, Any]) -> None:
-        for name, field in settings.rule._added_fields.items():
-            if name not in settings.fields and group.get(name, field.default) is not field.default:
-                self._say(
-                    settings,
-                    f"a group's {name!r} is taken for a key of your own, and ignored. If you mean "
-                    f"fusestep's, give the constructor {name}= too",
-                )
+    def _look_over(self, members: Members) -> None:
+        self._constant, self._not_read = [], []
+        for index, settings in enumerate(members.settings):
+            later = settings.rule._added_fields.values()
+            self._not_read += [(index, x) for x in later if x.name not in settings.fields]
+            self._constant += [(index, x) for x in settings.fields.values() if x.change_warning]
+            self._check_lazy(settings, members.groups[index])
+
+    def _check_key(self, settings: Settings, field: Field, value: Any) -> None:
+        if not (isinstance(value, int | float | str) and value == field.default):
+            self._say(
+                settings,
+                f"a group's {field.name!r} is taken for a key of your own, and ignored. If you "
+                f"mean fusestep's, give the constructor {field.name}= too",
+            )
+
+    def _check_constant(self, settings: Settings, field: Field, index: int) -> None:
+        value = settings.floats[slot_of(field)]
+        if not value or math.isnan(value):  # paused, or on a device that the host does not read
+            return
+        if self._first_values.setdefault((index, field.name), value) != value:
+            self._say(settings, f"{field.name} has changed. {field.change_warning}")
+
+    def _check_lazy(self, settings: Settings, group: Mapping[str, Any]) -> None:
         grads = [param.grad for param in group["params"]] if settings["lazy"] else []
         if any(grad is not None and not grad.is_sparse for grad in grads):
             self._say(

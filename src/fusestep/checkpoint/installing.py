@@ -81,4 +81,6 @@ def assign_groups(
         return (old if is_free else old.clone()).fill_(value)
 
     for group, values, checked in zip(groups, merged, settings, strict=True):
+        for key in group.keys() - values.keys():
+            del group[key]
         group |= values | {key: assigned(group.get(key), x) for key, x in checked.values.items()}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -20,33 +20,29 @@ class Place(NamedTuple):
 
 
 class Matching(NamedTuple):
-    params: list[
-        Place | None
-    ]  # for each of the optimizer's parameters, its place in the checkpoint
+    """What the checkpoint has for each parameter and group of the optimizer, and what else."""
+
+    params: list[Place | None]
     groups: list[int | None]
     unused: list[Place]
 
 
-def match(groups: Groups, saved: Sequence[Mapping[str, Any]], strict: bool) -> Matching:
-    ours, theirs = _places(groups), _places(saved)
-    names, their_names = ({x.name: x for x in places} for places in (ours, theirs))
+def match(
+    groups: Groups, saved: Groups, strict: bool, alike: Container[tuple[int, int]]
+) -> Matching:
+    """`alike` has the pairs of a group and a saved group that follow the same rule."""
+    ours, theirs = list(_places(groups)), list(_places(saved))
     if strict:
-        _check_alike(groups, saved)
-        for mine, its in zip(ours, theirs, strict=True):
-            is_moved = its.name in names or mine.name in their_names
-            if mine.name != its.name and None not in (mine.name, its.name) and is_moved:
-                raise ValueError(
-                    f"it has parameter {its.name!r} in the place of {mine.name!r}; "
-                    "strict=False loads by name"
-                )
+        _check_sizes(groups, saved)
+        _check_order(ours, theirs)
         return Matching(list(theirs), list(range(len(groups))), [])
 
-    are_unique = len(names) == len(ours) and len(their_names) == len(theirs)
-    if are_unique and None not in names.keys() | their_names.keys():
-        params = [their_names.get(x.name) for x in ours]
-    else:
-        by_position = {x[:2]: x for x in theirs}
-        params = [by_position.get(x[:2]) for x in ours]
+    by_name = all(any(x.name for x in places) for places in (ours, theirs))
+    known = dict(zip(_identities(theirs, by_name), theirs, strict=True))
+    params = [
+        its if its and (mine.group, its.group) in alike else None
+        for mine, its in zip(ours, map(known.get, _identities(ours, by_name)), strict=True)
+    ]
     # Each saved group goes to the one group that has most of its parameters.
     shared = Counter((x.group, its.group) for x, its in zip(ours, params, strict=True) if its)
     paired: list[int | None] = [None] * len(groups)
@@ -57,23 +53,37 @@ def match(groups: Groups, saved: Sequence[Mapping[str, Any]], strict: bool) -> M
     return Matching(params, paired, [x for x in theirs if x not in used])
 
 
-def _check_alike(groups: Groups, saved: Sequence[Mapping[str, Any]]) -> None:
+def _identities(places: Sequence[Place], by_name: bool) -> Iterator[tuple[Any, int]]:
+    """Two modules may each have a "weight", so equal names are told apart by their order."""
+    seen: Counter[str] = Counter()
+    for place in places:
+        if by_name and place.name is not None:
+            seen[place.name] += 1
+            yield place.name, seen[place.name]
+        else:
+            yield place.group, place.position
+
+
+def _check_sizes(groups: Groups, saved: Groups) -> None:
     sizes, saved_sizes = ([len(group["params"]) for group in x] for x in (groups, saved))
     if sizes != saved_sizes:
         raise ValueError(f"its groups hold {saved_sizes} parameters, and these hold {sizes}")
 
 
-def _places(groups: Groups) -> list[Place]:
-    places = []
-    for index, group in enumerate(groups):
-        names = [str(name) for name in group.get("param_names", ())]
-        for i, key in enumerate(group["params"]):
-            places.append(
-                Place(
-                    index,
-                    i,
-                    names[i] if i < len(names) else None,
-                    None if isinstance(key, Tensor) else plain(key),
-                )
+def _check_order(ours: Sequence[Place], theirs: Sequence[Place]) -> None:
+    """A name may change, as under a wrapper's prefix, but not its place."""
+    names, their_names = ({x.name for x in places} for places in (ours, theirs))
+    for mine, its in zip(ours, theirs, strict=True):
+        is_moved = its.name in names or mine.name in their_names
+        if mine.name != its.name and None not in (mine.name, its.name) and is_moved:
+            raise ValueError(
+                f"it has parameter {its.name!r} in the place of {mine.name!r}; "
+                "strict=False loads by name"
             )
-    return places
+
+
+def _places(groups: Groups) -> Iterator[Place]:
+    for index, group in enumerate(groups):
+        names = dict(enumerate(map(str, group.get("param_names", ()))))
+        for i, key in enumerate(group["params"]):
+            yield Place(index, i, names.get(i), None if isinstance(key, Tensor) else plain(key))

@@ -20,15 +20,31 @@ _NOT_LOADED = (*STORAGE_OPTIONS, *SWITCHES, "params", "param_names", PART)
 _NEWER_THAN_SOME_CHECKPOINTS = {"decoupled_weight_decay"}
 
 
-def check_writer(rule: type[Options], writer: str) -> None:
+def writers(saved: Mapping[str, Any]) -> list[str | None]:
+    """The name of each saved group's rule, where a header gives it."""
+    header = saved.get(HEADER, {})
+    names = [plain(x) for x in header.get("parts", [header.get("optimizer")])]
+    parts = [plain(x.get(PART, 0)) if len(names) > 1 else 0 for x in saved["param_groups"]]
+    if not all(isinstance(part, int) and 0 <= part < len(names) for part in parts):
+        raise ValueError(f"its groups belong to the parts {parts}, and its header names {names}")
+    return [names[part] for part in parts]
+
+
+def can_read(rule: type[Options], writer: str | None) -> bool:
     """A parent's checkpoint is judged on its content, and so is one of the same `update`."""
+    if writer is None or writer in (x.__name__ for x in rule.__mro__):
+        return True
     update = getattr(rule, "update", None)
-    relatives = [x for x in _descendants(Options) if getattr(x, "update", None) is update]
-    if writer not in (x.__name__ for x in (*rule.__mro__, *relatives)):
-        raise ValueError(
-            f"another optimizer, {writer}, wrote it. If that is this rule under an earlier name, "
-            f"set checkpoint[{HEADER!r}]['optimizer'] = {rule.__name__!r}"
-        )
+    namesakes = (x for x in _descendants(Options) if x.__name__ == writer)
+    return any(getattr(x, "update", None) is update for x in namesakes)
+
+
+def refusal(rule: type[Options], writer: str | None, saved: Mapping[str, Any]) -> str:
+    place = "['parts'][i]" if "parts" in saved[HEADER] else "['optimizer']"
+    return (
+        f"another optimizer, {writer}, wrote it. If that is this rule under an earlier name, "
+        f"set checkpoint[{HEADER!r}]{place} = {rule.__name__!r}"
+    )
 
 
 def _descendants(rule: type[Options]) -> Iterator[type[Options]]:
@@ -42,6 +58,7 @@ def merged_group(
 ) -> dict[str, Any]:
     rule = part.rule
     merged = {**group, **({} if has_header else _lacking(rule, theirs))}
+    merged.pop("initial_lr", None)  # the next scheduler would start from a rate finder's
     merged |= {key: copy.deepcopy(plain(x)) for key, x in theirs.items() if key not in _NOT_LOADED}
     for key, field in rule._fields.items():
         if field.fixed and merged.get(key, field.default) != field.default:

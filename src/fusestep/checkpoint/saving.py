@@ -11,7 +11,7 @@ from torch import Tensor
 from fusestep.checkpoint.format import FORMAT, HEADER, INT8, INT8_AND_BFLOAT16, plain
 from fusestep.compiler.options import Options
 from fusestep.compiler.settings import Part
-from fusestep.runtime.engine import Engine
+from fusestep.runtime.engine import PART, Engine
 from fusestep.runtime.layout import layout_of
 from fusestep.runtime.members import Member, Members
 from fusestep.runtime.state import Entry, States, Transaction
@@ -37,12 +37,13 @@ def save(engine: Engine, members: Members, states: States, name: str) -> dict[st
         if group.get("state_dtype") == INT8 and _has_bfloat16(members, index, draft):
             group["state_dtype"] = INT8_AND_BFLOAT16
     state |= {key: value for key, value in states.items() if not isinstance(key, Tensor)}
-    header = {"format": FORMAT, "optimizer": name}
+    header: dict[str, Any] = {"format": FORMAT, "optimizer": name}
     header["skipped_steps"] = engine.outcome.skipped_steps.clone()
     if (rules := [part.rule.__name__ for part in engine.parts]) != [name]:
         header["parts"] = rules
-    if added := {x for part in engine.parts for x in part.added if any(x in g for g in groups)}:
-        header["added"] = sorted(added)  # which tells them from a user's own keys
+    added = [sorted(engine.parts[x.get(PART, 0)].added & x.keys()) for x in groups]
+    if any(added):
+        header["added"] = added  # which tells them from a user's own keys
     return {"state": state, "param_groups": groups, HEADER: header}
 
 

@@ -5,13 +5,19 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import operator
-import sys
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Literal, Self, dataclass_transform, get_origin
+from typing import Any, ClassVar, Literal, Self, dataclass_transform
 
 from fusestep.language.attributes import attributes_read
-from fusestep.language.fields import Field, declare
-from fusestep.language.states import State, declared_states, evaluated
+from fusestep.language.declarations import (
+    alias_of,
+    declared_fields,
+    inherited_fields,
+    is_method,
+    overridden,
+)
+from fusestep.language.fields import Field
+from fusestep.language.states import State, declared_states
 
 REQUIRED: Any = inspect.Parameter.empty
 
@@ -27,23 +33,33 @@ def added(*, default: Any, alias: str, kw_only: Literal[True] = True) -> Any:
 
 
 class _FieldAccess:
-    """Gives a field's value inside `update`, and outside it says where the values live."""
+    """Gives a field's value inside `update`.
 
-    def __init__(self, field: Field) -> None:
-        self.name, self.default = field.name, field.default
+    Outside, the name is the user's own if their class has a use for it, as one that was written
+    for `torch.optim` may. Otherwise an error says where the values live.
+    """
+
+    def __init__(self, field: Field, method: Any) -> None:
+        self.name, self.default, self.method = field.name, field.default, method
 
     def __get__(self, rule: Rule | None, owner: type[Rule]) -> Any:
         if rule is None:
             return self.default
-        values = vars(rule).get("_values")
-        if values is None and self.name not in vars(rule):
+        if (values := vars(rule).get("_values")) is not None:
+            return values[self.name]
+        if self.name in vars(rule):
+            return vars(rule)[self.name]
+        if self.method is None:
             raise self._misuse(rule)
-        return (vars(rule) if values is None else values)[self.name]
+        return self.method.__get__(rule, owner)
 
     def __set__(self, rule: Rule, value: Any) -> None:
-        if "_values" in vars(rule) or not rule._has_own_attributes:
+        if "_values" in vars(rule) or not (self.method or rule._has_own_attributes):
             raise self._misuse(rule)
-        vars(rule)[self.name] = value
+        if hasattr(self.method, "__set__"):
+            self.method.__set__(rule, value)
+        else:
+            vars(rule)[self.name] = value
 
     def _misuse(self, rule: Rule) -> AttributeError:
         return AttributeError(
@@ -53,6 +69,8 @@ class _FieldAccess:
 
 
 class _AddedAccess:
+    """Gives a later field's value inside `update`, or its default where it is not in use."""
+
     def __init__(self, field: Field) -> None:
         self.name, self.default = field.name, field.default
 
@@ -65,32 +83,47 @@ class _AddedAccess:
 @dataclass_transform(eq_default=False, field_specifiers=(dataclasses.field, added))
 class Rule:
     _fields: ClassVar[dict[str, Field]] = {}
-    _added_fields: ClassVar[dict[str, Field]] = {}
-    _own_fields: ClassVar[dict[str, Field]] = {}
+    _added_fields: ClassVar[dict[str, Field]] = {}  # the later ones whose names are still free
+    _own_fields: ClassVar[dict[str, Field]] = {}  # those of this class's body
     _states: ClassVar[dict[str, State]] = {}
-    _read: ClassVar[frozenset[str]] = frozenset()  # the methods and constants that a trace reads
-    _constants: ClassVar[set[str]] = set()  # the numbers among them
     _has_own_attributes: ClassVar[bool] = False  # so `self.lr = x` means what it does in torch
-    _as_declared: ClassVar[list[Any]] = []
-    _look_up: ClassVar[tuple[Callable[[Any], Any], ...]]
+
+    # A compiled rule holds what its trace read from the class, so each step looks for assignments.
+    _read: ClassVar[frozenset[str]] = frozenset()  # those methods and constants
+    _constants: ClassVar[set[str]] = set()  # the numbers among them
+    _getters: ClassVar[tuple[Callable[[Any], Any], ...]]  # of the fields, and of what is read
+    _as_declared: ClassVar[list[Any]] = []  # what they gave when the class was last read
     _revisions: ClassVar[int] = 0
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        cls._own_fields = _declared_fields(cls, _inherited_fields(cls))
+        cls._own_fields = declared_fields(cls)
+        for name, value in list(vars(cls).items()):
+            if alias := alias_of(value):
+                setattr(cls, name, _AddedAccess(cls._own_fields[alias]))
         cls._declare()
 
     @classmethod
     def _declare(cls) -> None:
-        fields = _overridden(_inherited_fields(cls), cls._own_fields)
+        cls._declare_fields()
+        cls._declare_states()
+        cls._note_what_is_read()
+        cls._revisions += 1
+
+    @classmethod
+    def _declare_fields(cls) -> None:
+        fields = overridden(inherited_fields(cls), cls._own_fields)
         slot, cls._fields, cls._added_fields = 0, {}, {}
         for name, field in sorted(fields.items(), key=lambda item: item[1].is_added):
             field, slot = dataclasses.replace(field, slot=slot), slot + len(field.parts)
             if not field.is_added:
                 cls._fields[name] = field
-                setattr(cls, name, _FieldAccess(field))
+                setattr(cls, name, _FieldAccess(field, _users_method(cls, name)))
             elif not hasattr(cls, name):
                 cls._added_fields[name] = field
+
+    @classmethod
+    def _declare_states(cls) -> None:
         cls._states = {}
         for ancestor in reversed(cls.__mro__):
             if "update" in vars(ancestor):
@@ -101,45 +134,52 @@ class Rule:
                     raise TypeError(
                         f"{cls.__name__}: state {name!r} refers to {reference!r}, which is no field"
                     )
+
+    @classmethod
+    def _note_what_is_read(cls) -> None:
         cls._read = frozenset(attributes_read(cls) - cls._fields.keys() - {"_fields", "_states"})
         stable = [x for x in cls._read if getattr(cls, x) is getattr(cls, x)]  # no class method
         cls._constants = {x for x in stable if isinstance(getattr(cls, x), int | float | tuple)}
         # Padded, so that each getter gives a tuple.
-        cls._look_up = (
+        cls._getters = (
             operator.itemgetter("__module__", "__module__", *cls._fields),
             operator.attrgetter("__mro__", "__mro__", *stable),
         )
-        cls._as_declared, cls._revisions = cls._as_found(), cls._revisions + 1
+        cls._as_declared = cls._as_found()
 
     @classmethod
     def _as_found(cls) -> list[Any]:
         try:
-            return [*cls._look_up[0](vars(cls)), *cls._look_up[1](cls)]
+            return [*cls._getters[0](vars(cls)), *cls._getters[1](cls)]
         except (KeyError, AttributeError):  # deleted
             return [None]
 
     @classmethod
+    def _was_assigned(cls) -> bool:
+        return not all(map(operator.is_, cls._as_found(), cls._as_declared))
+
+    @classmethod
     def _revision(cls) -> int:
         """Rises when something that the rule reads has been assigned on its class."""
-        if not all(map(operator.is_, cls._as_found(), cls._as_declared)):
+        if cls._was_assigned():
             cls._take_assignments()
         return cls._revisions
 
     @classmethod
     def _take_assignments(cls) -> None:
         """`AdamW.lr = 0.1` is a new default, for its subclasses too."""
-        changed = False
+        has_new_default = False
         for rule in reversed([x for x in cls.__mro__ if issubclass(x, Rule) and x is not Rule]):
             for name, field in rule._fields.items():
                 value = vars(rule).get(name, field.default)
                 default = value.default if isinstance(value, _FieldAccess) else value
-                if default is not field.default:
+                if default is not field.default and not is_method(default):
                     rule._own_fields[name] = dataclasses.replace(field, default=default)
-            inherited = _overridden(_inherited_fields(rule), rule._own_fields)
-            changed |= any(
-                x.default is not inherited[x.name].default for x in rule._fields.values()
+            now = overridden(inherited_fields(rule), rule._own_fields)
+            has_new_default |= any(
+                x.default is not now[x.name].default for x in rule._fields.values()
             )
-            if changed or not all(map(operator.is_, rule._as_found(), rule._as_declared)):
+            if has_new_default or rule._was_assigned():
                 rule._declare()
 
     @classmethod
@@ -163,72 +203,19 @@ class Rule:
         A value that lives on a GPU is not read; it appears here as NaN.
         """
 
+    def _check_arguments(self) -> None:
+        """As `check`, for a mistake in the constructor that one of its groups may well mean."""
+
     def lazy_by_default(self) -> bool:
         """Whether to leave alone the rows that a sparse gradient lacks, unless `lazy` says."""
         return True
 
 
-def _inherited_fields(cls: type[Rule]) -> dict[str, Field]:
-    fields: dict[str, Field] = {}
-    for ancestor in reversed(cls.__mro__[1:]):
-        is_rule = issubclass(ancestor, Rule)
-        own = vars(ancestor)["_own_fields"] if is_rule else _with_new_defaults(ancestor, fields)
-        fields = _overridden(fields, own)
-    return fields
-
-
-def _overridden(inherited: Mapping[str, Field], own: Mapping[str, Field]) -> dict[str, Field]:
-    """A field keeps its place, unless it has just become positional and so needs a new one."""
-    moved = {name for name, field in own.items() if not field.keyword_only}
-    kept = {name: x for name, x in inherited.items() if not (x.keyword_only and name in moved)}
-    taken = {name for name, x in kept.items() if not x.is_added}
-    return kept | {name: x for name, x in own.items() if not (x.is_added and name in taken)}
-
-
-def _with_new_defaults(cls: type, inherited: Mapping[str, Field]) -> dict[str, Field]:
-    """An assignment without an annotation gives an inherited field another default."""
-    return {
-        name: dataclasses.replace(field, default=vars(cls)[name])
-        for name, field in inherited.items()
-        if name in vars(cls) and not field.is_added
-    }
-
-
-def _annotations(cls: type) -> dict[str, Any]:
-    """From Python 3.14 on, they are evaluated only now, and a name may still be undefined."""
-    if sys.version_info >= (3, 14):
-        from annotationlib import Format
-
-        return inspect.get_annotations(cls, format=Format.FORWARDREF)
-    return inspect.get_annotations(cls)
-
-
-def _declared_fields(cls: type[Rule], inherited: Mapping[str, Field]) -> dict[str, Field]:
-    module = sys.modules.get(cls.__module__)
-    scope, annotations = vars(module) if module else {}, _annotations(cls)
-    inherited = {name: field for name, field in inherited.items() if not field.is_added}
-    own = {x: its for x, its in _with_new_defaults(cls, inherited).items() if x not in annotations}
-    keyword_only = False
-    for name, written in annotations.items():
-        default, fixed = vars(cls).get(name, REQUIRED), False
-        alias = default.metadata.get("alias") if isinstance(default, dataclasses.Field) else None
-        if name == "params" or (name[0] == "_" and name != "_" and not alias):
-            continue
-        annotation = evaluated(written, scope, f"{cls.__name__}: field {name!r}")
-        keyword_only |= annotation is dataclasses.KW_ONLY
-        if name == "_" or ClassVar in (annotation, get_origin(annotation)):
-            continue
-        by_keyword = keyword_only or (name in inherited and inherited[name].keyword_only)
-        if isinstance(default, dataclasses.Field):
-            by_keyword = default.kw_only if isinstance(default.kw_only, bool) else by_keyword
-            fixed = not default.init
-            default = REQUIRED if default.default is dataclasses.MISSING else default.default
-        field = declare(alias or name, annotation, default)
-        if name in inherited and annotation is inherited[name].parts[0].kind:
-            field = dataclasses.replace(inherited[name], default=default)  # keeps its range
-        if alias:
-            setattr(cls, name, _AddedAccess(field))
-        own[field.name] = dataclasses.replace(
-            field, keyword_only=by_keyword, fixed=fixed, is_added=bool(alias)
-        )
-    return own
+def _users_method(rule: type[Rule], name: str) -> Any:
+    """The method or property of the user's that has a field's name, if there is one."""
+    for ancestor in rule.__mro__:
+        found = vars(ancestor).get(name)
+        found = found.method if isinstance(found, _FieldAccess) else found
+        if is_method(found) and not ancestor.__module__.startswith(("fusestep.", "torch.")):
+            return found
+    return None

@@ -26,7 +26,7 @@ class SGD(Optimizer, torch.optim.SGD):
     weight_decay: Float = 0
     nesterov: bool = False
 
-    def check(self) -> None:
+    def _check_arguments(self) -> None:
         if self.nesterov and (not self.momentum or self.dampening):
             raise ValueError("nesterov=True needs a momentum above zero and no dampening")
 

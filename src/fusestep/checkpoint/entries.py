@@ -1,0 +1,170 @@
+"""Drafts each parameter's state from a checkpoint, leaving the optimizer's own alone."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from fusestep.checkpoint import installing
+from fusestep.checkpoint.format import (
+    HEADER,
+    INT8,
+    INT8_AND_BFLOAT16,
+    as_state,
+    checked_count,
+    plain,
+    saved_entries,
+)
+from fusestep.checkpoint.matching import Matching, Place
+from fusestep.compiler.storage import LOW_BITS, Split
+from fusestep.language.graph import Extent
+from fusestep.runtime.conversion import Converter
+from fusestep.runtime.engine import PART
+from fusestep.runtime.layout import Layout, layout_of
+from fusestep.runtime.members import Member, Members
+from fusestep.runtime.memory import check_backed
+from fusestep.runtime.shards import local
+from fusestep.runtime.state import Entry, StateOwner, States, Transaction
+
+
+class EntryReader:
+    """A parameter whose saved state has not started gets no entry, as before its first step."""
+
+    def __init__(
+        self, members: Members, states: States, saved: Mapping[str, Any], strict: bool
+    ) -> None:
+        self._members, self._states, self._strict = members, states, strict
+        self._saved_groups = saved["param_groups"]
+        self._saved, self.others = saved_entries(saved)
+        # A flat distributed checkpoint brings no state to an entry that it finds empty.
+        self._is_emptied = HEADER not in saved and all(
+            isinstance(key, str) and entry == {} for key, entry in saved["state"].items()
+        )
+        self.entries: dict[Tensor, Entry] = {}
+        self.left_out: dict[str | int, str] = {}
+        self.loses_low_bits = False
+        self._draft = Transaction(StateOwner(), members, self.entries)
+        self._unstarted: list[tuple[Member, Layout, Entry]] = []
+        self._shared_from: dict[int, int] = {}  # for each part, the saved part that it continues
+
+    def read(self, matching: Matching, was_captured: bool) -> None:
+        for member, place in zip(self._members, matching.params, strict=True):
+            try:
+                self._read(member, place)
+            except ValueError as error:
+                if self._strict:
+                    raise
+                self.entries.pop(member.param, None)
+                self._leave_out(member, str(error).removeprefix(f"{member.title}: "))
+        self._keep_shared_state()
+        self._reset_what_stays(was_captured)
+        for place in matching.unused:
+            if self._saved.get(str(place.key)):
+                key = f"saved parameter {place.key}" if place.name is None else place.name
+                self.left_out.setdefault(key, "it is only in the checkpoint")
+
+    def _read(self, member: Member, place: Place | None) -> None:
+        if place is None:
+            if member.param.requires_grad:
+                self._leave_out(member, "the checkpoint has no state of this rule for it")
+            return
+        given, group = self._saved.get(str(place.key)), self._saved_groups[place.group]
+        with member.named_in_errors():
+            found = _as_entry(member, given)
+        if not _is_ready(member) or not (found or (self._is_emptied and given is not None)):
+            return
+        storage = plain(group.get("state_dtype"))
+        stored = found if storage in (INT8, INT8_AND_BFLOAT16) else {}
+        layout = layout_of(member.param, member.settings, stored, keeps_wide=storage == INT8)
+        with member.named_in_errors():
+            self._check_complete(member, layout, found)
+            self._check_one_source(member, layout, plain(group.get(PART, 0)))
+            has_only_state = all(_is_state(member, key) for key in found)
+            is_unstarted = has_only_state and Converter(member, layout).is_unstarted(found)
+        if is_unstarted:
+            self._unstarted.append((member, layout, found))
+        else:
+            self._take(member, layout, found)
+
+    def _check_complete(self, member: Member, layout: Layout, found: Entry) -> None:
+        if not found and layout.specs:
+            raise ValueError(
+                "its state is empty, as optimizer.state's entry was: clear that mapping, "
+                "and call get_optimizer_state_dict first"
+            )
+        # A count that only the rounding needs may start afresh.
+        needed = [x.name for x in layout.compiled.states if x.name in member.settings.rule._states]
+        if (lacks := [x for x in needed if x not in found]) and found.keys() - {LOW_BITS}:
+            if self._strict:
+                raise ValueError(f"the checkpoint has {sorted(found)} for it, but not {lacks}")
+            self._leave_out(member, f"the checkpoint has no {', '.join(lacks)} for it")
+
+    def _check_one_source(self, member: Member, layout: Layout, saved_part: int) -> None:
+        shares = any(x.marker.extent == Extent.SHARED for x in layout.compiled.states)
+        if shares and self._shared_from.setdefault(member.settings.part, saved_part) != saved_part:
+            raise ValueError("it was in another part of a Combined, with shared state of its own")
+
+    def _keep_shared_state(self) -> None:
+        """It may have moved on, though none of this rank's parameters has."""
+        for member, layout, found in self._unstarted:
+            is_held = any(part == member.settings.part for part, _ in self._draft.shared)
+            if not (is_held or Converter(member, layout).is_unstarted(found, shared=True)):
+                self._take(member, layout, found)
+
+    def _reset_what_stays(self, was_captured: bool) -> None:
+        """Memory that others rely on cannot be dropped, so it gets the start values."""
+        for member in self._members:
+            old = self._states.get(member.param, {})
+            if member.param not in self.entries and installing.stays(old, was_captured):
+                self._take(member, layout_of(member.param, member.settings, old), {})
+
+    def _take(self, member: Member, layout: Layout, found: Entry) -> None:
+        old = self._states.get(member.param, {})
+        with member.named_in_errors():
+            copies = {key: x if x is old.get(key) else _copy(key, x) for key, x in found.items()}
+        self.entries[member.param] = copies
+        self._draft.conform(member, layout)
+        self.entries[member.param] = self._draft.entries[member.param]
+        low = found.get(LOW_BITS)
+        if isinstance(low, Tensor) and not isinstance(layout.compiled.param, Split):
+            self.loses_low_bits |= bool(local(low).any())
+
+    def _leave_out(self, member: Member, reason: str) -> None:
+        self.left_out[member.ordinal if member.name is None else member.name] = reason
+
+
+def _as_entry(member: Member, given: Any) -> Entry:
+    """A saved entry with tensors for its states, whatever has carried them."""
+    if not isinstance(given, Mapping | None):
+        raise ValueError(f"its state must be a dict, got {type(given).__name__}")
+    found = {
+        key: as_state(value) if _is_state(member, key) else value
+        for key, value in (given or {}).items()
+        if value is not None
+    }
+    if found.keys() == {"momentum_buffer"} and "step" in member.settings.rule._states:
+        found["step"] = 1  # torch.optim.SGD keeps no count; its momentum has begun
+    if "step" in found:
+        checked_count("its step", found["step"])
+    if found and member.param.requires_grad and not _is_ready(member):
+        raise ValueError("it has no shape yet: load the model's weights first")
+    return found
+
+
+def _is_ready(member: Member) -> bool:
+    return member.can_have_state and not member.param.is_meta
+
+
+def _is_state(member: Member, key: Any) -> bool:
+    """False for what the user's own code keeps in an entry."""
+    return key in ("step", LOW_BITS) or str(key).partition(":")[0] in member.settings.rule._states
+
+
+def _copy(key: str, value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return copy.deepcopy(value)
+    check_backed(local(value), f"state {key!r}")
+    return value.detach().clone()
