@@ -97,14 +97,14 @@ class BaseOptimizer(torch.optim.Optimizer):
     @staticmethod
     def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
         """PyTorch's wrapper takes a tenth of a small step, so it runs only when it has work."""
-        observed = torch.optim.Optimizer.profile_hook_step(func)
+        observed = torch_private.hidden_from_dynamo(torch.optim.Optimizer.profile_hook_step(func))
 
         @functools.wraps(func)
         def step(self: BaseOptimizer, *args: Any, **kwargs: Any) -> Any:
-            chosen = observed if torch_private.is_step_observed(self) else func
-            return chosen(self, *args, **kwargs)
+            is_observed = torch_private.is_dynamo_watching() or torch_private.is_step_observed(self)
+            return (observed if is_observed else func)(self, *args, **kwargs)
 
-        return torch_private.hidden_from_dynamo(step)
+        return step
 
     @property
     def _step_supports_amp_scaling(self) -> bool:

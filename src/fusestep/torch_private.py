@@ -7,7 +7,7 @@ import inspect
 import operator
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ placement: Callable[[Tensor], object] = operator.attrgetter(
     "_spec.mesh", "_spec.placements", "_spec.tensor_meta.shape"
 )
 is_zero_tensor: Callable[[Tensor], bool] = Tensor._is_zerotensor
+_frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 # The public function wraps this one in Python.
 increment_versions: Callable[[Iterable[Tensor]], None] = torch._C._increment_version
 
@@ -56,6 +57,11 @@ def entries(sparse: Tensor) -> tuple[Tensor, Tensor]:
 def hidden_from_dynamo(function: F) -> F:
     """`torch.compiler.disable`, without the second that importing the compiler takes."""
     return torch._disable_dynamo(function)  # type: ignore[attr-defined, return-value]
+
+
+def is_dynamo_watching() -> bool:
+    """Whether this frame is traced, or would be, having been reached through a graph break."""
+    return torch.compiler.is_dynamo_compiling() or _frame_callback() is not None
 
 
 def hooks(optimizer: torch.optim.Optimizer, kind: str) -> Iterable[Callable[..., Any]]:
@@ -103,13 +109,52 @@ def c_property(tensor: Tensor, name: str) -> int:
     return answer.value
 
 
-def object_layout() -> tuple[int, int] | None:
-    """Which words of a Python tensor hold its type, and the handle that the C interface takes."""
-    tensor = torch.empty(0, device="cpu")
-    words = list((ctypes.c_void_p * (sys.getsizeof(object()) // 8 + 2)).from_address(id(tensor)))
-    if id(type(tensor)) in words and tensor._cdata in words:
-        return words.index(id(type(tensor))), words.index(tensor._cdata)
-    return None
+class ObjectLayout(NamedTuple):
+    """Where things are, in 64-bit words. All but the first two are within the C++ tensor."""
+
+    type: int
+    handle: int  # points to the C++ tensor; its address is what the C interface takes
+    storage: int
+    keys: int  # the dispatch keys
+    lazy_keys: int  # the bits of those that mark a negated, conjugated or zero view
+    counter: int  # points to the version counter, or is zero for an inference tensor
+    version: int  # of 32 bits, within that
+
+
+@torch.inference_mode(False)
+def object_layout() -> ObjectLayout | None:
+    """Found by looking at tensors whose answers are known. None if one is not found."""
+
+    def words(address: int, count: int = 26, word: Any = ctypes.c_uint64) -> list[int]:
+        return list((word * count).from_address(address))
+
+    def keys(tensor: Tensor) -> int:
+        return torch._C._dispatch_keys(tensor).raw_repr()
+
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        tensor = torch.empty(1, dtype=torch.complex64, device="cpu")
+        same_counter, own_counter = tensor.detach(), tensor.data
+        zero = torch._efficientzerotensor(1, dtype=tensor.dtype, device="cpu")
+        lazy = (keys(tensor._neg_view()) | keys(tensor.conj()) | keys(zero)) & ~keys(tensor)
+    outer, inner = words(id(tensor), sys.getsizeof(object()) // 8 + 2), words(tensor._cdata)
+    triples = zip(inner, words(same_counter._cdata), words(own_counter._cdata), strict=True)
+    places = [
+        [i for i, x in enumerate(outer) if x == id(Tensor)],
+        [i for i, x in enumerate(outer) if x == tensor._cdata],
+        [i for i, x in enumerate(inner) if x == tensor.untyped_storage()._cdata][:1],
+        [i for i, x in enumerate(inner) if x == keys(tensor)][:1],
+        [lazy],
+        [i for i, (a, b, c) in enumerate(triples) if a == b != c and min(a, c) >> 16 and not a % 8][
+            :1
+        ],
+    ]
+    if any(len(found) != 1 for found in places):
+        return None
+    increment_versions([tensor] * 77)
+    counter = words(inner[places[-1][0]], 6, ctypes.c_uint32)
+    if counter.count(77) != 1:
+        return None
+    return ObjectLayout._make([*(found[0] for found in places), counter.index(77)])
 
 
 def is_fsdp1_shard(param: Tensor) -> bool:

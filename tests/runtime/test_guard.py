@@ -41,9 +41,9 @@ DIFFERENT = {
 @pytest.fixture(params=["compiled", "python"], autouse=True)
 def _either_way(request, monkeypatch):
     if request.param == "python":
-        monkeypatch.setattr(inspection, "compiled_loop", lambda: None)
+        monkeypatch.setattr(inspection, "compiled_loops", lambda: None)
     elif platform.system() == "Linux":
-        assert inspection.compiled_loop() is not None
+        assert inspection.compiled_loops() is not None
 
 
 @pytest.mark.parametrize("difference", DIFFERENT)
@@ -78,3 +78,12 @@ def test_the_plan_outlives_new_gradients_and_rates():
     optimizer.param_groups[0]["params"][0].grad = torch.randn(5)
     optimizer.step()
     assert optimizer._engine.plan is plan
+
+
+def test_versions_rise_by_one_and_an_inference_tensor_has_none():
+    with torch.inference_mode():
+        without = torch.ones(2)
+    tensors = [torch.ones(3), parameter(2), torch.ones(4)[1:]]
+    before = [x._version for x in tensors]
+    inspection.version_incrementer()([*tensors, without])
+    assert [x._version - 1 for x in tensors] == before

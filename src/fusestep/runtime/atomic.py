@@ -11,6 +11,8 @@ from contextlib import contextmanager
 from types import FunctionType, MethodType
 from typing import Any
 
+import numpy as np
+
 from fusestep.backends.launcher import Call
 
 _IN_PYTHON = frozenset([FunctionType, MethodType])
@@ -18,13 +20,16 @@ _SIGNALS = [x for x in signal.Signals if x.name != "SIGCHLD"]
 _function = operator.attrgetter("func")
 
 
-def run_atomically(calls: Sequence[Call]) -> None:
+def run_atomically(calls: Sequence[Call], has_numpy: bool = False) -> None:
     """Handlers run between bytecodes, and one C loop over C functions has none."""
-    if _IN_PYTHON.isdisjoint(map(type, map(_function, calls))):
+    if has_numpy:  # whose warnings would run Python, or raise
+        with np.errstate(all="ignore"):
+            run_atomically(calls)
+    elif _IN_PYTHON.isdisjoint(map(type, map(_function, calls))):
         deque(map(operator.call, calls), 0)
-        return
-    with _signals_deferred():
-        deque(map(operator.call, calls), 0)
+    else:
+        with _signals_deferred():
+            deque(map(operator.call, calls), 0)
 
 
 @contextmanager

@@ -9,12 +9,11 @@ from functools import partial
 from itertools import compress, count, repeat
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from fusestep import torch_private
 from fusestep.backends.choice import requested
+from fusestep.backends.cpu.inspection import version_incrementer
 from fusestep.backends.launcher import Call
 from fusestep.backends.transfer import is_capturing
 from fusestep.compiler import settings as settings_module
@@ -112,10 +111,9 @@ class Engine:
                 inputs.write(members.settings, scaling.grad_scale, skips)
             calls += run.lockstep.calls()
             calls += self.outcome.calls(run)
-            calls += [partial(torch_private.increment_versions, x.written) for x in operands]
+            calls += [partial(version_incrementer(), x.written) for x in operands]
             self.was_captured |= capturing
-            with np.errstate(all="ignore"):
-                run_atomically(calls)
+            run_atomically(calls, has_numpy=run.lockstep.has_folds)
         finally:
             self._is_stepping, self.plan = False, None if capturing else self.plan
             if run:

@@ -24,14 +24,12 @@ class Expectations:
         flat = list(chain(*distinct))
 
         def for_each_member(values: Sequence[int]) -> NDArray[np.int64]:
-            return np.array(values, np.int64).reshape(len(distinct), -1)[which].T
+            return np.array(values, np.int64).reshape(len(distinct), -1)[which].T.copy()
 
         is_plain = all(form.is_plain for form in flat)
         self.spans = for_each_member([form.span if is_plain else 0 for form in flat])
         self.addresses = None
-        # The C interface shows neither a lazy view nor what a subclass does.
-        is_simple = is_plain and not any(x.is_lazy or x.dtype.is_complex for x in flat)
-        if is_simple and inspection.compiled_loop():
+        if is_plain and not any(form.is_lazy for form in flat) and inspection.compiled_loops():
             self._words = [inspection.expectation(*form[:5], form.span) for form in flat]
             self.addresses = for_each_member([words.ctypes.data for words in self._words])
 
@@ -45,7 +43,9 @@ class Guard:
         self._expected, self._rows, self._addresses = expected, rows, addresses
         self.is_compiled = expected.addresses is not None
         if expected.addresses is not None:
-            self._inspect = inspection.Inspection(expected.addresses[:, rows].ravel(), addresses)
+            self._inspect = inspection.Inspection(
+                expected.addresses.take(rows, 1).ravel(), addresses
+            )
 
     def holds(self, tensors: list[Any]) -> bool:
         if self.is_compiled:

@@ -28,6 +28,7 @@ class Lockstep:
     def __init__(self, launches: Sequence[Launch], home: torch.device, group: Any | None) -> None:
         self._launches, self._home, self._group = launches, home, group
         self.totals: dict[Total, Tensor] = {}
+        self.has_folds = any(x.bucket.has_folds for x in launches)
         self._order: list[Callable[[], list[Call]]] = []
         self._next = dict.fromkeys(launches, 0)
         self._pending = {_total(x, buffer) for x in launches for buffer in x.program.terms}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -108,27 +108,6 @@ def check_backed(tensor: Tensor, name: str) -> None:
     if not is_backed(tensor):
         has = tensor.untyped_storage().nbytes()
         raise ValueError(f"{name}: its storage has {has} bytes, too few for its shape")
-
-
-def are_apart(starts: NDArray[np.int64], ends: NDArray[np.int64]) -> bool:
-    """Whether no two of these ranges of bytes meet. None of them is empty."""
-    return not (np.sort(starts)[1:] < np.sort(ends)[:-1]).any()
-
-
-def meeting_pairs(
-    starts: NDArray[np.int64], ends: NDArray[np.int64], is_written: NDArray[np.bool_]
-) -> Iterator[tuple[int, int]]:
-    """The ranges that meet, where at least one is written."""
-    order = starts.argsort(kind="stable")
-    written = np.flatnonzero(is_written[order])
-    for i, last in enumerate(starts[order].searchsorted(ends[order]).tolist()):
-        if last > i + 1:
-            later = (
-                range(i + 1, last)
-                if is_written[order[i]]
-                else written[slice(*written.searchsorted([i, last]))]
-            )
-            yield from ((order[j], order[i]) for j in later)
 
 
 def share_elements(a: Tensor, b: Tensor) -> bool:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from fusestep.backends.choice import BackendName
 from fusestep.backends.launcher import Launcher, Matrix
@@ -20,6 +21,8 @@ from fusestep.language.shapes import Axes
 from fusestep.runtime.guard import Expectations
 from fusestep.runtime.layout import Layout
 from fusestep.runtime.memory import Form
+
+Indices = NDArray[np.int64]
 
 
 class Conditions(NamedTuple):
@@ -68,6 +71,7 @@ class Bucket:
         self.spans = self.expected.spans * [[x.extent != Extent.SHARED] for x in self.operands]
         self.groups = np.array([x.group for x in assignments])
         self.matrices = np.array([x.matrix for x in assignments], np.int64)
+        self.has_folds = any(x.fold for stage in self.program.stages for x in stage.stores)
         self.has_copies = any(x.copies for x in assignments)
         facts = np.array([x.layout.facts for x in assignments], np.float64)
         facts[:, Fact.ORDINAL] = self.ordinals
@@ -85,9 +89,9 @@ class Plan:
         for ordinal, assignment in sorted(assignments.items()):
             members[assignment.key][ordinal] = assignment
         self.buckets = [Bucket(key, its) for key, its in members.items()]
-        self.places = np.full((2, size), -1)  # for each ordinal, its bucket and its row there
+        self._places = np.full((2, size), -1)  # for each ordinal, its bucket and its row there
         for index, its in enumerate(members.values()):
-            self.places[:, list(its)] = [[index] * len(its), range(len(its))]
+            self._places[:, list(its)] = [[index] * len(its), range(len(its))]
         distinct = {id(x): x for x in assignments.values()}.values()
         uses = {(x.group, rule) for x in distinct for rule in (x.key.compiled, x.layout.compiled)}
         self._branches = {
@@ -104,9 +108,19 @@ class Plan:
         )
 
     def covers(self, ordinals: list[int]) -> bool:
-        return bool((self.places[0, ordinals] >= 0).all())
+        return all(map(self.assignments.__contains__, ordinals))
+
+    def subsets(self, ordinals: Indices) -> list[tuple[Bucket, Indices, Indices]]:
+        """Each bucket with its members among these: their positions here, and their rows there.
+
+        Buckets come in the order of their first members, so totals add alike in any plan.
+        """
+        buckets, rows = self._places.take(ordinals, 1)
+        used = np.flatnonzero(np.bincount(buckets)).tolist()
+        positions = sorted(((np.flatnonzero(buckets == i), i) for i in used), key=lambda x: x[0][0])
+        return [(self.buckets[i], its, rows[its]) for its, i in positions]
 
     def including(self, assignments: Mapping[int, Assignment]) -> Plan:
         if all(self.assignments.get(ordinal) is x for ordinal, x in assignments.items()):
             return self
-        return Plan(self.conditions, {**self.assignments, **assignments}, self.places.shape[1])
+        return Plan(self.conditions, {**self.assignments, **assignments}, self._places.shape[1])

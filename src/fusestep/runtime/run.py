@@ -4,22 +4,36 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fusestep.backends.cpu.overlap import Ranges
 from fusestep.compiler.compilation import CompiledRule
-from fusestep.language.graph import Extent, Role
-from fusestep.runtime import memory
+from fusestep.language.graph import Buffer, Extent, Role
 from fusestep.runtime.inputs import Inputs
 from fusestep.runtime.launch import Launch, Operands
 from fusestep.runtime.lockstep import Lockstep
-from fusestep.runtime.members import Members
-from fusestep.runtime.memory import Form
+from fusestep.runtime.members import Member, Members
+from fusestep.runtime.memory import Form, check_backed, share_elements
 from fusestep.runtime.plan import Plan
 from fusestep.runtime.state import States
+
+
+class _Operand(NamedTuple):
+    tensor: Tensor
+    buffer: Buffer
+    member: Member
+
+    def __str__(self) -> str:
+        what = {Role.PARAM: "", Role.GRAD: "the gradient of "}
+        return what.get(self.buffer.role, f"state {self.buffer.name!r} of ") + self.member.label
+
+    @property
+    def title(self) -> str:
+        return f"{self.member.settings.rule.__name__}: {self}"
 
 
 class Run:
@@ -34,53 +48,47 @@ class Run:
     ) -> None:
         self.plan, self.ordinals = plan, ordinals
         active = np.array(ordinals, np.int64)
-        buckets, rows = plan.places[:, active]
-        # In the order of their first members, so that totals add alike whatever else is planned.
-        used = {
-            plan.buckets[i]: np.flatnonzero(buckets == i) for i in dict.fromkeys(buckets.tolist())
-        }
-        spans = [bucket.spans[:, rows[its]].ravel() for bucket, its in used.items()]
-        self._spans = np.concatenate(spans)
-        self._addresses = np.zeros_like(self._spans)
-        self._ends = np.cumsum(list(map(len, spans)))
-        self._checked = b""  # the addresses that are known not to overlap, and are attached
-        self.inputs = {bucket.key.device: inputs_on(bucket.key.device) for bucket in used}
-        self.launches = [
-            Launch(
-                bucket,
-                active[its],
-                its,
-                rows[its],
-                addresses,
-                self.inputs[bucket.key.device].matrix,
-            )
-            for (bucket, its), addresses in zip(
-                used.items(), np.split(self._addresses, self._ends[:-1]), strict=True
-            )
-        ]
-        self._with_memory = slice(None) if self._spans.all() else np.flatnonzero(self._spans)
+        subsets = plan.subsets(active)
+        self.inputs = {bucket.key.device: inputs_on(bucket.key.device) for bucket, *_ in subsets}
         self.home = next((x for x in self.inputs if x.type != "cpu"), torch.device("cpu"))
+
+        # One address for each operand of each member, which the guards fill in.
+        spans = np.concatenate([bucket.spans.take(rows, 1).ravel() for bucket, _, rows in subsets])
+        self._addresses, is_written = np.zeros_like(spans), np.ones(len(spans), bool)
+        self._checked = b""  # the addresses that are known to be apart, and are attached
+        self.launches: list[Launch] = []
+        start = 0
+        for bucket, positions, rows in subsets:
+            end, inputs = start + len(bucket.operands) * len(rows), self.inputs[bucket.key.device]
+            addresses = self._addresses[start:end]
+            self.launches.append(
+                Launch(bucket, active[positions], positions, rows, addresses, inputs.matrix)
+            )
+            is_written[end - len(rows) : end] = bucket.operands[-1].role != Role.GRAD
+            start = end
+        self._ranges = Ranges(self._addresses, spans, is_written)
         self.lockstep = Lockstep(self.launches, self.home, process_group)
-        # For each part with shared state: the groups that write it, and its names.
-        self.sharing: dict[int, set[tuple[int, CompiledRule]]] = defaultdict(set)
+
+        # For each part with shared state: its names, and the groups that write it.
         self.shared_names: dict[int, set[str]] = defaultdict(set)
-        for (bucket, its), key in ((pair, pair[0].key) for pair in used.items()):
+        self.sharing: dict[int, set[tuple[int, CompiledRule]]] = defaultdict(set)
+        for bucket, _, rows in subsets:
             if names := {x.name for x in bucket.operands if x.extent == Extent.SHARED}:
-                self.shared_names[key.part] |= names
-                self.sharing[key.part] |= {
-                    (x, key.compiled) for x in bucket.groups[rows[its]].tolist()
-                }
+                part, compiled = bucket.key.part, bucket.key.compiled
+                self.shared_names[part] |= names
+                self.sharing[part] |= {(group, compiled) for group in bucket.groups[rows].tolist()}
 
     def gather(
         self, params: Sequence[Tensor], grads: Sequence[Tensor], states: States, private: States
     ) -> list[Operands]:
+        """`private` has the placeholders' state."""
         return [
-            x.gather(params, grads, private if x.key.is_placeholder else states)
-            for x in self.launches
+            launch.gather(params, grads, private if launch.key.is_placeholder else states)
+            for launch in self.launches
         ]
 
     def holds(self, operands: Sequence[Operands]) -> bool:
-        """Reads afresh all that the kernels rely on."""
+        """The guard: reads afresh all that the kernels rely on."""
         return all(map(Launch.holds, self.launches, operands))
 
     def load(self, operands: Sequence[Operands], members: Members) -> list[Tensor]:
@@ -88,7 +96,8 @@ class Run:
         addresses = self._addresses.tobytes()
         if has_moved := addresses != self._checked:
             self._checked = b""
-            self._refuse_overlap(operands, members)
+            if not self._ranges.are_apart():
+                self._refuse_overlap(self._each(operands, members))
         flags = []
         for launch, its in zip(self.launches, operands, strict=True):
             flags += launch.load(its, members, has_moved)
@@ -100,49 +109,27 @@ class Run:
             launch.release()
 
     def refuse_unbacked(self, operands: Sequence[Operands], members: Members) -> None:
-        for index in range(len(self._spans)):
-            tensor, _, name, rule = self._operand(index, operands, members)
-            memory.check_backed(tensor, f"{rule}: {name}")
+        for operand in self._each(operands, members):
+            check_backed(operand.tensor, operand.title)
 
-    def _refuse_overlap(self, operands: Sequence[Operands], members: Members) -> None:
-        starts = self._addresses[self._with_memory]
-        ends = starts + self._spans[self._with_memory]
-        if memory.are_apart(starts, ends):
-            return
-        places = np.arange(len(self._spans))[self._with_memory]
-        is_written = np.concatenate(
-            [
-                np.repeat(
-                    [x.role != Role.GRAD for x in launch.bucket.operands], len(launch.ordinals)
-                )
-                for launch in self.launches
-            ]
-        )
-        for pair in memory.meeting_pairs(starts, ends, is_written[places]):
-            indices = places[list(pair)]
-            found = (self._operand(index, operands, members) for index in indices)
-            (a, _, a_name, rule), (b, _, b_name, _) = sorted(found, key=lambda x: x[1] != Role.GRAD)
+    def _refuse_overlap(self, operands: Sequence[_Operand]) -> None:
+        for a, b in ((operands[i], operands[j]) for i, j in self._ranges.meeting()):
             # A gradient may be its own parameter: each element is read before it is written.
-            is_own = a_name == f"the gradient of {b_name}" and a.data_ptr() == b.data_ptr()
-            if not (is_own and Form.of(a).lies_like(Form.of(b))) and memory.share_elements(a, b):
+            is_own = (a.buffer.role, b.buffer.role) == (Role.GRAD, Role.PARAM) and (
+                (a.member.ordinal, a.tensor.data_ptr()) == (b.member.ordinal, b.tensor.data_ptr())
+                and Form.of(a.tensor).lies_like(Form.of(b.tensor))
+            )
+            if not is_own and share_elements(a.tensor, b.tensor):
                 raise ValueError(
-                    f"{rule}: {a_name} shares memory with {b_name}, so the result would depend on "
-                    "the order of writes; list it once, or clone() it"
+                    f"{a.title} shares memory with {b}, so the result would depend on the order "
+                    "of writes; list it once, or clone() it"
                 )
 
-    def _operand(
-        self, index: int, operands: Sequence[Operands], members: Members
-    ) -> tuple[Tensor, Role, str, str]:
-        which = int(self._ends.searchsorted(index, side="right"))
-        launch, place = self.launches[which], index - (self._ends[which - 1] if which else 0)
-        operand, position = divmod(int(place), len(launch.ordinals))
-        buffer, member = launch.bucket.operands[operand], members[int(launch.ordinals[position])]
-        what = {Role.PARAM: "", Role.GRAD: "the gradient of "}.get(
-            buffer.role, f"state {buffer.name!r} of "
-        )
-        return (
-            operands[which].tensors[place],
-            buffer.role,
-            what + member.label,
-            member.settings.rule.__name__,
-        )
+    def _each(self, operands: Sequence[Operands], members: Members) -> list[_Operand]:
+        """In the order of the addresses."""
+        found = []
+        for launch, its in zip(self.launches, operands, strict=True):
+            own = [members[ordinal] for ordinal in launch.ordinals.tolist()]
+            places = [(buffer, member) for buffer in launch.bucket.operands for member in own]
+            found += [_Operand(x, *place) for x, place in zip(its.tensors, places, strict=True)]
+        return found

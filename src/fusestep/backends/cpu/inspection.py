@@ -1,24 +1,27 @@
-"""A compiled loop that holds many tensors against what is expected of them.
+"""Compiled loops over many tensors: one holds them against what is expected, one counts a write.
 
-From Python this would take longer than a step over small tensors, so the loop asks PyTorch's
-stable C interface.
+From Python, either would take longer than a step over small tensors. Most of that time goes into
+fetching the tensors' objects, so the loops ask for them ahead.
 """
 
 from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from enum import IntEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from fusestep import torch_private
 from fusestep.backends.cpu import jit
 from fusestep.backends.cpu.ir import Function, Value
+from fusestep.torch_private import ObjectLayout
 
 _CODES = ("layout", "dtype", "device_type", "device_index")
 _NUMBERS = ("dim", "sizes", "strides", "data_ptr", "storage_offset", "storage_size")
@@ -58,9 +61,7 @@ class Inspection:
     """Calling it with the tensors says whether all are as expected, and fills in `addresses`."""
 
     def __init__(self, expected: NDArray[np.int64], addresses: NDArray[np.int64]) -> None:
-        compiled = compiled_loop()
-        assert compiled
-        self._kernel, self._loop = compiled
+        self._loops = compiled_loops()
         self._arrays = expected, addresses
         words = 0, len(expected), expected.ctypes.data, addresses.ctypes.data, 0
         self._job = (ctypes.c_int64 * len(_Job))(*words)
@@ -70,28 +71,72 @@ class Inspection:
         if len(tensors) != job[_Job.COUNT]:
             return False
         job[_Job.TENSORS] = id(tensors)
-        self._loop(job)
+        self._loops.inspect(job)  # type: ignore[union-attr]
         return bool(job[_Job.HOLDS])
 
 
+class _Loops(NamedTuple):
+    kernels: list[jit.Kernel]  # which keep the functions alive
+    inspect: Callable[[Any], None]
+    increment_versions: Callable[[list[Tensor]], None]
+
+
 @functools.cache
-def compiled_loop() -> tuple[jit.Kernel, Any] | None:
-    """The function, with the kernel that keeps it alive. None if the interface is out of reach."""
+def compiled_loops() -> _Loops | None:
+    """None if PyTorch's objects or its stable C interface are out of reach. Both keep the GIL."""
     getters = {x: torch_private.c_getter(x) or 0 for x in (*_CODES, *_NUMBERS)}
     layout = torch_private.object_layout()
     if layout is None or not all(getters.values()):
         return None
-    kernel = jit.kernel(_source(getters, layout), jit.host())
-    return kernel, ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(kernel.address)  # keeps the GIL
+    kernels = [jit.kernel(x, jit.host()) for x in (_inspecting(getters, layout), _counting(layout))]
+    return _Loops(
+        kernels,
+        ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(kernels[0].address),
+        ctypes.PYFUNCTYPE(None, ctypes.py_object)(kernels[1].address),
+    )
 
 
-def _source(getters: dict[str, int], layout: Sequence[int]) -> str:
+def version_incrementer() -> Callable[[list[Tensor]], None]:
+    """A C function, for a list that holds nothing but tensors."""
+    loops = compiled_loops()
+    return loops.increment_versions if loops else torch_private.increment_versions
+
+
+def _python_api(name: str) -> int:
+    return ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
+
+
+def _item(f: Function, items: Value, count: Value, index: Value) -> tuple[Value, Value]:
+    """The index, or the last one if it is past the end, and the list's item there."""
+    index = f.least(index, f.add(count, -1))
+    return index, f.call_address("ptr", _python_api("PyList_GetItem"), items, index)
+
+
+def _counting(layout: ObjectLayout) -> str:
+    f = Function()
+    count = f.call_address("i64", _python_api("PyList_Size"), f.job)
+    with f.loop(0, count) as i:
+        far, near, next, this = (
+            _item(f, f.job, count, f.add(i, x * _AHEAD))[1] for x in (3, 2, 1, 0)
+        )
+        f.prefetch(far)
+        f.prefetch(f.at(f.read(near, layout.handle, "ptr"), "i64", layout.counter))
+        coming, counter = (
+            f.read(f.read(x, layout.handle, "ptr"), layout.counter) for x in (next, this)
+        )
+        f.prefetch(f.convert("inttoptr", coming, "ptr"))
+        with f.when(f.binary("icmp ne", counter, 0)):
+            version = f.at(f.convert("inttoptr", counter, "ptr"), "i32", layout.version)
+            f.emit("i32", f"atomicrmw add {version}, i32 1 monotonic")
+    return str(f)
+
+
+def _inspecting(getters: dict[str, int], layout: ObjectLayout) -> str:
     """Each question is asked only while all answers so far were as expected, so none can fail."""
-    f, (type_word, handle_word) = Function(), layout
+    f = Function()
     tensors, expected, addresses = (
         f.read(f.job, x, "ptr") for x in (_Job.TENSORS, _Job.EXPECTED, _Job.ADDRESSES)
     )
-    list_item = ctypes.cast(ctypes.pythonapi.PyList_GetItem, ctypes.c_void_p).value or 0
     cursor, answer, holds = f.variable("ptr"), f.variable("i64"), f.at(f.job, "i64", _Job.HOLDS)
     count = f.read(f.job, _Job.COUNT)
     f.store(0, holds)
@@ -111,17 +156,27 @@ def _source(getters: dict[str, int], layout: Sequence[int]) -> str:
         f.return_if(f.binary("icmp ne", next_word(), value))
         return value
 
+    @contextmanager
+    def coming(index: Value) -> Iterator[Value]:
+        index, tensor = _item(f, tensors, count, index)
+        expected_type = f.read(f.read(expected, index, "ptr"), 0)
+        with f.when(f.binary("icmp eq", f.read(tensor, layout.type), expected_type)):
+            yield f.read(tensor, layout.handle, "ptr")
+
     with f.loop(0, count) as i:
-        ahead = f.least(f.add(i, _AHEAD), f.add(count, -1))
-        coming = f.call_address("ptr", list_item, tensors, ahead)
-        coming_type = f.read(f.read(expected, ahead, "ptr"), 0)
-        with f.when(f.binary("icmp eq", f.read(coming, type_word), coming_type)):
-            for byte in (0, 64, 128, 192):
-                f.prefetch(f.at(f.read(coming, handle_word, "ptr"), "i8", byte))
-        tensor = f.call_address("ptr", list_item, tensors, i)
+        f.prefetch(_item(f, tensors, count, f.add(i, 3 * _AHEAD))[1])
+        with coming(f.add(i, 2 * _AHEAD)) as inner:
+            for byte in (0, 64, 128, 176):
+                f.prefetch(f.at(inner, "i8", byte))
+        with coming(f.add(i, _AHEAD)) as inner:
+            for byte in (0, 64):
+                f.prefetch(f.at(f.read(inner, layout.storage, "ptr"), "i8", byte))
+        _, tensor = _item(f, tensors, count, i)
         f.store(f.read(expected, i, "ptr"), cursor)
-        expect(f.read(tensor, type_word))
-        handle = f.at(tensor, "i64", handle_word)
+        expect(f.read(tensor, layout.type))
+        keys = f.read(f.read(tensor, layout.handle, "ptr"), layout.keys)
+        f.return_if(f.binary("icmp ne", f.binary("and", keys, layout.lazy_keys), 0))
+        handle = f.at(tensor, "i64", layout.handle)
         for name in _CODES:
             expect(ask(name, handle, "i32"))
         dims = expect(ask("dim", handle))
