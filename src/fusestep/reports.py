@@ -91,7 +91,7 @@ def _states_of(member: Member, layout: Layout) -> Iterator[StateInfo]:
     for state in layout.compiled.states:
         buffer = state.format.buffer
         is_window = state.window is not None and buffer.extent == Extent.TENSOR
-        extent = "window" if is_window else buffer.extent.name.lower()
+        extent = "window" if is_window else state.marker.extent.name.lower()
         start, total = (
             member.settings.resolve(state.marker.start),
             sum(map(size, state.format.buffers)),

@@ -79,6 +79,7 @@ def test_three_uneven_ranks_of_fsdp2(rule, options):
 def test_shards_of_every_dimension(rule, options, backend):
     layouts = [((2, 4, 5), [Shard(dim)]) for dim in range(3)]
     layouts += [((2, 2), [Shard(1)]), ((2,), [Shard(0)])] * (backend != "gpu")
+    layouts += [((4, 1, 1), [Shard(dim)]) for dim in (0, 2) if backend != "gpu"]
     with fusestep.backend(backend):
         compare(rule, options, line(), layouts)
 

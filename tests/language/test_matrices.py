@@ -63,6 +63,16 @@ def test_several_bands_and_strips(device):
     follow(Stacked([parameter(*x, device=device) for x in [(2, 130, 3), (2, 288), (1, 300)]]), 1)
 
 
+def test_matrices_of_one_element_are_walked_as_flat_memory(device):
+    transposed = torch.randn(7, 5, 1, 1, device=device).transpose(0, 1).requires_grad_()
+    optimizer = Stacked([transposed, parameter(1, 1, device=device)], max_grad_norm=1.0)
+    oracle = follow(optimizer, steps=2)
+    for name, state in optimizer.state[transposed].items():
+        torch.testing.assert_close(state.cpu(), oracle.states[transposed][name].float())
+    assert "(flat memory)" in optimizer.explain()
+    assert [x.extent for x in optimizer.state_spec()] == ["row", "column"]
+
+
 def test_few_wide_rows(device):
     params = [parameter(*shape, device=device) for shape in [(2, 4160), (3, 2101)]]
     follow(fusestep.RowwiseAdagrad(params, lr=0.5), steps=2)

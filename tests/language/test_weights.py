@@ -33,6 +33,16 @@ def test_it_starts_as_the_weights_before_their_first_step(device):
     assert set(optimizer.state[late]) == {"first", "slow", "step"}
 
 
+def test_one_that_is_added_midway_starts_as_the_weights_of_that_time():
+    param = parameter(3, 5)
+    optimizer = Anchored([param])
+    follow(optimizer, steps=2)
+    del optimizer.state[param]["first"]
+    start = param.detach().clone()
+    optimizer.step()
+    assert torch.equal(optimizer.state[param]["first"], start)
+
+
 def test_a_skipped_first_step_is_not_the_first(device):
     param = parameter(9, device=device)
     optimizer = Anchored([param], skip_nonfinite=True)

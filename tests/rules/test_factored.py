@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from fusestep.language.graph import Extent
 from fusestep.rules.factored import CAME, Adafactor, AdafactorHF
 
-SHAPES = [(7,), (5, 9), (2, 4, 3), (3, 2, 3, 4)]
+SHAPES = [(7,), (5, 9), (2, 4, 3), (3, 2, 3, 4), (4, 3, 1, 1)]
 FIXED_RATE = {"lr": 1e-2, "relative_step": False}
 CASES = [
     (Adafactor, {}),

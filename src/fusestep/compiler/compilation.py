@@ -57,6 +57,7 @@ class CacheKey:
     # Only a rule that asks for these depends on them.
     ndim: int = 2
     device: torch.device = _CPU
+    unit_matrices: bool = False  # the last two dimensions are 1 by 1, as in many convolutions
 
     @property
     def compute_dtype(self) -> torch.dtype:
@@ -97,7 +98,8 @@ class CompiledRule:
     def needs_logical_order(self) -> bool:
         """Rows and blocks follow a tensor's shape, whatever order its memory is in."""
         has_blocks = any(buffer.extent == Extent.BLOCK for buffer in self.state_buffers)
-        return has_blocks or self.program.walk != Walk.FLAT
+        has_rows = any(state.marker.per in ("row", "column") for state in self.states)
+        return has_blocks or has_rows or self.program.walk != Walk.FLAT
 
 
 class _Traced(NamedTuple):
@@ -112,7 +114,7 @@ _lock = threading.RLock()
 
 def compile_rule(settings: Settings, key: CacheKey) -> CompiledRule:
     with _lock:
-        general = settings.structure, replace(key, ndim=2, device=_CPU)
+        general = settings.structure, replace(key, ndim=2, device=_CPU, unit_matrices=False)
         known = _cache.setdefault(settings.rule, {}).setdefault(general, [])
         for asked, compiled in known:
             has_answers = all(getattr(key, name) == x for name, x in asked.items())
@@ -192,7 +194,8 @@ class _Compilation:
         coding = Coding.ROOTS if name in self.sensitive.magnified else Coding.LEVELS
         if marker.nonnegative is not None:
             coding = Coding.NONNEGATIVE if marker.nonnegative else Coding.LEVELS
-        format = storage.state_format(name, marker.extent, self._dtype(name, marker), coding)
+        extent = self.trace.in_memory(marker.extent)
+        format = storage.state_format(name, extent, self._dtype(name, marker), coding)
         return StoredState(name, marker, format, window)
 
     def _dtype(self, name: str, marker: State) -> torch.dtype:
@@ -354,7 +357,8 @@ class _Compilation:
 
     def _walk(self, program: Program, states: tuple[StoredState, ...]) -> Walk:
         key, trace = self.key, self.trace
-        has_rows = trace.reduces_rows or Extent.ROW in program.extents
+        has_rows = trace.reduces_rows and trace.in_memory(Extent.ROW) == Extent.ROW
+        has_rows |= Extent.ROW in program.extents
         has_columns = bool(program.extents & {Extent.COLUMN, Extent.MATRIX})
         has_blocks = any(isinstance(state.format, Blocks) for state in states)
         in_stack = key.sparse and trace.stacked and (has_rows or has_blocks)

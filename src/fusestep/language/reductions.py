@@ -75,7 +75,7 @@ class _Span:
 
     @property
     def in_kernel(self) -> bool:
-        return self.source != self.extent
+        return current_trace().in_memory(self.source) != current_trace().in_memory(self.extent)
 
     def count(self) -> Node:
         if not self.in_kernel:
@@ -96,7 +96,7 @@ class _Span:
             return functools.reduce(combine, terms)
         if (self.source, self.extent) == (Extent.ELEMENT, Extent.MATRIX):
             return reduce(op, reduce(op, terms[0], Extent.ROW), self.extent, Extent.ROW)
-        return reduce(op, terms[0], self.extent, self.source)
+        return reduce(op, terms[0], self.extent, current_trace().in_memory(self.source))
 
     def factored(self) -> tuple[_Span, Node]:
         if not self.in_kernel:

@@ -64,6 +64,11 @@ class Trace:
     def ask(self, trait: str) -> Any:
         return self.asked.setdefault(trait, self.traits[trait])
 
+    def in_memory(self, extent: Extent) -> Extent:
+        """In a stack of 1 by 1 matrices, each element is a row, a column and a matrix."""
+        is_element = self.stacked and extent > Extent.TENSOR and self.ask("unit_matrices")
+        return Extent.ELEMENT if is_element else extent
+
     def refusal(self, error: E) -> E:
         """Notes an error, so that the rule fails even if `hasattr` or an `except` swallows it."""
         if self._refusal is None:

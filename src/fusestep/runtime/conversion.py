@@ -52,13 +52,17 @@ class Converter:
     """Changes nothing that it is handed."""
 
     def __init__(self, member: Member, layout: Layout) -> None:
-        self._settings, self._layout = member.settings, layout
+        self._settings, self._param, self._layout = member.settings, member.param, layout
 
     def state(self, state: StoredState, found: Mapping[str, Any]) -> dict[str, Tensor]:
         buffers = state.format.buffers
         specs = [self._layout.specs[buffer] for buffer in buffers]
         given = [found.get(buffer.name) for buffer in buffers]
-        if given[0] is None:
+        if given[0] is None and state.marker.weights and _differs(found.get("step"), 0):
+            # The kernels copy the weights at a tensor's first step only, and that is past.
+            copies = self._converted(state, specs, {state.name: self._param})
+            given = list(map(_wrapped, copies, specs))
+        elif given[0] is None:
             given = list(map(_wrapped, self._fresh(state, specs), specs))
         elif not all(map(_will_do, given, specs)):
             given = list(map(_wrapped, self._converted(state, specs, found), specs))

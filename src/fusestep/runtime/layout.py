@@ -58,6 +58,9 @@ class Layout:
         return tuple(spec.form for spec in self.specs.values())
 
     def spec(self, buffer: Buffer, window: int | None = None) -> Spec:
+        # A state has the shape that its marker says, even where kernels take it for elements.
+        marked = (x.marker.extent for x in self.compiled.states if x.name == buffer.name)
+        buffer = buffer._replace(extent=next(marked, buffer.extent))
         form, sharding, dtype, extent = self.form, self.sharding, buffer.dtype, buffer.extent
         if extent <= Extent.TENSOR:
             shape: tuple[int, ...] = () if window is None else (window,)
@@ -149,6 +152,9 @@ def layout_of(
     """
     form, sharding, dtype = Form.of(local(param)), Sharding.of(param), param.dtype.to_real()
     key = CacheKey(dtype, dtype, param.is_complex(), ndim=param.dim(), device=form.device)
+    if param.shape[-2:] == (1, 1) and not param.is_complex():
+        splits = sharding.splits if sharding else []
+        key = replace(key, unit_matrices=all(dim < param.dim() - 2 for _, dim in splits))
     if settings["state_dtype"] == torch.int8:
         key = _with_int8(key, param, settings, entry, sparse)
         if key.compact_dtype != torch.int8 and not keeps_wide:
