@@ -70,6 +70,7 @@ INPUTS = [
     Value("input", "element", detail="p"),
     Value("input", "element", detail="g"),
     Value("input", "element", detail="elements"),
+    Value("input", "element", detail="weights"),  # a state that starts as p
     Value("input", "row", detail="rows"),
     Value("input", "column", detail="columns"),
     Value("input", "tensor", detail="scalar"),

@@ -17,6 +17,8 @@ from hypothesis import strategies as st
 from oracle import bits
 from random_rules import MARKERS, REDUCTIONS, STATES, WIDTH, compute, draw_rule
 
+from fusestep import State
+
 EXAMPLES = {"eager": 100, "cpu": 100, "gpu": 8}
 SMALL_SHAPES = [(3, 5), (1,), (37,), (2, 3, 4), (), (4, 32), (2, 33)]
 LARGE_SHAPES = [(33, 35), (300, 257), (2, 131, 3), (3, 4200)]
@@ -52,6 +54,7 @@ def draw_tensors(draw, shapes, view):
         if view == "stack":
             rows, columns = (*shape[:-1], 1), (*shape[:-2], 1, shape[-1])
         inputs["rows"], inputs["columns"] = (noise(x, dtype, wildness) for x in (rows, columns))
+        inputs["weights"] = inputs["p"]
         inputs["scalar"] = noise((), F64, wildness)
         inputs["window"] = noise((WIDTH,), F64, wildness)
         inputs["k"] = torch.tensor(one_of(draw, [0.75, 0.0, -3.0, 1e-40, 1e200]), dtype=F64)
@@ -67,6 +70,7 @@ def step(rule, records, tensors, device, **options):
             record.write(states, result)
 
     markers = STATES | {name: x for record in records for name, x in record.states.items()}
+    markers["weights"] = State(weights=True)
     params = [inputs["p"].to(device, copy=True) for inputs in tensors]
     pairs = list(zip(params, tensors, strict=True))
     groups = [{"params": [p], "k": x["k"].item()} for p, x in pairs]
@@ -223,7 +227,7 @@ def check_random_rule_in_bfloat16(draw, device, counts, most_lines):
     # A sum's order and a NaN's sign are a kernel's own affair.
     sums = ["sum", "mean", "norm 1", "norm 2", "var", "std"]
     rule = draw_rule(draw, most_lines, without=[*sums, "copysign"])
-    dtypes = dict.fromkeys(("p", "g", "elements"), torch.bfloat16)
+    dtypes = dict.fromkeys(("p", "g", "elements", "weights"), torch.bfloat16)
     dtypes |= dict.fromkeys(("rows", "columns"), torch.float32)
     narrow = {
         name: with_loud_nans(x.to(dtypes.get(name, F64)))

@@ -11,6 +11,8 @@ from torch import Tensor
 
 import fusestep
 from fusestep import RuleError, State
+from fusestep.backends.composite import build_launcher
+from fusestep.backends.launcher import Matrix
 
 STATES = {"rows": State(per="row"), "columns": State(per="column", start=1)}
 
@@ -76,6 +78,23 @@ def test_matrices_of_one_element_are_walked_as_flat_memory(device):
 def test_few_wide_rows(device):
     params = [parameter(*shape, device=device) for shape in [(2, 4160), (3, 2101)]]
     follow(fusestep.RowwiseAdagrad(params, lr=0.5), steps=2)
+
+
+@pytest.mark.parametrize("rule", [fusestep.RowwiseAdagrad, Flattened])
+@pytest.mark.parametrize("shape", [(1, 1 << 24), (4, 1 << 22), (4096, 4096), (1 << 18, 64)])
+def test_any_matrix_fills_the_device_and_leaves_few_partial_results(rule, shape, device):
+    optimizer = rule([parameter(1, 2, device=device)])
+    optimizer.param_groups[0]["params"][0].grad = torch.ones(1, 2, device=device)
+    optimizer.step()
+    (bucket,) = optimizer._engine.plan.buckets
+    backend, scratch = bucket.key.launcher, torch.zeros(1, 64, dtype=torch.float64, device=device)
+    if not backend.takes_addresses:
+        pytest.skip("has no chunks")
+    launcher = build_launcher(backend, bucket.program, device, [Matrix(*shape)], scratch)
+    tiles = getattr(launcher, "_elements", launcher)
+    assert tiles.chunks >= (512 if backend.name == "gpu" else min(shape[0], 32))
+    # At most two reductions over columns share a pass, each with 1/16 byte for an element.
+    assert getattr(tiles, "_memory", torch.empty(0)).nbytes <= 2 * (1 << 24) / 16
 
 
 def test_empty_tensors_leave_their_neighbours_alone(device):
