@@ -1,6 +1,7 @@
 """Rules as operators with explicit state."""
 
 import copy
+import weakref
 
 import numpy as np
 import pytest
@@ -155,3 +156,33 @@ def test_counts_may_be_plain_numbers():
     states = [state | {"step": 0} for state in functional.init("Adam", params)]
     functional.update_("Adam", params, [torch.ones(2), torch.ones(3)], states)
     assert [state["step"] for state in states] == [1, 1]
+
+
+def test_the_plan_is_kept_across_new_arrays_and_floats(monkeypatch):
+    monkeypatch.setattr(functional, "_engines", {})
+    plans = []
+    for step in (1, 2, 3):
+        param, floats = torch.ones(5), {"lr": np.float64(0.1 / step), "betas": (0.1 * step, 0.5)}
+        state = functional.init("Adam", param)
+        functional.update_("Adam", param, torch.ones(5), state, step, **floats)
+        plans += [engine.plan for engine in functional._engines.values()]
+    assert plans[0] is not None
+    assert plans == plans[:1] * 3
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_kept_plan_holds_no_array(sparse, device):
+    param, grad = (torch.ones(4, 3, device=device) for _ in range(2))
+    grad, state = grad.to_sparse(1) if sparse else grad, functional.init("Adam", param)
+    functional.update_("Adam", param, grad, state)
+    arrays = [weakref.ref(x) for x in (param, grad, *state.values())]
+    del param, grad, state
+    assert [x() for x in arrays] == [None] * 5
+
+
+def test_a_kept_plan_still_refuses_a_float_that_needs_more_state():
+    param = torch.ones(3)
+    state = functional.init("SGD", param, momentum=0.0)
+    functional.update_("SGD", param, torch.ones(3), state, momentum=0.0)
+    with pytest.raises(ValueError, match="has no 'momentum_buffer'"):
+        functional.update_("SGD", param, torch.ones(3), state, momentum=0.9)

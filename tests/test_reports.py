@@ -57,3 +57,22 @@ def test_names_never_reach_compiled_code(device):
     optimizer = rule([(odd, parameter(3, device=device))], max_grad_norm=1)
     follow(optimizer, steps=1)
     assert odd not in optimizer.explain().partition("code of stage")[2]
+
+
+@pytest.mark.parametrize("options", [{}, {"state_dtype": torch.int8}], ids=str)
+@pytest.mark.parametrize("sparse", [False, True])
+def test_reports_do_not_depend_on_the_gradients(sparse, options):
+    table, vector, idle = parameter(128, 32), parameter(5000), parameter(3)
+    optimizer = fusestep.Combined(
+        fusestep.Adam([table, vector]), fusestep.Lion([idle]), max_grad_norm=1, **options
+    )
+
+    def reports():
+        return optimizer.state_spec(), *(optimizer.explain(False, sparse=x) for x in (False, True))
+
+    before = reports()
+    for param in (table, vector):
+        param.grad = torch.ones_like(param).to_sparse(1) if sparse else torch.ones_like(param)
+    assert reports() == before
+    optimizer.zero_grad()
+    assert reports() == before

@@ -41,6 +41,16 @@ def test_imports_point_one_way():
         assert own.startswith("__") or not upwards, path
 
 
+def test_shipped_rules_use_nothing_that_users_cannot_import():
+    for path in (SOURCE / "rules").glob("*.py"):
+        nodes = ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        for node in (x for x in nodes if isinstance(x, ast.ImportFrom)):
+            is_math = node.module.startswith("fusestep.rules.") and "markers" not in node.module
+            if node.module.startswith("fusestep") and not is_math:
+                # `added` keeps a new field out of the way of users' names; theirs are plain fields.
+                assert {x.name for x in node.names} - {"added"} <= set(fusestep.__all__), path
+
+
 def test_back_ends_know_no_rule_option_or_format():
     words = [*RULES, "max_grad_norm", "master_bits", "state_dtype", "compiler.storage"]
     for path in (SOURCE / "backends").rglob("*.py"):

@@ -156,6 +156,20 @@ def test_accelerate_resumes_exactly(tmp_path):
     assert_close(train(TOKENS[16:]), unbroken, **EXACT)
 
 
+def test_embeddings_are_resized_after_prepare():
+    def run(rule):
+        model = tiny_gpt()
+        model, optimizer = Accelerator(cpu=True).prepare(model, rule(model.parameters(), **ADAMW))
+        model.resize_token_embeddings(VOCABULARY + 8, mean_resizing=False)
+        for batch in (TOKENS + 8).split(16):
+            model(batch, labels=batch).loss.backward()
+            optimizer.step()
+        assert optimizer.state[model.lm_head.weight]["exp_avg"].shape[0] == VOCABULARY + 8
+        return model.state_dict()
+
+    assert_close(run(fusestep.AdamW), run(torch.optim.AdamW))
+
+
 class Lit(lightning.LightningModule):
     def __init__(self, rule):
         super().__init__()
@@ -198,4 +212,42 @@ def test_lightning_resumes_exactly(tmp_path):
     fitted(fusestep.AdamW, gradient_clip_val=0.1).save_checkpoint(tmp_path / "last.ckpt")
     resumed = fitted(fusestep.AdamW, 2, tmp_path / "last.ckpt", gradient_clip_val=0.1)
     unbroken = fitted(fusestep.AdamW, 2, gradient_clip_val=0.1)
+    assert_close(resumed.model.state_dict(), unbroken.model.state_dict(), **EXACT)
+
+
+def in_two_parts(params, second=fusestep.AdamW, **fields):
+    table, *head = params
+    return fusestep.Combined(fusestep.AdamW([table], **fields), second(head, **fields))
+
+
+two_rules = partial(in_two_parts, second=fusestep.Lamb)
+
+
+def test_trainer_drives_and_resumes_a_combined(tmp_path):
+    def trainer(rule, **arguments):
+        model = Bigram()
+        how = {"optimizers": (rule(model.parameters(), **ADAMW), None)}
+        return trainer_for(model, tmp_path, how, **arguments)
+
+    assert_close(trained(trainer(in_two_parts)), trained(trainer(torch.optim.AdamW)))
+    unbroken = trained(trainer(two_rules, save_strategy="steps", save_steps=3))
+    resumed = trained(trainer(two_rules), resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
+    assert_close(resumed, unbroken, **EXACT)
+
+
+def test_accelerate_drives_and_resumes_a_combined(tmp_path):
+    assert_close(*(accelerated(x)[1](TOKENS) for x in (in_two_parts, torch.optim.AdamW)))
+    accelerator, train = accelerated(two_rules)
+    train(TOKENS[:16])
+    accelerator.save_state(tmp_path)
+    unbroken = train(TOKENS[16:])
+    accelerator, train = accelerated(two_rules)
+    accelerator.load_state(tmp_path)
+    assert_close(train(TOKENS[16:]), unbroken, **EXACT)
+
+
+def test_lightning_drives_and_resumes_a_combined(tmp_path):
+    assert_close(*(fitted(x).model.state_dict() for x in (in_two_parts, torch.optim.AdamW)))
+    fitted(two_rules).save_checkpoint(tmp_path / "last.ckpt")
+    resumed, unbroken = fitted(two_rules, 2, tmp_path / "last.ckpt"), fitted(two_rules, 2)
     assert_close(resumed.model.state_dict(), unbroken.model.state_dict(), **EXACT)

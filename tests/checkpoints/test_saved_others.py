@@ -1,15 +1,18 @@
 """Every release opens an earlier one's pickles, distributed checkpoints and users' rules."""
 
 import pickle
+from typing import Annotated
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from checkpoints.others import FOLDER, Unmarked, advance, sharded_run
 from checkpoints.record import AFTER
-from checkpoints.runs import train
+from checkpoints.runs import copies, parameters, train
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.testing import assert_close
+
+import fusestep
 
 EXACT = {"rtol": 0, "atol": 0}
 
@@ -57,3 +60,33 @@ def test_a_users_rule_with_unmarked_int8_state():
     optimizer = Unmarked(saved["params"], state_dtype=torch.int8)
     optimizer.load_state_dict(saved["optimizer"])
     assert_continues(start, saved["result"], train(optimizer, AFTER).master_weights(), 1e-2)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_a_distributed_checkpoint_of_unmarked_int8_state_is_read_through_the_marker(tmp_path):
+    class AsItWas(Unmarked):
+        def update(self, p, g, m, v: Annotated[torch.Tensor, fusestep.State(nonnegative=False)]):
+            super().update(p, g, m, v)
+
+    def built(rule):
+        model = torch.nn.ParameterList(parameters(shapes=[x.shape for x in saved["params"]]))
+        return model, rule(model.parameters(), state_dtype=torch.int8)
+
+    def load(model, optimizer):
+        weights, state = get_state_dict(model, optimizer)
+        dcp.load({"optimizer": state}, checkpoint_id=tmp_path)
+        set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=state)
+
+    saved = torch.load(FOLDER / "unmarked-int8.pt", weights_only=True)
+    entries = {str(key): x for key, x in saved["optimizer"]["state"].items()}
+    groups = [saved["optimizer"]["param_groups"][0] | {"params": list(entries)}]
+    dcp.save({"optimizer": {"state": entries, "param_groups": groups}}, checkpoint_id=tmp_path)
+
+    model, optimizer = built(Unmarked)
+    with pytest.raises(dcp.CheckpointException, match="v:root_scale"):
+        load(model, optimizer)
+    load(model, reader := AsItWas(model.parameters(), state_dtype=torch.int8))
+    optimizer.load_state_dict(reader.state_dict() | {"fusestep": {}})
+    direct = Unmarked(copies(optimizer), state_dtype=torch.int8)
+    direct.load_state_dict(saved["optimizer"])
+    assert_close(optimizer.state_dict()["state"], direct.state_dict()["state"], **EXACT)

@@ -91,14 +91,12 @@ def _saved_entry(member: Member, draft: Transaction) -> Entry:
     layout = layout_of(member.param, member.settings, found)
     if all(found.get(buffer.name) is not None for buffer in layout.specs):
         return dict(found)
+    if layout.key.compact_dtype == torch.bfloat16 and not found:
+        # Wide enough for either: what int8 cannot code, the first release saved in float32.
+        as_wide = dict.fromkeys(member.settings.rule._states, torch.empty(0, dtype=torch.float32))
+        layout = layout_of(member.param, member.settings, as_wide)
     draft.conform(member, layout)
-    entry = draft.entries[member.param]
-    if layout.key.compact_dtype == torch.bfloat16:  # the first release saved these in float32
-        fresh = (
-            x.name for x in layout.compiled.states if x.format.is_narrow and x.name not in found
-        )
-        entry |= {name: entry[name].float() for name in fresh}
-    return entry
+    return draft.entries[member.param]
 
 
 def _has_bfloat16(members: Members, index: int, draft: Transaction) -> bool:
