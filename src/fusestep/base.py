@@ -1,9 +1,12 @@
 """What every optimizer here does, whether its groups follow one rule or several."""
 
 import functools
+import inspect
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from enum import Enum, auto
 from typing import Any, ClassVar, Literal, overload
 
 import torch
@@ -13,9 +16,11 @@ from fusestep import constructor, master_weights, reports, torch_private
 from fusestep.checkpoint import loading, saving
 from fusestep.compiler.compilation import CacheKey, compile_rule
 from fusestep.compiler.settings import Part, Settings
+from fusestep.in_backward import StepInBackward
 from fusestep.pitfalls import Pitfalls
 from fusestep.runtime.engine import Engine, Scaling
 from fusestep.runtime.members import Member, Members
+from fusestep.runtime.preflight import Preflight
 from fusestep.runtime.shards import Sharding
 
 
@@ -35,11 +40,20 @@ class States(defaultdict[Tensor, Any]):
         return super().__missing__(param)
 
 
+class _Phase(Enum):
+    BETWEEN_STEPS = auto()
+    IN_CLOSURE = auto()
+    IN_BACKWARD = auto()
+    STEPPED_IN_BACKWARD = auto()  # so a `step()` without gradients is that same step
+
+
 class BaseOptimizer(torch.optim.Optimizer):
     display_name: ClassVar[str] = "Optimizer"
 
     def _start(self, parts: Sequence[Part], process_group: Any | None) -> None:
         self._engine, self._pitfalls = Engine(parts, process_group), Pitfalls()
+        self._preflight: Preflight | None = None
+        self._phase = _Phase.BETWEEN_STEPS
 
     def _keep_state_in(self, states: Any) -> None:
         self.state = states
@@ -79,20 +93,91 @@ class BaseOptimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
         """Update every parameter that has a gradient. A step that raises has changed nothing."""
         loss, engine = None, self._engine
+        self._refuse_inside_block("step()")
         if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
+            loss = self._evaluate(closure)
         scaling = Scaling(*map(vars(self).get, Scaling._fields))
         try:
             with engine.lock:
-                members = engine.members(self.param_groups)
-                self._pitfalls.warn(members, engine.plan)
-                engine.step(members, members.gradients(), self.state, scaling)
+                if not self._is_already_taken():
+                    members = engine.members(self.param_groups)
+                    self._pitfalls.warn(members, engine.plan)
+                    engine.step(members, self._gradients(members), self.state, scaling)
         except BaseException:
             for name in Scaling._fields:  # GradScaler would leave them for the next step
                 vars(self).pop(name, None)
             raise
         return loss
+
+    def _evaluate(self, closure: Callable[[], float]) -> float:
+        self._phase = _Phase.IN_CLOSURE
+        try:
+            with torch.enable_grad():
+                return closure()
+        finally:
+            if self._phase == _Phase.IN_CLOSURE:
+                self._phase = _Phase.BETWEEN_STEPS
+
+    def _gradients(self, members: Members) -> list[Any]:
+        return members.gradients()
+
+    def _is_already_taken(self) -> bool:
+        if self._phase is not _Phase.STEPPED_IN_BACKWARD:
+            return False
+        self._phase, members = _Phase.BETWEEN_STEPS, self._members()
+        return all(grad is None for grad in self._gradients(members)[: members.count])
+
+    def _refuse_inside_block(self, what: str) -> None:
+        if self._phase is _Phase.IN_BACKWARD:
+            raise RuntimeError(f"{what} cannot be called inside step_in_backward(), which steps")
+
+    @contextmanager
+    def step_in_backward(self, *, local: bool = False) -> Iterator[None]:
+        """In place of `step()` and `zero_grad()`: applies and frees each gradient as it arrives.
+
+            with optimizer.step_in_backward():
+                loss.backward()
+
+        The result has the bits of a separate step. What needs every gradient first is refused.
+        With several ranks, `local=True` says that no rank shares a plain parameter's gradient.
+        """
+        self._refuse_inside_block("step_in_backward()")
+        has_own_hooks = self._phase is not _Phase.IN_CLOSURE  # or the step around it runs them
+        step = self._begin_in_backward(local)
+        if has_own_hooks and (hooks := torch_private.step_hooks(self, "pre")):
+            for hook in hooks:
+                hook(self, (self,), {})
+            step = self._begin_in_backward(local)
+        try:
+            self._phase = _Phase.IN_BACKWARD
+            with step.hooked():
+                yield
+            step.finish(self._gradients)
+        except BaseException as error:
+            self._phase = _Phase.BETWEEN_STEPS
+            error.add_note(step.progress())
+            raise
+        self._phase = _Phase.STEPPED_IN_BACKWARD
+        torch_private.tell_schedulers(self)
+        for hook in torch_private.step_hooks(self, "post") if has_own_hooks else ():
+            hook(self, (self,), {})
+
+    def _begin_in_backward(self, is_local: bool) -> StepInBackward:
+        if inspect.unwrap(type(self).step) is not inspect.unwrap(BaseOptimizer.step):
+            raise ValueError(
+                f"{type(self).__name__} has a step() of its own, which step_in_backward() would "
+                "leave out: call step() after backward()"
+            )
+        with (engine := self._engine).lock:
+            members = self._members()
+            self._pitfalls.warn(members, self._preflight)
+            planner = engine.planner_for(members, Scaling())
+            if not (self._preflight and self._preflight.holds(members, self.state, planner)):
+                with torch.inference_mode(False), torch.no_grad():
+                    draft = engine.transaction(members, self.state)
+                    self._preflight = Preflight(members, self.state, draft, planner)
+            self._preflight.check_surroundings(members, is_local)
+        return StepInBackward(engine, members, self.state)
 
     @staticmethod
     def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
@@ -102,6 +187,8 @@ class BaseOptimizer(torch.optim.Optimizer):
         @functools.wraps(func)
         def step(self: BaseOptimizer, *args: Any, **kwargs: Any) -> Any:
             is_observed = torch_private.is_dynamo_watching() or torch_private.is_step_observed(self)
+            if is_observed and not any([*args, *kwargs.values()]) and self._is_already_taken():
+                return None
             return (observed if is_observed else func)(self, *args, **kwargs)
 
         return step

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import ctypes
-import inspect
+import gc
 import operator
 import sys
+import weakref
 from collections.abc import Callable, Iterable
+from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -83,6 +85,41 @@ def is_step_observed(optimizer: torch.optim.Optimizer) -> bool:
         or _global_optimizer_post_hooks
         or torch.autograd._profiler_enabled()  # type: ignore[attr-defined]
     )
+
+
+def step_hooks(optimizer: torch.optim.Optimizer, when: str) -> list[Callable[..., Any]]:
+    """Those that run "pre" or "post", in PyTorch's order."""
+    own = list(hooks(optimizer, f"step_{when}"))
+    if when == "pre":
+        return [*_global_optimizer_pre_hooks.values(), *own]
+    return [*own, *_global_optimizer_post_hooks.values()]
+
+
+def tell_schedulers(optimizer: torch.optim.Optimizer) -> None:
+    """That a step was taken, or they warn of being called first."""
+    vars(optimizer)["_opt_called"] = True
+
+
+_scalers: weakref.WeakSet[Any] = weakref.WeakSet()
+_references_to_scaler_classes: list[int] = []
+
+
+def live_scalers() -> list[Any]:
+    """Searching the heap is slow, but each instance holds its class, so a new one shows."""
+    classes = [torch.amp.GradScaler, *torch.amp.GradScaler.__subclasses__()]
+
+    def others() -> list[int]:
+        return [sys.getrefcount(x) - sum(type(its) is x for its in _scalers) for x in classes]
+
+    if others() != _references_to_scaler_classes:
+        _scalers.update(x for x in gc.get_referrers(*classes) if type(x) in classes)
+        _references_to_scaler_classes[:] = others()
+    return list(_scalers)
+
+
+def is_scale_in_a_graph(scaler: Any) -> bool:
+    """Whether a loss that it has scaled still waits for its backward pass."""
+    return scaler._scale is not None and scaler._scale._use_count() > 1
 
 
 def openmp_parallel() -> Any | None:
@@ -175,7 +212,7 @@ def enclosing_zero_group() -> Any | None:
     It keeps `process_group` for itself, and nothing else shows that parameters are missing.
     """
     module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
-    frame = inspect.currentframe()
+    frame: FrameType | None = sys._getframe(1)  # its own frame would hold itself, and the optimizer
     while module and frame:
         if frame.f_globals is vars(module):
             return getattr(frame.f_locals.get("self"), "process_group", None)

@@ -4,11 +4,18 @@ The oracle starts each step from what the optimizer has stored, so the only erro
 of one step's arithmetic and one rounding to the storage format. The rules are smooth.
 """
 
+import contextlib
+import contextvars
 import copy
 import io
 import math
+import signal
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated
 
+import pytest
 import torch
 from campaign import lengths, one_of, run
 from guarded import LAYOUTS, Guards
@@ -83,6 +90,9 @@ EVENTS = [
     "add_group",
     "save_and_load",
     "overflow",
+    "free_storage",
+    "interrupt",
+    "change_thread",
 ]
 
 
@@ -97,6 +107,7 @@ class History:
         torch.manual_seed(draw(st.integers(0, 2**16)))
         self.rule, self.options = self.pick(RULES)
         self.optimizer = self.rule([self.new_group()], **self.options)
+        self.take_step = lambda: self.optimizer.step()
 
     def pick(self, choices):
         return one_of(self.draw, choices)
@@ -142,6 +153,55 @@ class History:
             self.optimizer = self.rule(self.bare_groups(lambda x: x), **self.options)
         self.optimizer.load_state_dict(torch.load(file, map_location="cpu", weights_only=True))
 
+    def free_storage(self):
+        """An offloader frees a state, which stops steps until a checkpoint replaces it."""
+        param = self.pick(self.params())
+        state = self.optimizer.state.get(param, {})
+        if not (names := sorted(x for x in state if state[x].numel() and x != "clock")):
+            return
+        self.step()  # brings every state into its format
+        saved, state = copy.deepcopy(self.optimizer.state_dict()), self.optimizer.state[param]
+        name = self.pick(sorted(state.keys() & {*names}) or sorted(state))
+        state[name] = state[name].clone()
+        state[name].untyped_storage().resize_(0)
+        param.grad = torch.ones_like(param)
+        if state[name].numel():
+            with pytest.raises(ValueError, match="its storage has 0 bytes"):
+                self.optimizer.step()
+        self.optimizer.load_state_dict(saved)
+
+    def interrupt(self):
+        """Ctrl-C at some line of the next step. If that leaves it undone, it is taken again."""
+        countdown = self.draw(st.integers(1, 1500))
+
+        def trace(*_):
+            nonlocal countdown
+            countdown -= 1
+            if countdown == 0:
+                signal.raise_signal(signal.SIGINT)
+            return trace if countdown > 0 else None
+
+        def take_step():
+            before, usual = [x._version for x in self.params()], sys.gettrace()
+            with contextlib.suppress(KeyboardInterrupt):
+                try:
+                    sys.settrace(trace)
+                    self.optimizer.step()
+                finally:
+                    sys.settrace(usual)
+            if [x._version for x in self.params()] == before:
+                self.optimizer.step()
+
+        if threading.current_thread() is threading.main_thread():
+            self.take_step = take_step
+
+    def change_thread(self):
+        def take_step():
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(contextvars.copy_context().run, self.optimizer.step).result()
+
+        self.take_step = take_step
+
     def bare_groups(self, each_param):
         """Storage formats belong to the optimizer that loads, not to the checkpoint."""
         return [
@@ -165,7 +225,10 @@ class History:
         def eighths(shape):  # whose sums are exact in every dtype
             return (torch.randint(-16, 17, shape) / 8).to(param.dtype)
 
-        kind = self.pick(["dense"] * 4 + ["sparse", "sparse", "missing"])
+        kind = self.pick(["dense"] * 4 + ["sparse", "sparse", "missing", "no memory"])
+        if kind == "no memory":
+            zeros = torch._efficientzerotensor(param.shape, dtype=param.dtype, device=param.device)
+            return zeros, torch.zeros_like(param), None
         if kind == "missing":
             return None, None, None
         if kind == "dense" or not param.dim() or not len(param):
@@ -182,18 +245,15 @@ class History:
         """Weights and states in float64, as the next step will read them."""
         groups = self.bare_groups(lambda x: x.detach().clone().requires_grad_())
         twin = self.rule(groups, **self.options)
-        duplicate = copy.deepcopy(self.optimizer)  # since saving would fill in the original
-        for other in (twin, duplicate):
-            for mine, its in zip(self.params(), self.params(other), strict=True):
-                its.grad = mine.grad  # a vector's state is int8 only while its gradient is dense
-        twin.load_state_dict(duplicate.state_dict())
+        twin.load_state_dict(self.optimizer.state_dict())
         for group in twin.param_groups:
             if group["state_dtype"] == torch.int8:
                 group["state_dtype"] = torch.float32
         twin.load_state_dict(copy.deepcopy(twin.state_dict()))
+        entries = twin.state_dict()["state"].values()
         return [
-            {"p": wide(weight)} | {name: wide(x) for name, x in twin.state[param].items()}
-            for param, weight in zip(self.params(twin), twin.master_weights(), strict=True)
+            {"p": wide(weight)} | {name: wide(x) for name, x in entry.items()}
+            for entry, weight in zip(entries, twin.master_weights(), strict=True)
         ]
 
     def oracle(self):
@@ -221,7 +281,8 @@ class History:
         set_gradients(dense)
         oracle.step(rows if self.options.get("lazy") else None)
         set_gradients(given)
-        self.optimizer.step()
+        self.take_step()
+        self.take_step = lambda: self.optimizer.step()
         self.guards.check()
         groups = [group for group in self.optimizer.param_groups for _ in group["params"]]
         for param, group, stored in zip(self.params(), groups, self.stored(), strict=True):

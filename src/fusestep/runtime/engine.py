@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import operator
+import sys
 import threading
+import traceback
 from collections.abc import Sequence
 from functools import partial
 from itertools import compress, count, repeat
@@ -20,18 +22,16 @@ from fusestep.compiler import settings as settings_module
 from fusestep.compiler.settings import Part, Settings
 from fusestep.runtime import refusals, shards
 from fusestep.runtime.atomic import run_atomically
-from fusestep.runtime.inputs import Inputs
 from fusestep.runtime.launch import Operands
 from fusestep.runtime.members import Groups, Members
-from fusestep.runtime.outcome import Outcome
-from fusestep.runtime.plan import Conditions, Plan
-from fusestep.runtime.planner import Planner
+from fusestep.runtime.outcome import Outcome, findings
+from fusestep.runtime.piecewise import Piecewise
+from fusestep.runtime.plan import Plan
+from fusestep.runtime.planner import Conditions, Planner
 from fusestep.runtime.run import Run
 from fusestep.runtime.state import StateOwner, States, Transaction
 
-PART = (
-    "fusestep:part"  # the key of a group that says which rule it follows, where there are several
-)
+PART = "fusestep:part"  # the key of a group that says which of several rules it follows
 
 
 class Scaling(NamedTuple):
@@ -42,9 +42,11 @@ class Scaling(NamedTuple):
 
 
 class Engine:
+    """Its caller holds the lock, so steps, saving and loading take turns."""
+
     def __init__(self, parts: Sequence[Part], process_group: Any | None = None) -> None:
         self.parts, self.process_group = parts, process_group
-        self.lock = threading.RLock()  # steps, saving and loading take turns
+        self.lock = threading.RLock()
         self.state_owner, self.outcome = StateOwner(), Outcome()
         self.was_captured = False  # a CUDA graph holds the addresses of the state
         self.plan: Plan | None = None
@@ -56,7 +58,11 @@ class Engine:
     def members(self, groups: Groups) -> Members:
         """Reads the groups again."""
         if [group.get(PART, 0) for group in groups] != [x.part for x in self._settings]:
-            self._settings, self.plan = [self.settings_of(group) for group in groups], None
+            parts = [group.get(PART, 0) for group in groups]
+            self.plan = None
+            self._settings = [
+                Settings(self.parts[i], x, i) for i, x in zip(parts, groups, strict=True)
+            ]
         for settings, group in zip(self._settings, groups, strict=True):
             settings.refresh(group)
         while self.process_group is not None and len(self._placeholders) < len(groups):
@@ -64,10 +70,6 @@ class Engine:
             device = shards.usual_device(self.process_group) if first is None else first.device
             self._placeholders.append(torch.empty(0, device=device))
         return Members(groups, self._settings, self._placeholders[: len(groups)])
-
-    def settings_of(self, group: Any) -> Settings:
-        index = group.get(PART, 0)
-        return Settings(self.parts[index], group, index)
 
     def transaction(self, members: Members, states: States) -> Transaction:
         return Transaction(self.state_owner, members, states)
@@ -82,7 +84,29 @@ class Engine:
         """Updates the parameters whose gradient is not None."""
         is_active = list(map(operator.is_not, grads, repeat(None)))
         active: list[Any] = list(compress(grads, is_active))
+        if not active:
+            self.outcome.has_norm = False
+            return
+        self.planner_for(members, scaling)
         self.update(members, list(compress(count(), is_active)), active, states, scaling)
+
+    def planner_for(self, members: Members, scaling: Scaling) -> Planner:
+        """Starts afresh if the groups have changed in anything but their floats."""
+        settings = members.settings
+        conditions = Conditions(
+            requested.get(),
+            members.ends,
+            [one.structure for one in settings],
+            scaling.grad_scale is not None,
+            scaling.found_inf is not None or self._has_remote_ids,
+            # A captured step gets tables of its own, since each replay writes them again.
+            object() if is_capturing() else None,
+        )
+        if not (self.plan and self._planner.holds(conditions, settings)):
+            self.plan = None
+            self._planner = Planner(conditions, settings, self.process_group)
+            self.plan = Plan({})
+        return self._planner
 
     def update(
         self,
@@ -91,33 +115,53 @@ class Engine:
         grads: Sequence[Tensor],
         states: States,
         scaling: Scaling,
+        piecewise: Piecewise | None = None,
     ) -> None:
-        """Steps these parameters, whose ordinals rise. The caller holds the lock."""
-        if self._is_stepping:
+        """After `planner_for`: steps these parameters, whose ordinals rise."""
+        if self._is_stepping and _is_nested(self):  # an interrupt can leave the flag set
             raise RuntimeError("a step cannot begin in the middle of another of the same optimizer")
-        if not ordinals:
-            self.outcome.has_norm = False
-            return
-        # A captured step gets a plan of its own, since each replay writes its tables again.
-        capturing, run = is_capturing(), None
+        run = None
         try:
-            self._is_stepping, self.plan = True, None if capturing else self.plan
-            run, operands, calls = self._planned(members, ordinals, grads, states, scaling)
-            for uses in run.sharing.values():
-                refusals.check_agreement(uses, members.settings)
-            skips = run.load(operands, members)
-            skips += [] if scaling.found_inf is None else [scaling.found_inf]
-            for inputs in run.inputs.values():
-                inputs.write(members.settings, scaling.grad_scale, skips)
+            self._is_stepping = True
+            found = self._guarded(members, ordinals, grads, states, bool(piecewise))
+            run, operands, calls = found or self._planned(
+                members, ordinals, grads, states, scaling, bool(piecewise)
+            )
+            self._load(run, operands, members, scaling, piecewise)
             calls += run.lockstep.calls()
-            calls += self.outcome.calls(run)
+            if piecewise:
+                calls += piecewise.calls(run, operands)
+            else:
+                calls += run.lockstep.shared_calls()
+                calls += self.outcome.calls(run.home, *findings(run))
             calls += [partial(version_incrementer(), x.written) for x in operands]
-            self.was_captured |= capturing
+            self.run = run
+            self.was_captured |= self._planner.conditions.capture is not None
             run_atomically(calls, has_numpy=run.lockstep.has_folds)
         finally:
-            self._is_stepping, self.plan = False, None if capturing else self.plan
+            self._is_stepping = False
             if run:
                 run.release()
+
+    def _guarded(
+        self,
+        members: Members,
+        ordinals: list[int],
+        grads: Sequence[Tensor],
+        states: States,
+        is_piece: bool,
+    ) -> tuple[Run, list[Operands], list[Call]] | None:
+        """The fast path: the run and its tensors, if all is as it was planned."""
+        owner = self.state_owner
+        run = self.plan and self._planner.run(self.plan, ordinals, members.settings, is_piece)
+        if not run:
+            return None
+        operands = run.gather(members.params, grads, states, owner.of_placeholders)
+        holds = run.holds(operands) and all(
+            owner.has_one_copy(names, part, members, states)
+            for part, names in run.shared_names.items()
+        )
+        return (run, operands, []) if holds else None
 
     def _planned(
         self,
@@ -126,57 +170,48 @@ class Engine:
         grads: Sequence[Tensor],
         states: States,
         scaling: Scaling,
+        is_piece: bool,
     ) -> tuple[Run, list[Operands], list[Call]]:
-        """The run, its tensors, and the call that installs new state if there is any."""
-        owner, plan = self.state_owner, self._plan_for(members, scaling)
-        if run := self._run_of(plan, ordinals, members):
-            operands = run.gather(members.params, grads, states, owner.of_placeholders)
-            shared = run.shared_names.items()
-            if run.holds(operands) and all(
-                owner.has_one_copy(names, part, members, states) for part, names in shared
-            ):
-                return run, operands, []
-
-        self._has_remote_ids |= any(
-            x.is_sparse and not settings_module.host_can_read(x) for x in grads
-        )
-        plan, transaction = self._plan_for(members, scaling), self.transaction(members, states)
+        """The slow path, which also gives the call that installs new state."""
+        has_remote_ids = any(x.is_sparse and not settings_module.host_can_read(x) for x in grads)
+        if not self.plan or has_remote_ids > self._has_remote_ids:
+            self._has_remote_ids |= has_remote_ids
+            self.planner_for(members, scaling)
+        planner, transaction = self._planner, self.transaction(members, states)
         with torch.inference_mode(False), torch.no_grad():  # state outlives the mode
-            plan = self.plan = self._planner.extend(plan, members, ordinals, grads, transaction)
-        run = self._run_of(plan, ordinals, members)
-        assert run
+            assignments = planner.assign(members, ordinals, grads, transaction)
+        # Growing one plan piece by piece would take quadratic time.
+        self.plan = (
+            self.plan.including(assignments) if self.plan and not is_piece else Plan(assignments)
+        )
+        run = planner.new_run(self.plan, ordinals, members.settings, is_piece)
         operands = run.gather(members.params, grads, transaction.entries, transaction.entries)
         if not run.holds(operands):
             run.refuse_unbacked(operands, members)
             raise RuntimeError("a parameter, gradient or state was changed while the step began")
         return run, operands, [partial(transaction.commit)]
 
-    def _plan_for(self, members: Members, scaling: Scaling) -> Plan:
-        settings = members.settings
-        conditions = Conditions(
-            requested.get(),
-            members.ends,
-            [one.structure for one in settings],
-            scaling.grad_scale is not None,
-            scaling.found_inf is not None or self._has_remote_ids,
-        )
-        if not (self.plan and self.plan.holds(conditions, settings)):
-            self._planner = Planner(conditions, settings, self.process_group)
-            self._inputs: dict[torch.device, Inputs] = {}
-            self.plan = Plan(conditions, {}, len(members.params))
-        return self.plan
+    def _load(
+        self,
+        run: Run,
+        operands: list[Operands],
+        members: Members,
+        scaling: Scaling,
+        piecewise: Piecewise | None,
+    ) -> None:
+        """The last checks, and the kernels' inputs. Changes nothing of the user's."""
+        for uses in run.sharing.values():
+            refusals.check_agreement(uses, members.settings)
+        skips = run.load(operands, members)
+        skips += [] if scaling.found_inf is None else [scaling.found_inf]
+        for inputs in run.inputs.values():
+            if not piecewise or inputs not in piecewise.written or inputs.skip is not None:
+                inputs.write(members.settings, scaling.grad_scale, skips)
+        if piecewise:
+            piecewise.written.update(run.inputs.values())
 
-    def _run_of(self, plan: Plan, ordinals: list[int], members: Members) -> Run | None:
-        if self.run and self.run.plan is plan and self.run.ordinals == ordinals:
-            return self.run
-        if not plan.covers(ordinals):
-            return None
 
-        def inputs_on(device: torch.device) -> Inputs:
-            if device not in self._inputs:
-                self._inputs[device] = Inputs(members.settings, device, self._planner.skippable)
-            return self._inputs[device]
-
-        with torch.inference_mode(False):
-            self.run = Run(plan, ordinals, inputs_on, self.process_group)
-        return self.run
+def _is_nested(engine: Engine) -> bool:
+    """Whether the caller, an `update`, was reached from another of the same engine."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(2)))
+    return any(x.f_code is Engine.update.__code__ and x.f_locals["self"] is engine for x in frames)

@@ -36,6 +36,7 @@ class Lockstep:
             pass
         while self._advance(to_the_end=False):
             pass
+        self._own = len(self._order)
         self._advance(to_the_end=True)
         if self._pending:
             raise ValueError(
@@ -43,10 +44,11 @@ class Lockstep:
             )
 
     def calls(self) -> list[Call]:
-        calls = []
-        for next_calls in self._order:
-            calls += next_calls()
-        return calls
+        return [call for next_calls in self._order[: self._own] for call in next_calls()]
+
+    def shared_calls(self) -> list[Call]:
+        """The writes to shared state, which come after all that read it."""
+        return [call for next_calls in self._order[self._own :] for call in next_calls()]
 
     def _then(self, *calls: Call) -> None:
         self._order.append(partial(list, calls))

@@ -32,21 +32,25 @@ class Outcome:
             )
         self._device = device
 
-    def calls(self, run: Run) -> list[Call]:
-        if run.home != self._device:
+    def calls(self, home: torch.device, squared: list[Tensor], reasons: list[Tensor]) -> list[Call]:
+        """What records a step's `findings`."""
+        calls: list[Call] = [partial(setattr, self, "has_norm", bool(squared))]
+        if home != self._device:
             if is_capturing():
                 raise ValueError("step once before capturing a CUDA graph")
-            self._move_to(run.home)
-        totals, skip = run.lockstep.totals, run.inputs[run.home].skip
-        if not totals and skip is None:
-            return [partial(setattr, self, "has_norm", False)] if self.has_norm else []
-        found = [totals[x, ALL_PARTS] for x in SQUARED_NORMS if (x, ALL_PARTS) in totals]
-        calls: list[Call] = [partial(setattr, self, "has_norm", bool(found))]
-        calls += [partial(torch.sqrt, squared, out=self.norm) for squared in found[:1]]
-        reasons: list[Tensor] = [
-            x for x in (skip, totals.get((NONFINITE, ALL_PARTS))) if x is not None
-        ]
+            self._move_to(home)
+        if squared:
+            calls.append(partial(torch.sqrt, squared[0], out=self.norm))
         if reasons:
             calls.append(partial(torch.logical_or, reasons[0], reasons[-1], out=self._is_skipped))
             calls.append(partial(self.skipped_steps.add_, self._is_skipped))
         return calls
+
+
+def findings(run: Run) -> tuple[list[Tensor], list[Tensor]]:
+    """Where a run leaves the square of the norm, if it has one, and its reasons to skip."""
+    totals, skip = run.lockstep.totals, run.inputs[run.home].skip
+    if not totals:
+        return [], [] if skip is None else [skip]
+    squared = [totals[name, ALL_PARTS] for name in SQUARED_NORMS if (name, ALL_PARTS) in totals]
+    return squared[:1], [x for x in (skip, totals.get((NONFINITE, ALL_PARTS))) if x is not None]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,11 +11,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fusestep.backends.choice import BackendName
 from fusestep.backends.launcher import Launcher, Matrix
 from fusestep.backends.transfer import on_device
 from fusestep.compiler.compilation import CompiledRule
-from fusestep.compiler.settings import Settings
 from fusestep.language.graph import Buffer, Extent, Fact
 from fusestep.language.shapes import Axes
 from fusestep.runtime.guard import Expectations
@@ -23,16 +21,6 @@ from fusestep.runtime.layout import Layout
 from fusestep.runtime.memory import Form
 
 Indices = NDArray[np.int64]
-
-
-class Conditions(NamedTuple):
-    """What a plan depends on, beside its tensors."""
-
-    backend: BackendName
-    group_ends: list[int]
-    structures: list[Any]  # of each group's settings
-    scaled: bool
-    has_skip_flags: bool  # from GradScaler, or from ids that the host cannot check
 
 
 class BucketKey(NamedTuple):
@@ -81,31 +69,18 @@ class Bucket:
 class Plan:
     """Covers the parameters that have had a gradient. A run takes any subset of them."""
 
-    def __init__(
-        self, conditions: Conditions, assignments: Mapping[int, Assignment], size: int
-    ) -> None:
-        self.conditions, self.assignments = conditions, assignments
+    def __init__(self, assignments: Mapping[int, Assignment]) -> None:
+        self.assignments = assignments
         members: dict[BucketKey, dict[int, Assignment]] = defaultdict(dict)
         for ordinal, assignment in sorted(assignments.items()):
             members[assignment.key][ordinal] = assignment
         self.buckets = [Bucket(key, its) for key, its in members.items()]
-        self._places = np.full((2, size), -1)  # for each ordinal, its bucket and its row there
-        for index, its in enumerate(members.values()):
-            self._places[:, list(its)] = [[index] * len(its), range(len(its))]
-        distinct = {id(x): x for x in assignments.values()}.values()
-        uses = {(x.group, rule) for x in distinct for rule in (x.key.compiled, x.layout.compiled)}
-        self._branches = {
-            (group, *question, answer)
-            for group, compiled in uses
-            for question, answer in compiled.guards.items()
-        }
-
-    def holds(self, conditions: Conditions, settings: Sequence[Settings]) -> bool:
-        """Whether the groups have changed in nothing but floats, and no `if` would notice."""
-        return conditions == self.conditions and all(
-            (settings[group].known(slot) == constant) == answer
-            for group, slot, constant, answer in self._branches
-        )
+        # For each ordinal from the first on: its bucket, and its row there.
+        self._first = min(assignments, default=0)
+        self._places = np.zeros((2, max(assignments, default=0) - self._first + 1), np.int64)
+        for index, bucket in enumerate(self.buckets):
+            ordinals = np.array(bucket.ordinals) - self._first
+            self._places[0, ordinals], self._places[1, ordinals] = index, np.arange(len(ordinals))
 
     def covers(self, ordinals: list[int]) -> bool:
         return all(map(self.assignments.__contains__, ordinals))
@@ -115,7 +90,7 @@ class Plan:
 
         Buckets come in the order of their first members, so totals add alike in any plan.
         """
-        buckets, rows = self._places.take(ordinals, 1)
+        buckets, rows = self._places.take(ordinals - self._first, 1)
         used = np.flatnonzero(np.bincount(buckets)).tolist()
         positions = sorted(((np.flatnonzero(buckets == i), i) for i in used), key=lambda x: x[0][0])
         return [(self.buckets[i], its, rows[its]) for its, i in positions]
@@ -123,4 +98,4 @@ class Plan:
     def including(self, assignments: Mapping[int, Assignment]) -> Plan:
         if all(self.assignments.get(ordinal) is x for ordinal, x in assignments.items()):
             return self
-        return Plan(self.conditions, {**self.assignments, **assignments}, self._places.shape[1])
+        return Plan({**self.assignments, **assignments})

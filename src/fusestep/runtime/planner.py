@@ -1,25 +1,38 @@
-"""The slow path: checks parameters, drafts their state and assigns their kernels."""
+"""The slow path: checks parameters, drafts their state, and gives them kernels and runs."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fusestep.backends.choice import launcher_for
+from fusestep.backends.choice import BackendName, launcher_for
 from fusestep.backends.transfer import is_capturing
 from fusestep.compiler.compilation import CompiledRule, compile_rule
 from fusestep.compiler.settings import Settings
 from fusestep.runtime import refusals, sparse
+from fusestep.runtime.inputs import Inputs
 from fusestep.runtime.layout import Layout, layout_of
 from fusestep.runtime.members import Member, Members
 from fusestep.runtime.memory import Form
-from fusestep.runtime.plan import Assignment, BucketKey, Conditions, Plan
+from fusestep.runtime.plan import Assignment, BucketKey, Plan
+from fusestep.runtime.run import Run
 from fusestep.runtime.shards import Sharding, local
 from fusestep.runtime.state import Transaction
+
+
+class Conditions(NamedTuple):
+    """What plans depend on, beside their tensors."""
+
+    backend: BackendName
+    group_ends: list[int]
+    structures: list[Any]  # of each group's settings
+    scaled: bool
+    has_skip_flags: bool  # from GradScaler, or from ids that the host cannot check
+    capture: object | None
 
 
 class Planner:
@@ -28,6 +41,7 @@ class Planner:
     def __init__(
         self, conditions: Conditions, settings: Sequence[Settings], process_group: Any | None
     ) -> None:
+        self.conditions = conditions
         self.skippable = conditions.has_skip_flags or any(one.remote for one in settings)
         self._flags: dict[str, Any] = {
             "scaled": conditions.scaled,
@@ -37,15 +51,49 @@ class Planner:
         self._process_group = process_group
         self._layouts: dict[Any, Layout] = {}
         self._assignments: dict[Any, Assignment] = {}
+        self._branches: set[tuple[int, int, float, bool]] = set()  # what each `if` has asked
+        self._inputs: dict[torch.device, Inputs] = {}
+        self._runs: dict[tuple[Any, ...], Run] = {}
+        self._members_in_runs = 0
 
-    def extend(
+    def holds(self, conditions: Conditions, settings: Sequence[Settings]) -> bool:
+        return conditions == self.conditions and all(
+            (settings[group].known(slot) == constant) == answer
+            for group, slot, constant, answer in self._branches
+        )
+
+    def run(
+        self, plan: Plan, ordinals: list[int], settings: Sequence[Settings], is_piece: bool
+    ) -> Run | None:
+        """One for these parameters, unless the plan lacks some."""
+        if run := self._runs.get((is_piece, *ordinals)):
+            return run
+        return self.new_run(plan, ordinals, settings, is_piece) if plan.covers(ordinals) else None
+
+    def new_run(
+        self, plan: Plan, ordinals: list[int], settings: Sequence[Settings], is_piece: bool
+    ) -> Run:
+        def inputs_on(device: torch.device) -> Inputs:
+            if device not in self._inputs:
+                self._inputs[device] = Inputs(settings, device, self.skippable)
+            return self._inputs[device]
+
+        with torch.inference_mode(False):
+            run = Run(plan, ordinals, inputs_on, None if is_piece else self._process_group)
+        # Enough for the pieces of one step, or for two sets of gradients that take turns.
+        if self._members_in_runs > 2 * self.conditions.group_ends[-1]:
+            self._runs, self._members_in_runs = {}, 0
+        self._runs[is_piece, *ordinals] = run
+        self._members_in_runs += len(ordinals)
+        return run
+
+    def assign(
         self,
-        plan: Plan,
         members: Members,
         ordinals: Sequence[int],
         grads: Sequence[Tensor],
         states: Transaction,
-    ) -> Plan:
+    ) -> dict[int, Assignment]:
         assignments = {}
         for member, grad in zip(map(members.__getitem__, ordinals), grads, strict=True):
             forms = Form.of(local(member.param)), Form.of(local(grad))
@@ -61,7 +109,7 @@ class Planner:
                     "first"
                 )
             assignments[member.ordinal] = assignment
-        return plan.including(assignments)
+        return assignments
 
     def _layout(
         self, member: Member, grad: Tensor, forms: tuple[Form, Form], states: Transaction
@@ -75,7 +123,11 @@ class Planner:
                 member.check()
                 member.check_gradient(grad)
             layout = self._layouts[key] = layout_of(param, settings, found, grad.is_sparse)
+            self._note_branches(member, layout.compiled)
         return layout
+
+    def _note_branches(self, member: Member, compiled: CompiledRule) -> None:
+        self._branches |= {(member.group, *asked, its) for asked, its in compiled.guards.items()}
 
     def _assign(
         self, member: Member, layout: Layout, forms: tuple[Form, ...], grad: Form
@@ -89,6 +141,7 @@ class Planner:
                     "elements share memory; clone() it"
                 )
         compiled, sharding = self._compiled(member, layout, grad), layout.sharding
+        self._note_branches(member, compiled)
         wanted = [layout.form, *layout.state_forms]
         if grad.sparse_dims is None:
             forms, wanted = (*forms, grad), [*wanted, layout.form._replace(dtype=grad.dtype)]

@@ -1,0 +1,130 @@
+"""Takes a step inside backward: each gradient is applied and freed as soon as it is complete."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from fusestep import torch_private
+from fusestep.backends.choice import backend, requested
+from fusestep.runtime.engine import Engine, Scaling
+from fusestep.runtime.members import Members
+from fusestep.runtime.piecewise import Piecewise
+from fusestep.runtime.shards import local
+from fusestep.runtime.state import States
+
+WAITING_BYTES = 2 << 20  # of small gradients, which go together to share the cost of a launch
+
+
+class StepInBackward:
+    def __init__(self, engine: Engine, members: Members, states: States) -> None:
+        self._engine, self._members, self._states = engine, members, states
+        self._backend = requested.get()  # hooks may run on another thread
+        self._piecewise = Piecewise()
+        self._arrived: set[int] = set()
+        self._waiting: list[int] = []
+        self._waiting_bytes = 0
+        self._streams: set[torch.cuda.Stream] = set()
+
+    @contextmanager
+    def hooked(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(_refusing_loss_scales())
+            for ordinal, param in enumerate(self._members.params):
+                if param.requires_grad and param.is_leaf and not torch.nn.parameter.is_lazy(param):
+                    hook = partial(self._arrive, ordinal)
+                    stack.callback(param.register_post_accumulate_grad_hook(hook).remove)
+            yield
+
+    def finish(self, gradients: Callable[[Members], list[Any]]) -> None:
+        """Steps what still waits, and the parameters whose only gradient came before the block."""
+        engine, grads = self._engine, gradients(self._members)[: self._members.count]
+        with engine.lock:
+            self._waiting = [i for i, grad in enumerate(grads) if grad is not None]
+            for ordinal in set(self._waiting).intersection(self._piecewise.updated):
+                self._refuse_second(ordinal)
+            self._apply([grads[i] for i in self._waiting])
+            limits = (x["max_grad_norm"] for x in self._members.settings)
+            has_norm = any(isinstance(limit, Tensor) or limit for limit in limits)
+            self._piecewise.finish(engine.outcome, engine.process_group if has_norm else None)
+
+    def progress(self) -> str:
+        updated = [self._members[ordinal].label for ordinal in self._piecewise.updated]
+        if not updated:
+            return "The step inside backward had changed nothing."
+        names = ", ".join(updated[:10]) + ", ..." * (len(updated) > 10)
+        count = f"{len(updated)} of {self._members.count}"
+        return f"The step inside backward had already updated {count} parameters: {names}"
+
+    def _arrive(self, ordinal: int, param: Tensor) -> None:
+        if (grad := param.grad) is None:
+            return
+        with self._engine.lock:
+            if ordinal in self._arrived:
+                self._refuse_second(ordinal)
+            self._arrived.add(ordinal)
+            self._waiting.append(ordinal)
+            # Of a DTensor this is the whole size, so all ranks make the same batches.
+            self._waiting_bytes += (
+                torch_private.entries(grad)[1] if grad.is_sparse else grad
+            ).nbytes
+            if grad.is_cuda:
+                self._streams.add(torch.cuda.current_stream(grad.device))
+            if self._waiting_bytes >= WAITING_BYTES:
+                params = self._members.params
+                self._waiting = sorted(i for i in self._waiting if params[i].grad is not None)
+                self._apply([params[i].grad for i in self._waiting])
+
+    def _apply(self, grads: Sequence[Any]) -> None:
+        ordinals, self._waiting, self._waiting_bytes = self._waiting, [], 0
+        self._join_streams(grads)
+        if ordinals:
+            with backend(self._backend):
+                self._engine.update(
+                    self._members, ordinals, grads, self._states, Scaling(), self._piecewise
+                )
+        for ordinal in ordinals:
+            self._members.params[ordinal].grad = None
+
+    def _join_streams(self, grads: Sequence[Any]) -> None:
+        """FSDP2 reduces on a stream of its own, so a batch may hold gradients from several."""
+        for stream in self._streams:
+            if (current := torch.cuda.current_stream(stream.device)) != stream:
+                current.wait_stream(stream)
+                for grad in map(local, grads):
+                    if grad.device == stream.device and not grad.is_sparse:
+                        grad.record_stream(current)
+
+    def _refuse_second(self, ordinal: int) -> NoReturn:
+        raise RuntimeError(
+            f"{self._members[ordinal].title} got a second gradient inside step_in_backward(), and "
+            "is not updated twice. Call backward() once in the block and accumulate before it, and "
+            "checkpoint a shared weight with use_reentrant=False"
+        )
+
+
+@contextmanager
+def _refusing_loss_scales() -> Iterator[None]:
+    """Nothing tells an optimizer that a loss was scaled, so this asks the scalers themselves."""
+
+    def refuse(*_: Any) -> NoReturn:
+        raise ValueError(
+            "step_in_backward() cannot go with GradScaler, which needs every gradient before it "
+            "lets a step happen: train in bfloat16, or call scaler.step(optimizer) after backward()"
+        )
+
+    scalers = [x for x in torch_private.live_scalers() if x.is_enabled() and "scale" not in vars(x)]
+    if any(map(torch_private.is_scale_in_a_graph, scalers)):
+        refuse()
+    try:
+        for scaler in scalers:
+            vars(scaler)["scale"] = refuse
+        yield
+    finally:
+        for scaler in scalers:
+            vars(scaler).pop("scale", None)

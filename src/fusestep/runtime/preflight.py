@@ -1,0 +1,123 @@
+"""All that can be checked before the gradients exist, for a step that is taken in pieces."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from fusestep.backends.cpu.overlap import Ranges
+from fusestep.compiler.compilation import CompiledRule
+from fusestep.compiler.options import SQUARED_NORMS
+from fusestep.runtime import refusals
+from fusestep.runtime.guard import Expectations, Guard
+from fusestep.runtime.layout import layout_of
+from fusestep.runtime.members import Member, Members
+from fusestep.runtime.memory import Form, check_backed, share_elements
+from fusestep.runtime.shards import is_sharded, local, local_shards
+from fusestep.runtime.state import States, Transaction
+
+_SEPARATELY = "call step() after backward()"
+
+
+class Preflight:
+    """Building one makes the checks. They stand for as long as it `holds`."""
+
+    def __init__(
+        self, members: Members, states: States, draft: Transaction, planner: object
+    ) -> None:
+        _refuse_options(members)
+        self._planner = planner
+        self._sharing: dict[int, set[tuple[int, CompiledRule]]] = defaultdict(set)
+        trained = [
+            x for x in members if x.param.requires_grad and not torch.nn.parameter.is_lazy(x.param)
+        ]
+        checked: set[Any] = set()
+        for member in trained:
+            found = draft.found(member)
+            kind = member.group, Form.of(local(member.param)), member.param.shape
+            if found or kind not in checked:
+                self._check(member, draft)
+                checked.add(kind)
+            check_backed(local(member.param), member.title)
+            for name, x in found.items():
+                if isinstance(x, torch.Tensor):
+                    check_backed(local(x), f"{member.title}: state {name!r}")
+        self._plain = next((x.title for x in trained if not is_sharded(x.param)), None)
+        _refuse_overlap(trained)
+        tensors = _tensors(members, states)
+        self._addresses = np.zeros(len(tensors), np.int64)
+        forms = [(Form.of(x),) for x in tensors]
+        self._guard = forms and Guard(Expectations(forms), np.arange(len(forms)), self._addresses)
+        self._seen = self._look(tensors)
+
+    def holds(self, members: Members, states: States, planner: object) -> bool:
+        seen = self._look(_tensors(members, states))
+        return planner is self._planner and seen is not None and seen == self._seen
+
+    def _look(self, tensors: list[Any]) -> bytes | None:
+        return self._addresses.tobytes() if self._guard and self._guard.holds(tensors) else None
+
+    def check_surroundings(self, members: Members, is_local: bool) -> None:
+        _refuse_options(members)
+        for uses in self._sharing.values():
+            refusals.check_agreement(uses, members.settings)
+        if self._plain and not is_local and dist.is_initialized() and dist.get_world_size() > 1:
+            raise ValueError(
+                f"{self._plain} is no DTensor, and under DDP it would be updated before its "
+                f"gradient is averaged. Use FSDP2 (fully_shard), or {_SEPARATELY}, or pass "
+                "local=True if no rank shares its gradient"
+            )
+
+    def _check(self, member: Member, draft: Transaction) -> None:
+        with member.named_in_errors():
+            member.check()
+        layout = layout_of(member.param, member.settings, draft.found(member))
+        if any(total.name not in SQUARED_NORMS for total in layout.compiled.program.terms):
+            raise ValueError(
+                f"{member.settings.rule.__name__} cannot step inside backward, since its "
+                f"fusestep.total needs every gradient first: {_SEPARATELY}"
+            )
+        if layout.compiled.shared_stores:
+            self._sharing[member.settings.part].add((member.group, layout.compiled))
+        if draft.found(member):
+            draft.conform(member, layout)
+            del draft.entries[member.param]
+
+
+def _refuse_options(members: Members) -> None:
+    for settings in members.settings:
+        name, limit = settings.rule.__name__, settings["max_grad_norm"]
+        if settings["skip_nonfinite"]:
+            raise ValueError(
+                f"{name}: skip_nonfinite needs every gradient before the first update. Leave it "
+                f"out, or {_SEPARATELY}"
+            )
+        clips = isinstance(limit, torch.Tensor) or limit not in (None, 0, torch.inf)
+        if clips and settings["norm_scope"] == "global":
+            raise ValueError(
+                f"{name}: a global max_grad_norm needs every gradient before the first update. "
+                f'Use norm_scope="tensor", or {_SEPARATELY}'
+            )
+
+
+def _refuse_overlap(members: list[Member]) -> None:
+    plain = [(x, local(x.param)) for x in members if Form.of(local(x.param)).is_plain]
+    starts = np.array([tensor.data_ptr() for _, tensor in plain], np.int64)
+    spans = np.array([Form.of(tensor).span for _, tensor in plain], np.int64)
+    ranges = Ranges(starts, spans, np.ones(len(plain), bool))
+    for i, j in [] if ranges.are_apart() else ranges.meeting():
+        if share_elements(plain[i][1], plain[j][1]):
+            raise ValueError(
+                f"{plain[i][0].title} shares memory with {plain[j][0].label}, so the result would "
+                "depend on the order of writes; list it once, or clone() it"
+            )
+
+
+def _tensors(members: Members, states: States) -> list[Any]:
+    params = [x for x in members.params if x.requires_grad and not torch.nn.parameter.is_lazy(x)]
+    values = (x for entry in map(states.get, params) if entry for x in entry.values())
+    return local_shards([*params, *(x for x in values if isinstance(x, torch.Tensor))])
