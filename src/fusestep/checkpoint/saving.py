@@ -11,7 +11,7 @@ from torch import Tensor
 from fusestep.checkpoint.format import FORMAT, HEADER, INT8, INT8_AND_BFLOAT16, plain
 from fusestep.compiler.options import Options
 from fusestep.compiler.settings import Part
-from fusestep.runtime.engine import PART, Engine
+from fusestep.runtime.engine import Engine
 from fusestep.runtime.layout import layout_of
 from fusestep.runtime.members import Member, Members
 from fusestep.runtime.state import Entry, States, Transaction
@@ -41,7 +41,8 @@ def save(engine: Engine, members: Members, states: States, name: str) -> dict[st
     header["skipped_steps"] = engine.outcome.skipped_steps.clone()
     if (rules := [part.rule.__name__ for part in engine.parts]) != [name]:
         header["parts"] = rules
-    added = [sorted(engine.parts[x.get(PART, 0)].added & x.keys()) for x in groups]
+    pairs = zip(groups, members.settings, strict=True)
+    added = [sorted(engine.parts[x.part].added & group.keys()) for group, x in pairs]
     if any(added):
         header["added"] = added  # which tells them from a user's own keys
     return {"state": state, "param_groups": groups, HEADER: header}
