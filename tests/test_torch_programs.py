@@ -390,6 +390,9 @@ def test_loading_fills_shared_memory(share):
 def test_a_subclass_keeps_attributes_with_the_names_of_fields_and_options():
     def program(library):
         class Clipped(library.AdamW):
+            model: nn.Module
+            history: "list[Undefined]" = ()  # noqa: F821
+
             def __init__(self, params, lr, max_grad_norm):
                 self.lr = lr
                 super().__init__(params, lr=2 * lr)
@@ -449,6 +452,37 @@ def test_switches_and_numbers_may_be_spelled_loosely(name, args, fields):
     assert_same_with_both(
         lambda x: params_of(train(getattr(x, name)(parameters(), *args, **fields), range(2)))
     )
+
+
+@pytest.mark.parametrize("name", ["SGD", "RMSprop", "Adagrad"])
+def test_a_run_switches_to_another_rule_with_the_same_groups(name):
+    def program(library):
+        first = train(library.Adam([{"params": parameters(), "used": True}]), range(2))
+        return params_of(train(build(library, name, first.param_groups), [2, 3]))
+
+    assert_same_with_both(program)
+
+
+@pytest.mark.parametrize(("steps", "buffer"), [(0, torch.ones_like), (2, lambda _: None)])
+def test_momentum_is_seeded_or_cleared_by_hand(steps, buffer):
+    def program(library):
+        optimizer = train(build(library, "SGD", lr=0.1, dampening=0.5), range(steps))
+        for param in params_of(optimizer):
+            optimizer.state[param]["momentum_buffer"] = buffer(param)
+        return params_of(train(optimizer, [2, 3]))
+
+    assert_same_with_both(program)
+
+
+def test_a_parameter_is_taken_out_of_a_checkpoint_by_hand():
+    def program(library):
+        first = train(library.Adam(parameters()), range(2))
+        saved, optimizer = first.state_dict(), library.Adam(copies(first)[1:])
+        del saved["param_groups"][0]["params"][0]
+        optimizer.load_state_dict(saved)
+        return params_of(train(optimizer, [2]))
+
+    assert_same_with_both(program)
 
 
 def test_a_group_may_turn_momentum_off_beside_nesterov():

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fusestep.compiler.options import Options
+from fusestep.compiler.options import SWITCHES, Options
 from fusestep.compiler.settings import Part, Settings
 from fusestep.language.rule import REQUIRED, Rule
 
@@ -122,7 +122,9 @@ def check_group_keys(part: Part, group: Mapping[str, Any]) -> None:
             raise ValueError(f"{rule.__name__}: {key} is always {fields[key].default}, got {value}")
         if key in fields or key in rule._added_fields or not isinstance(key, str):
             continue
-        near = difflib.get_close_matches(key, fields, n=1, cutoff=0.8)
+        if key == "decoupled_weight_decay" and "betas" in group:  # it was an Adam's group
+            continue
+        near = difflib.get_close_matches(key, fields.keys() - SWITCHES, n=1, cutoff=0.8)
         is_derived = near and (key.endswith(f"_{near[0]}") or key.startswith(f"{near[0]}_"))
         if (near and not is_derived) or (key == "weight_decay" and value):
             raise ValueError(_unknown(rule.__name__, key, value, fields))

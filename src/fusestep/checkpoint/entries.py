@@ -27,7 +27,7 @@ from fusestep.runtime.layout import Layout, layout_of
 from fusestep.runtime.members import Member, Members
 from fusestep.runtime.memory import check_backed
 from fusestep.runtime.shards import local
-from fusestep.runtime.state import Entry, StateOwner, States, Transaction
+from fusestep.runtime.state import Entry, StateOwner, States, Transaction, with_count
 
 
 class EntryReader:
@@ -145,8 +145,8 @@ def _as_entry(member: Member, given: Any) -> Entry:
         for key, value in (given or {}).items()
         if value is not None
     }
-    if found.keys() == {"momentum_buffer"} and "step" in member.settings.rule._states:
-        found["step"] = 1  # torch.optim.SGD keeps no count; its momentum has begun
+    if "step" in member.settings.rule._states:
+        found = dict(with_count(found))
     if "step" in found:
         checked_count("its step", found["step"])
     if found and member.param.requires_grad and not _is_ready(member):

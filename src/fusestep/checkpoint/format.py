@@ -60,6 +60,8 @@ def saved_entries(saved: Mapping[str, Any]) -> tuple[dict[str, Any], dict[Any, A
     keys = {str(key) for group in saved["param_groups"] for key in group["params"]}
     entries = {str(key): x for key, x in saved["state"].items() if str(key) in keys}
     others = {key: x for key, x in saved["state"].items() if str(key) not in keys}
+    if entries:  # then a number that no group has is a parameter that the user has taken out
+        others = {key: x for key, x in others.items() if not str(key).isdigit()}
     # Going on would start afresh without a word.
     lost = [x for x in others if not isinstance(x, str) or x[:1].isdigit() or not entries]
     if lost := [x for x in lost if isinstance(others[x], Mapping | Tensor | np.ndarray | list)]:

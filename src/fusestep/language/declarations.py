@@ -42,11 +42,16 @@ def declared_fields(cls: type) -> dict[str, Field]:
         value = vars(cls).get(name, inspect.Parameter.empty)
         if name == "params" or (name[0] == "_" and name != "_" and not alias_of(value)):
             continue
-        annotation = evaluated(written, scope, f"{cls.__name__}: field {name!r}")
-        keyword_only |= annotation is dataclasses.KW_ONLY
-        if name != "_" and ClassVar not in (annotation, get_origin(annotation)):
-            field = _field(name, annotation, value, keyword_only, inherited.get(name))
-            own[field.name] = field
+        try:
+            annotation = evaluated(written, scope, f"{cls.__name__}: field {name!r}")
+            keyword_only |= annotation is dataclasses.KW_ONLY
+            if name != "_" and ClassVar not in (annotation, get_origin(annotation)):
+                field = _field(name, annotation, value, keyword_only, inherited.get(name))
+                own[field.name] = field
+        except TypeError:
+            # A subclass in torch.optim's style may annotate any attribute of its own.
+            if "__init__" not in vars(cls) or "update" in vars(cls) or name in inherited:
+                raise
     return own
 
 

@@ -19,6 +19,15 @@ Entry = dict[str, Any]  # one parameter's state, by checkpoint key
 States = MutableMapping[Tensor, Entry]
 
 
+def with_count(found: Mapping[str, Any]) -> Mapping[str, Any]:
+    """`torch.optim.SGD` keeps no count: its momentum has begun if there is a buffer."""
+    if "momentum_buffer" not in found or found.keys() - {"momentum_buffer", "step"}:
+        return found
+    if found["momentum_buffer"] is None:
+        return {**found, "step": 0}
+    return {"step": 1, **found}
+
+
 class StateOwner:
     """State that all tensors of a part share is one tensor, which each of their entries names."""
 
@@ -60,6 +69,8 @@ class Transaction:
     def conform(self, member: Member, layout: Layout) -> tuple[Form, ...]:
         """Drafts the member's entry. Returns the forms of the states that its kernels use."""
         found, compiled = self.found(member), layout.compiled
+        if any(state.name == "step" for state in compiled.states):
+            found = with_count(found)
         entry, converter = dict(found), Converter(member, layout)
         with member.named_in_errors():
             if found and converter.is_outgrown(found):
