@@ -12,9 +12,10 @@ from typing import Any, ClassVar, Literal, overload
 import torch
 from torch import Tensor
 
-from fusestep import constructor, master_weights, reports, torch_private
+from fusestep import constructor, master_weights, modes, reports, torch_private
 from fusestep.checkpoint import loading, saving
 from fusestep.compiler.compilation import CacheKey, compile_rule
+from fusestep.compiler.modes import TRAIN_MODE
 from fusestep.compiler.settings import Part, Settings
 from fusestep.in_backward import StepInBackward
 from fusestep.pitfalls import Pitfalls
@@ -70,9 +71,10 @@ class BaseOptimizer(torch.optim.Optimizer):
         values = constructor.cleaned(part, {**part.defaults, **group})
         settings = Settings(part, group | values, index)
         settings.check(part.rule.check)
+        modes.check_group(part, values)
         if settings["lazy"] or not settings["sum_duplicates"]:
             compile_rule(settings, CacheKey(sparse=True))  # refuses these beside a reduction
-        return values
+        return values | ({TRAIN_MODE: group.get(TRAIN_MODE, True)} if modes.has_modes(part) else {})
 
     def _add_group(self, group: dict[str, Any], index: int) -> None:
         part, values = self._engine.parts[index], self._checked(group, index)
@@ -100,6 +102,7 @@ class BaseOptimizer(torch.optim.Optimizer):
         try:
             with engine.lock:
                 if not self._is_already_taken():
+                    modes.refuse_eval_mode(engine.parts, self.param_groups)
                     members = engine.members(self.param_groups)
                     self._pitfalls.warn(members, engine.plan)
                     engine.step(members, self._gradients(members), self.state, scaling)
@@ -169,6 +172,7 @@ class BaseOptimizer(torch.optim.Optimizer):
                 "leave out: call step() after backward()"
             )
         with (engine := self._engine).lock:
+            modes.refuse_eval_mode(engine.parts, self.param_groups)
             members = self._members()
             self._pitfalls.warn(members, self._preflight)
             planner = engine.planner_for(members, Scaling())
@@ -178,6 +182,25 @@ class BaseOptimizer(torch.optim.Optimizer):
                     self._preflight = Preflight(members, self.state, draft, planner)
             self._preflight.check_surroundings(members, is_local)
         return StepInBackward(engine, members, self.state)
+
+    def eval(self) -> None:
+        """Puts the weights to evaluate and save in place: the rule's own average, or the EMA.
+
+        It does nothing for a rule without `to_eval`, unless `ema_decay` is set.
+        """
+        self._switch(train=False)
+
+    def train(self) -> None:
+        """Undoes `eval()`. A new optimizer is in train mode."""
+        self._switch(train=True)
+
+    @torch_private.hidden_from_dynamo
+    def _switch(self, train: bool) -> None:
+        # Trainers call `train()` before every step, so that has to be quick.
+        if any(group.get(TRAIN_MODE, True) != train for group in self.param_groups):
+            self._refuse_inside_block("eval()")
+            with self._engine.lock:
+                modes.switch(self._engine, self._members(), self.state, train)
 
     @staticmethod
     def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
@@ -241,7 +264,7 @@ class BaseOptimizer(torch.optim.Optimizer):
         With `strict=False`, state that does not fit starts afresh. The result then says, for each
         parameter's name or number, what was left out.
         """
-        saved = self._through_hooks("load_state_dict_pre", state_dict.copy())
+        saved = self._translated(self._through_hooks("load_state_dict_pre", state_dict.copy()))
         with self._engine.lock, torch.inference_mode(False), torch.no_grad():
             left_out = loading.load(
                 self._engine, self.param_groups, self.state, saved, type(self).__name__, strict
@@ -250,6 +273,10 @@ class BaseOptimizer(torch.optim.Optimizer):
         for hook in torch_private.hooks(self, "load_state_dict_post"):
             hook(self)
         return None if strict else left_out
+
+    def _translated(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """A rule whose reference keeps state in its groups moves it to the entries here."""
+        return saved
 
     def _through_hooks(self, kind: str, saved: dict[str, Any]) -> dict[str, Any]:
         for hook in torch_private.hooks(self, kind):

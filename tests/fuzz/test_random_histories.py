@@ -101,6 +101,13 @@ def set_gradients(gradients):
         param.grad = gradient
 
 
+def kept(saved):
+    """With a key of the user's, an entry loads even if it has not started: its start is rounded."""
+    for entry in saved["state"].values():
+        entry["kept"] = True
+    return saved
+
+
 class History:
     def __init__(self, draw, device, shapes):
         self.draw, self.device, self.shapes, self.guards = draw, device, shapes, Guards()
@@ -245,14 +252,14 @@ class History:
         """Weights and states in float64, as the next step will read them."""
         groups = self.bare_groups(lambda x: x.detach().clone().requires_grad_())
         twin = self.rule(groups, **self.options)
-        twin.load_state_dict(self.optimizer.state_dict())
+        twin.load_state_dict(kept(self.optimizer.state_dict()))
         for group in twin.param_groups:
             if group["state_dtype"] == torch.int8:
                 group["state_dtype"] = torch.float32
         twin.load_state_dict(copy.deepcopy(twin.state_dict()))
         entries = twin.state_dict()["state"].values()
         return [
-            {"p": wide(weight)} | {name: wide(x) for name, x in entry.items()}
+            {"p": wide(weight)} | {name: wide(x) for name, x in entry.items() if name != "kept"}
             for entry, weight in zip(entries, twin.master_weights(), strict=True)
         ]
 

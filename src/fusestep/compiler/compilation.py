@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import warnings
 from collections.abc import Mapping
@@ -12,7 +13,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 
-from fusestep.compiler import options, storage
+from fusestep.compiler import modes, options, storage
 from fusestep.compiler.options import Surroundings
 from fusestep.compiler.program import Program, Store, Walk
 from fusestep.compiler.rounding import Noise
@@ -54,6 +55,7 @@ class CacheKey:
     scaled: bool = False  # GradScaler has left its scale to the step
     skippable: bool = False  # the runtime may find a reason to skip that the host cannot see
     checks_finite: bool = False  # some group has skip_nonfinite
+    method: str = "update"  # or to_eval or to_train, which take no gradient
     # Only a rule that asks for these depends on them.
     ndim: int = 2
     device: torch.device = _CPU
@@ -83,6 +85,7 @@ class CompiledRule:
     shared_stores: tuple[Store, ...]
     stacked: bool = False  # it sees a stack of matrices over the last two dimensions
     flattens_last_dim: bool = False
+    takes_gradient: bool = True
 
     @cached_property
     def state_buffers(self) -> list[Buffer]:
@@ -126,6 +129,8 @@ def compile_rule(settings: Settings, key: CacheKey) -> CompiledRule:
             if found := compilation.endangered():
                 compilation = _Compilation(settings, key, found)
                 compiled = compilation.compiled()
+            if key.method != "update":
+                compiled = compilation.compiled_method(compiled)
             # Ranks that take the same branches share their kernels and launches.
             compiled = next((x for _, x in known if _meaning(x) == _meaning(compiled)), compiled)
             known.append(_Traced(compilation.trace.asked, compiled))
@@ -173,7 +178,9 @@ class _Compilation:
         )
         master_bits = None if key.is_complex else settings["master_bits"]
         self.param = storage.param_format(key.param_dtype, master_bits)
-        markers = settings.rule._states
+        markers = dict(settings.rule._states)
+        if settings.rule._bind(settings.values)._ema_decay is not None:
+            markers[modes.AVERAGE] = modes.AVERAGE_MARKER
         self.states = [self._stored(name, marker) for name, marker in markers.items()]
         self.step = self._stored("step", STEP)
         self.results: list[Node] = []
@@ -196,6 +203,8 @@ class _Compilation:
             coding = Coding.NONNEGATIVE if marker.nonnegative else Coding.LEVELS
         extent = self.trace.in_memory(marker.extent)
         format = storage.state_format(name, extent, self._dtype(name, marker), coding)
+        if marker.weights:  # whose every value has to survive a swap
+            format = Plain(format.buffer, flushes=False)
         return StoredState(name, marker, format, window)
 
     def _dtype(self, name: str, marker: State) -> torch.dtype:
@@ -219,13 +228,17 @@ class _Compilation:
         grad = Buffer(Role.GRAD, "", Extent.ELEMENT, key.grad_dtype)
         g = Given(self._value(Plain(grad)), Extent.ELEMENT, key.grad_dtype)
         count = self.step.format.load() + 1
-        values = {state.name: self._load(state, p.node, count) for state in self.states}
+        values = {state.name: self._load(state, p.node, count.eq(1)) for state in self.states}
         if "step" in values:
             values["step"] = Symbolic(count, Extent.TENSOR)
         loaded = {name: nodes_of(value) for name, value in values.items()}
         first_p = p.node
 
+        noise = Noise([load(INPUTS, slot) for slot in SEED], count)
         skip, rule = self._run(p, g, values)
+        if isinstance(average := values.get(modes.AVERAGE), Symbolic):
+            with tracing(self.trace, self.name):
+                average.lerp_(p, 1 - rule._ema_decay)
         if "step" in values and nodes_of(values["step"]) != [count]:
             raise RuleError(f"{self.name}: step is counted for you; update() must not change it")
 
@@ -245,9 +258,13 @@ class _Compilation:
             if state.marker.weights and first in used and nodes_of(values[state.name]) == [first]
         ]
         self.results = [value for _, _, value in changes]
-        stochastic = self.settings["rounding"] == "stochastic"
-        noise = Noise([load(INPUTS, slot) for slot in SEED], count) if stochastic else None
-        stores = [x for format, slot, value in changes for x in format.store(value, noise, slot)]
+        stochastic = noise if self.settings["rounding"] == "stochastic" else None
+        stores = []
+        for format, slot, value in changes:
+            if format.buffer.name == modes.AVERAGE:  # last, so the others' noise stays the same
+                stores += format.store(modes.on_grid_of(self.param, value, noise), None)
+            else:
+                stores += format.store(value, stochastic, slot)
         # State first: its stores fill the wait for the parameter's root and division.
         stores.sort(key=lambda store: store.buffer.role == Role.PARAM)
         states = self._touched(stores)
@@ -272,18 +289,44 @@ class _Compilation:
             flattens_last_dim=trace.flattens_last_dim,
         )
 
+    def compiled_method(self, update: CompiledRule) -> CompiledRule:
+        """`to_eval` or `to_train`, which counts no step and rounds to nearest."""
+        trace, count = self.trace, self.step.format.load()
+        p = Given(self._value(self.param), Extent.ELEMENT, self.key.param_dtype)
+        values = {state.name: self._load(state, p.node, count.eq(0)) for state in self.states}
+        cells = [(self.param, p), *((state.format, values[state.name]) for state in self.states)]
+        before, trace.totals = [nodes_of(value) for _, value in cells], {}
+        with tracing(trace, self.name):
+            rule = self.settings.rule._bind(self._symbolic_fields())
+            modes.call_method(rule, self.key.method, p, values)
+            stores = [
+                store
+                for (format, value), olds in zip(cells, before, strict=True)
+                for slot, (old, new) in enumerate(zip(olds, nodes_of(value), strict=True))
+                if new is not old
+                for store in format.store(new, None, slot)
+            ]
+            program = split(stores, {}, None)
+            used = {x for x in program.buffers if x.role == Role.STATE}
+            if trace.totals or not used <= set(update.state_buffers):
+                raise TypeError(
+                    f"{self.key.method}() cannot use a total, or a state that update() does not"
+                )
+        program = replace(program, walk=self._walk(program, update.states))
+        return replace(update, program=program, shared_stores=(), takes_gradient=False)
+
     def _value(self, format: Format, slot: int = 0) -> Node:
         is_scalar = format.buffer.extent <= Extent.TENSOR
         return format.load(slot).cast(F64 if is_scalar else self.key.compute_dtype)
 
-    def _load(self, state: StoredState, p: Node, count: Node) -> Symbolic | Window:
+    def _load(self, state: StoredState, p: Node, is_first: Node) -> Symbolic | Window:
         format, marker = state.format, state.marker
         if state.window is not None:
             cells = (self._value(format, slot) for slot in range(state.window))
             return Window([Symbolic(cell, marker.extent) for cell in cells])
         value = self._value(format)
         if marker.weights:
-            value = select(count.eq(1), p, value)
+            value = select(is_first, p, value)
         is_like_p = marker.extent == Extent.ELEMENT and not self.settings.resolve(marker.wide)
         return Symbolic(value, marker.extent, self.key.param_dtype if is_like_p else None)
 
@@ -298,7 +341,8 @@ class _Compilation:
                     slot = slot_of(field) + i
                     members[i] = _input(slot)
                     known = self.settings.known(slot)
-                    self.inputs[members[i].node] = Input(slot, known, part.range.lowest)
+                    lowest = min(part.range.lowest, math.inf if known is None else known)
+                    self.inputs[members[i].node] = Input(slot, known, lowest)
             values[name] = field.joined(members)
         return values
 
@@ -311,10 +355,11 @@ class _Compilation:
             _input(SKIP) if key.skippable else None,
             key.checks_finite,
         )
+        own = {name: value for name, value in values.items() if name != modes.AVERAGE}
         with tracing(trace, self.name):
             g, skip = options.prepare_gradient(rule, p, g, around)
             trace.reduces_tensor = False  # the options' norms are right for lazy rows too
-            options.run_update(rule, p, lambda rule: call_update(rule, p, g, values))
+            options.run_update(rule, p, lambda rule: call_update(rule, p, g, own))
         return None if skip is None else skip.node, rule
 
     def _is_lazy(self, rule: Any, states: tuple[StoredState, ...]) -> bool:
@@ -324,7 +369,8 @@ class _Compilation:
         lazy: bool | None = rule.lazy
         if lazy is None:
             with tracing(trace, self.name):
-                needs_all_rows = trace.reduces_tensor or copies_weights
+                own_weights = any(x.marker.weights and x.name != modes.AVERAGE for x in states)
+                needs_all_rows = trace.reduces_tensor or own_weights
                 lazy = key.sparse and not needs_all_rows and bool(rule.lazy_by_default())
         if lazy and trace.reduces_tensor:
             raise ValueError(
@@ -334,7 +380,7 @@ class _Compilation:
         if copies_weights and (lazy or not rule.sum_duplicates):
             raise ValueError(
                 f"{self.name}: lazy=True and sum_duplicates=False cannot go with a state that "
-                "holds weights, since its first step has to copy every row once"
+                "holds weights, such as ema_decay's, since every row has to follow: pass lazy=False"
             )
         if not rule.sum_duplicates and (
             trace.reduces_tensor or trace.reduces_rows or key.checks_finite

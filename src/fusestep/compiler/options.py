@@ -8,10 +8,10 @@ from typing import Annotated, Any, Literal
 
 import torch
 
-from fusestep.language.fields import ORDERED, Float, NonNegative, Range
+from fusestep.language.fields import ORDERED, Decay, Float, NonNegative, Range
 from fusestep.language.graph import F64, Extent
 from fusestep.language.reductions import rescaled
-from fusestep.language.rule import Rule
+from fusestep.language.rule import Rule, added
 from fusestep.language.symbolic import Symbolic, lift
 from fusestep.language.trace import current_trace
 
@@ -50,6 +50,7 @@ class Options(Rule):
     fused: bool | None = None
     capturable: bool = False
     differentiable: bool = False
+    _ema_decay: Decay | None = added(default=None, alias="ema_decay")
 
 
 def check_options(self: Options) -> None:

@@ -24,6 +24,7 @@ class Plain:
     """Floating-point numbers of one dtype."""
 
     buffer: Buffer
+    flushes: bool = True  # a state's subnormal numbers
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
@@ -39,7 +40,7 @@ class Plain:
 
     def store(self, value: Node, noise: Noise | None, slot: int = 0) -> list[Store]:
         value = rounding.rounded(value, self.buffer.dtype, noise)
-        if self.buffer.role == Role.STATE:
+        if self.buffer.role == Role.STATE and self.flushes:
             value = rounding.flushed(value)
         return [Store(self.buffer, value, slot)]
 

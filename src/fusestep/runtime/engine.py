@@ -44,8 +44,10 @@ class Scaling(NamedTuple):
 class Engine:
     """Its caller holds the lock, so steps, saving and loading take turns."""
 
-    def __init__(self, parts: Sequence[Part], process_group: Any | None = None) -> None:
-        self.parts, self.process_group = parts, process_group
+    def __init__(
+        self, parts: Sequence[Part], process_group: Any | None = None, method: str = "update"
+    ) -> None:
+        self.parts, self.process_group, self._method = parts, process_group, method
         self.lock = threading.RLock()
         self.state_owner, self.outcome = StateOwner(), Outcome()
         self.was_captured = False  # a CUDA graph holds the addresses of the state
@@ -90,6 +92,18 @@ class Engine:
         self.planner_for(members, scaling)
         self.update(members, list(compress(count(), is_active)), active, states, scaling)
 
+    def run_method(
+        self, name: str, members: Members, ordinals: list[int], states: States, then: list[Call]
+    ) -> None:
+        """Runs `to_eval` or `to_train` on these parameters, and with it the calls in `then`."""
+        if not ordinals:
+            run_atomically(then)
+            return
+        engine = Engine(self.parts, method=name)  # so that the plan of the steps stays
+        engine.planner_for(members, Scaling())
+        grads: list[Any] = [None] * len(ordinals)
+        engine.update(members, ordinals, grads, states, Scaling(), then=then)
+
     def planner_for(self, members: Members, scaling: Scaling) -> Planner:
         """Starts afresh if the groups have changed in anything but their floats."""
         settings = members.settings
@@ -101,6 +115,7 @@ class Engine:
             scaling.found_inf is not None or self._has_remote_ids,
             # A captured step gets tables of its own, since each replay writes them again.
             object() if is_capturing() else None,
+            self._method,
         )
         if not (self.plan and self._planner.holds(conditions, settings)):
             self.plan = None
@@ -116,6 +131,7 @@ class Engine:
         states: States,
         scaling: Scaling,
         piecewise: Piecewise | None = None,
+        then: Sequence[Call] = (),
     ) -> None:
         """After `planner_for`: steps these parameters, whose ordinals rise."""
         if self._is_stepping and _is_nested(self):  # an interrupt can leave the flag set
@@ -137,6 +153,7 @@ class Engine:
             calls += [partial(version_incrementer(), x.written) for x in operands]
             self.run = run
             self.was_captured |= self._planner.conditions.capture is not None
+            calls += then
             run_atomically(calls, has_numpy=run.lockstep.has_folds)
         finally:
             self._is_stepping = False
@@ -173,7 +190,9 @@ class Engine:
         is_piece: bool,
     ) -> tuple[Run, list[Operands], list[Call]]:
         """The slow path, which also gives the call that installs new state."""
-        has_remote_ids = any(x.is_sparse and not settings_module.host_can_read(x) for x in grads)
+        has_remote_ids = any(
+            x is not None and x.is_sparse and not settings_module.host_can_read(x) for x in grads
+        )
         if not self.plan or has_remote_ids > self._has_remote_ids:
             self._has_remote_ids |= has_remote_ids
             self.planner_for(members, scaling)

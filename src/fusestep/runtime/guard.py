@@ -41,14 +41,13 @@ class Guard:
         self, expected: Expectations, rows: NDArray[np.int64], addresses: NDArray[np.int64]
     ) -> None:
         self._expected, self._rows, self._addresses = expected, rows, addresses
-        self.is_compiled = expected.addresses is not None
         if expected.addresses is not None:
             self._inspect = inspection.Inspection(
                 expected.addresses.take(rows, 1).ravel(), addresses
             )
 
     def holds(self, tensors: list[Any]) -> bool:
-        if self.is_compiled:
+        if self._expected.addresses is not None:
             return self._inspect(tensors)
         forms = list(chain(*zip(*(self._expected.forms[row] for row in self._rows), strict=True)))
         if list(map(Form.of, tensors)) != forms or not all(map(is_backed, tensors)):

@@ -61,6 +61,8 @@ class Launch:
         self.bucket, self.key, self.program = bucket, bucket.key, bucket.program
         self.ordinals, self._rows, self._count = ordinals, rows, len(rows)
         self._pick_params, self._pick_grads = _picker(ordinals), _picker(positions)
+        if not self.key.compiled.takes_gradient:
+            self._pick_grads = operator.itemgetter(slice(0))
         self._names = [buffer.name for buffer in self.key.compiled.state_buffers]
         self._guard = Guard(bucket.expected, rows, addresses)
         self._addresses = addresses.reshape(len(bucket.operands), -1)
@@ -120,17 +122,14 @@ class Launch:
             )
         if not self._placements:
             return Operands([*written, *grads], grads, written, True)
-        is_right = shards.are_placed([*params, *grads], self._placements * 2)
+        is_right = shards.are_placed([*params, *grads], self._placements * (1 + bool(grads)))
         tensors = shards.local_shards([*written, *grads])
         return Operands(
             tensors, tensors[len(written) :], written + tensors[: len(written)], is_right
         )
 
     def holds(self, operands: Operands) -> bool:
-        if not (operands.is_placed_right and self._guard.holds(operands.tensors)):
-            return False
-        is_blind = self._guard.is_compiled and not self._sparse_forms
-        return not (is_blind and any(map(Tensor.is_neg, operands.grads)))
+        return operands.is_placed_right and self._guard.holds(operands.tensors)
 
     def load(self, operands: Operands, members: Members, has_moved: bool) -> list[Tensor]:
         """Readies one step without changing anything. Returns flags that would skip it."""

@@ -54,7 +54,9 @@ class Bucket:
         self.key, self.program, self.assignments = key, compiled.program, assignments
         self.ordinals = list(members)
         self.operands: list[Buffer] = [compiled.param.buffer, *compiled.state_buffers]
-        self.operands += [] if self.program.walk.is_sparse else [compiled.grad]
+        self.operands += [compiled.grad] * (
+            compiled.takes_gradient and not self.program.walk.is_sparse
+        )
         self.expected = Expectations([x.forms for x in assignments])
         self.spans = self.expected.spans * [[x.extent != Extent.SHARED] for x in self.operands]
         self.groups = np.array([x.group for x in assignments])

@@ -33,6 +33,7 @@ class Conditions(NamedTuple):
     scaled: bool
     has_skip_flags: bool  # from GradScaler, or from ids that the host cannot check
     capture: object | None
+    method: str
 
 
 class Planner:
@@ -91,7 +92,7 @@ class Planner:
         self,
         members: Members,
         ordinals: Sequence[int],
-        grads: Sequence[Tensor],
+        grads: Sequence[Any],
         states: Transaction,
     ) -> dict[int, Assignment]:
         assignments = {}
@@ -112,7 +113,7 @@ class Planner:
         return assignments
 
     def _layout(
-        self, member: Member, grad: Tensor, forms: tuple[Form, Form], states: Transaction
+        self, member: Member, grad: Tensor | None, forms: tuple[Form, Form], states: Transaction
     ) -> Layout:
         param, settings = member.param, member.settings
         found = states.found(member) if settings["state_dtype"] == torch.int8 else {}
@@ -121,8 +122,11 @@ class Planner:
         if (layout := self._layouts.get(key)) is None:
             with member.named_in_errors():
                 member.check()
-                member.check_gradient(grad)
-            layout = self._layouts[key] = layout_of(param, settings, found, grad.is_sparse)
+                if grad is not None:
+                    member.check_gradient(grad)
+            layout = self._layouts[key] = layout_of(
+                param, settings, found, None if grad is None else grad.is_sparse
+            )
             self._note_branches(member, layout.compiled)
         return layout
 
@@ -143,10 +147,11 @@ class Planner:
         compiled, sharding = self._compiled(member, layout, grad), layout.sharding
         self._note_branches(member, compiled)
         wanted = [layout.form, *layout.state_forms]
-        if grad.sparse_dims is None:
+        if compiled.takes_gradient and grad.sparse_dims is None:
             forms, wanted = (*forms, grad), [*wanted, layout.form._replace(dtype=grad.dtype)]
         wanted = [form._replace(device=layout.device) for form in wanted]
-        subclass = next((form.type for form in (*forms, grad) if not form.is_plain), None)
+        operands = (*forms, grad) if compiled.takes_gradient else forms
+        subclass = next((form.type for form in operands if not form.is_plain), None)
         key = BucketKey(
             compiled,
             member.settings.part,
@@ -161,6 +166,8 @@ class Planner:
         return Assignment(key, member.group, layout, matrix, forms, grad, copies)
 
     def _compiled(self, member: Member, layout: Layout, grad: Form) -> CompiledRule:
+        if self.conditions.method != "update":
+            return compile_rule(member.settings, replace(layout.key, method=self.conditions.method))
         is_sparse = grad.sparse_dims is not None
         # Sparse rows are widened before they are summed.
         grad_dtype = layout.key.compute_dtype if is_sparse else grad.dtype.to_real()

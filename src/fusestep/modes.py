@@ -1,0 +1,47 @@
+"""Moves an optimizer's groups between train mode and eval mode."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from fusestep.compiler.modes import TRAIN_MODE, has_methods
+from fusestep.compiler.settings import Part
+from fusestep.runtime.engine import PART, Engine
+from fusestep.runtime.members import Members
+from fusestep.runtime.state import States
+
+
+def has_modes(part: Part) -> bool:
+    return "ema_decay" in part.added or has_methods(part.rule)
+
+
+def check_group(part: Part, group: dict[str, Any]) -> None:
+    if "ema_decay" in part.added and group["ema_decay"] is not None and has_methods(part.rule):
+        raise ValueError(
+            f"{part.rule.__name__}: ema_decay cannot go with a rule whose eval() already gives an "
+            "average of its own"
+        )
+
+
+def refuse_eval_mode(parts: Sequence[Part], groups: Sequence[dict[str, Any]]) -> None:
+    for group in groups:
+        if not group.get(TRAIN_MODE, True) and has_modes(part := parts[group.get(PART, 0)]):
+            raise RuntimeError(
+                f"{part.rule.__name__} is in eval mode, where the weights are those to evaluate "
+                "and not those to train: call optimizer.train() first"
+            )
+
+
+def switch(engine: Engine, members: Members, states: States, train: bool) -> None:
+    changing = [
+        index
+        for index, group in enumerate(members.groups)
+        if bool(group.get(TRAIN_MODE, True)) != train
+        and has_modes(engine.parts[group.get(PART, 0)])
+    ]
+    ordinals = [x for i in changing for x in members.of_group(i) if states.get(members.params[x])]
+    marks = [partial(operator.setitem, members.groups[i], TRAIN_MODE, train) for i in changing]
+    engine.run_method("to_train" if train else "to_eval", members, ordinals, states, marks)
