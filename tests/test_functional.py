@@ -159,13 +159,13 @@ def test_counts_may_be_plain_numbers():
 
 
 def test_the_plan_is_kept_across_new_arrays_and_floats(monkeypatch):
-    monkeypatch.setattr(functional, "_engines", {})
+    monkeypatch.setattr(functional, "_kept", {})
     plans = []
     for step in (1, 2, 3):
         param, floats = torch.ones(5), {"lr": np.float64(0.1 / step), "betas": (0.1 * step, 0.5)}
         state = functional.init("Adam", param)
         functional.update_("Adam", param, torch.ones(5), state, step, **floats)
-        plans += [engine.plan for engine in functional._engines.values()]
+        plans += [kept.engine.plan for kept in functional._kept.values()]
     assert plans[0] is not None
     assert plans == plans[:1] * 3
 

@@ -11,7 +11,7 @@ import operator
 import threading
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -29,8 +29,16 @@ __all__ = ["init", "update", "update_"]
 
 Rule = str | type[Optimizer]
 
+_Guards = Mapping[tuple[int, float], bool]
+
+
+class _Kept(NamedTuple):
+    engine: Engine
+    checked: list[_Guards]  # the branches that this state is known to fit; a float may take another
+
+
 _MOST_PLANS = 64
-_engines: dict[Any, Engine] = {}
+_kept: dict[Any, _Kept] = {}
 _lock = threading.Lock()
 _dtype = operator.attrgetter("dtype")
 
@@ -68,11 +76,11 @@ def update_(
         if step is not None and grad is not None:
             states[param]["step"] = _count_before(step, param.device)
     before = {param: dict(entry) for param, entry in states.items()}
-    engine = _engine_for(call, states)
+    engine, checked = _kept_for(call, states)
     with engine.lock:
-        members, plan = engine.members([call.group(engine)]), engine.plan
-        if not (plan and plan.holds(plan.conditions, members.settings)):
-            _check_made_alike(call, engine, states)  # a float may have turned a state on
+        members = engine.members([call.group(engine)])
+        if not any(map(members.settings[0].satisfies, checked)):
+            checked.append(_check_made_alike(call, engine, states))
         engine.step(members, gradients, states, Scaling())
     for param, entry in zip(call.params, given, strict=True):
         for key, new in states[param].items():
@@ -85,20 +93,20 @@ def update_(
                 _tensor(entry[key], key).detach().copy_(new)
 
 
-def _engine_for(call: _Call, states: States) -> Engine:
+def _kept_for(call: _Call, states: States) -> _Kept:
     """A call like an earlier one takes its plan, which holds no array."""
     key = (
         call.rule,
         *((name, _structure(x)) for name, x in call.options.items()),
         *((x.dtype, x.shape, *its, *map(_dtype, its.values())) for x, its in states.items()),
     )
-    if (engine := _engines.get(key)) is None:
-        engine = call.new_engine()
+    if (kept := _kept.get(key)) is None:
+        kept = _Kept(call.new_engine(), [])
         with _lock:
-            _engines[key] = engine
-            if len(_engines) > _MOST_PLANS:
-                del _engines[next(iter(_engines))]
-    return engine
+            _kept[key] = kept
+            if len(_kept) > _MOST_PLANS:
+                del _kept[next(iter(_kept))]
+    return kept
 
 
 def _structure(option: Any) -> Any:
@@ -112,8 +120,11 @@ def _as_tensors(entries: Sequence[Entry]) -> list[Entry]:
     return [{k: _tensor(x, f"state {k!r}", writes=True) for k, x in e.items()} for e in entries]
 
 
-def _check_made_alike(call: _Call, engine: Engine, states: States) -> None:
-    """Each call repeats the options, and one left out must not quietly change the state."""
+def _check_made_alike(call: _Call, engine: Engine, states: States) -> _Guards:
+    """Each call repeats the options, and one left out must not quietly change the state.
+
+    Returns the conditions on the floats under which the answer stays the same.
+    """
     for ordinal, entry in enumerate(call.conformed(engine, states)):
         found = states[call.params[ordinal]]
         faults = [f"has no {key!r}" for key in entry.keys() - found.keys()]
@@ -128,6 +139,9 @@ def _check_made_alike(call: _Call, engine: Engine, states: States) -> None:
                 f"{call.rule.__name__}: the state of parameter {ordinal} {min(faults)}; "
                 "make it with init() and the same options"
             )
+    members = engine.members([call.group(engine)])
+    layouts = (layout_of(x.param, x.settings, states[x.param]) for x in members)
+    return {key: answer for x in layouts for key, answer in x.compiled.guards.items()}
 
 
 class _Call:
