@@ -194,10 +194,10 @@ class Launch:
     def partials(self, index: int) -> list[shards.Partial]:
         """What a stage has reduced only over this rank's shards."""
         stage, found = self.program.stages[index], []
-        for store in stage.stores if self.key.groups else ():
+        for store in (x for x in stage.stores if x.fold and self.key.groups):
             axes = AXES[stage.extent] & ~AXES[store.buffer.extent]
             groups = tuple(group for axis, group in self.key.groups if axis in axes)
-            if store.fold and groups:
+            if groups:
                 is_scalar = store.buffer.extent == Extent.TENSOR
                 values = self.scratch[:, store.slot] if is_scalar else self._results[store.buffer]
                 found.append(shards.Partial(values, store.fold, groups))
