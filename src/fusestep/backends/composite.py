@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fusestep.backends.launcher import Call, Launcher, Listing, Shapes
+from fusestep.backends.launcher import Call, Entries, Launcher, Shapes
 from fusestep.compiler.parts import parts_of, seen_from
 from fusestep.compiler.program import Program
 from fusestep.language.graph import Buffer, Extent
@@ -86,15 +86,12 @@ class _Composite(Launcher):
             for part, seen in self._users(buffer):
                 part.attach_addresses([seen], its[None])
 
-    def attach_listings(self, listings: Sequence[Listing]) -> None:
-        self._elements.attach_listings(listings)
+    def attach_entries(self, gradients: Sequence[Entries], every_row: bool) -> NDArray[np.int64]:
+        return self._elements.attach_entries(gradients, every_row)
 
     def release(self) -> None:
         for part in self._parts.values():
             part.release()
-
-    def gather(self, values: Tensor, ids: Tensor, order: Tensor, summed: bool) -> Listing:
-        return self._elements.gather(values, ids, order, summed)
 
     def calls(self, index: int) -> list[Call]:
         return [call for x, i in self._stages[index] for call in self._parts[x].calls(i)]

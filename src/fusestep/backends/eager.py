@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fusestep.backends.launcher import Call, Launcher, Listing, Matrix, Shapes
+from fusestep.backends.launcher import Call, Entries, Launcher, Matrix, Shapes
 from fusestep.compiler.program import Program, Stage, Store, Walk
 from fusestep.language.graph import BLOCK, F64, I32, Buffer, Extent, Node, Role
 
@@ -52,6 +52,29 @@ class _Piece(NamedTuple):
     size: tuple[int, int]
 
 
+class _Listing(NamedTuple):
+    ids: Tensor  # sorted
+    places: Tensor  # of each id's gradient in the values
+    values: Tensor
+
+
+def _listing(entries: Entries, rows: int, is_summed: bool, every_row: bool) -> _Listing:
+    ids, values = entries.one_by_one()
+    is_row = (ids >= 0) & (ids < rows)
+    ids, values = ids[is_row], values[is_row]
+    places = torch.arange(len(ids), device=ids.device)
+    ids, places = ids.unique(return_inverse=True) if is_summed else (ids, places)
+    sums = values.new_zeros(len(ids) + 1, values.shape[1], dtype=F64)  # the last stays zero
+    sums.index_put_((places,), values.double(), accumulate=True)
+    if every_row:
+        is_unnamed = torch.ones(rows, dtype=torch.bool, device=ids.device).index_fill_(
+            0, ids, False
+        )
+        ids = torch.cat([ids, is_unnamed.nonzero()[:, 0]])
+    ids, order = ids.sort(stable=True)
+    return _Listing(ids, order.clamp(max=len(sums) - 1), sums.to(entries.sum_dtype))
+
+
 class EagerLauncher(Launcher):
     name = "eager"
 
@@ -59,7 +82,7 @@ class EagerLauncher(Launcher):
         self, program: Program, device: torch.device, shapes: Shapes, scratch: Tensor | None = None
     ) -> None:
         self._tensors: dict[Buffer, Sequence[Tensor]] = {}
-        self._listings: Sequence[Listing] = ()
+        self._listings: Sequence[_Listing] = ()
         self._constants: dict[Node, Tensor] = {}
         self._shapes = [Matrix(*shape) for shape in np.asarray(shapes).tolist()]
         super().__init__(program, device, shapes, scratch)
@@ -70,20 +93,16 @@ class EagerLauncher(Launcher):
     def attach_at(self, buffer: Buffer, memory: Tensor, offsets: NDArray[np.int64]) -> None:
         self._tensors[buffer] = [memory.view(-1)[offset:] for offset in offsets.tolist()]
 
-    def attach_listings(self, listings: Sequence[Listing]) -> None:
-        self._listings = listings
+    def attach_entries(self, gradients: Sequence[Entries], every_row: bool) -> NDArray[np.int64]:
+        is_summed = self.program.walk == Walk.SUMMED_ROWS
+        pairs = zip(gradients, self._shapes, strict=True)
+        self._listings = [_listing(x, shape.rows, is_summed, every_row) for x, shape in pairs]
+        return np.array([len(listing.ids) for listing in self._listings])
 
     def release(self) -> None:
         borrowed = (Role.PARAM, Role.GRAD, Role.STATE)
         self._tensors = {x: its for x, its in self._tensors.items() if x.role not in borrowed}
         self._listings = ()
-
-    def gather(self, values: Tensor, ids: Tensor, order: Tensor, summed: bool) -> Listing:
-        sources = torch.arange(len(ids), device=ids.device)
-        targets = torch.searchsorted(ids, ids) if summed else sources
-        rows = values.new_zeros(len(ids) + 1, values.shape[1], dtype=F64)
-        rows.index_put_((targets,), values[order].double(), accumulate=True)
-        return Listing(ids, sources, len(ids), (rows.to(values.dtype),))
 
     def calls(self, index: int) -> list[Call]:
         return [functools.partial(self._interpret, index)]
@@ -123,11 +142,9 @@ class EagerLauncher(Launcher):
             return
         ids = self._listings[tensor].ids
         first, end = torch.searchsorted(ids, ids), torch.searchsorted(ids, ids, right=True)
-        positions = first[(ids >= 0) & (ids < self._shapes[tensor].rows)].unique()
+        positions = first.unique()
         while len(positions):
             yield ids[positions], positions
-            if self.program.walk == Walk.SUMMED_ROWS:
-                return
             positions = (positions + 1)[positions + 1 < end[positions]]
 
     def _evaluate(self, stage: Stage, tensor: int, piece: _Piece | None) -> dict[Node, Tensor]:
@@ -196,7 +213,7 @@ class EagerLauncher(Launcher):
     def _load(self, buffer: Buffer, slot: int, tensor: int, piece: _Piece | None) -> Tensor:
         if piece and buffer.role == Role.GRAD and self.program.walk.is_sparse:
             listing = self._listings[tensor]
-            return listing.memory[0][listing.sources[piece.positions]]
+            return listing.values[listing.places[piece.positions]]
         memory, at = self._place(buffer, slot, tensor, piece)
         if piece and buffer.extent == Extent.BLOCK:
             return memory[at].repeat_interleave(BLOCK, 1)[:, : piece.size[1]]

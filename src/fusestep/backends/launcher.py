@@ -28,6 +28,36 @@ Shapes = Sequence[Matrix] | NDArray[np.int64]  # one row of the array for each t
 Call = partial[Any]
 
 
+class Entries(NamedTuple):
+    """A sparse gradient: entry i adds `weights[i] * values[places[i]]` to the row `ids[i]`.
+
+    An entry whose id is not a row is left out. A boolean mask in place of the ids names rows of a
+    dense gradient. A launcher takes contiguous tensors, with the values as a real matrix that is
+    float64 if and only if the program's gradient is, and with weights in `sum_dtype`.
+    """
+
+    ids: Tensor
+    values: Tensor
+    places: Tensor | None = None  # if there are none, entry i has row i of the values
+    weights: Tensor | None = None
+    is_coalesced: bool = False  # the ids rise
+
+    @property
+    def is_mask(self) -> bool:
+        return self.ids.dtype == torch.bool
+
+    @property
+    def sum_dtype(self) -> torch.dtype:
+        return torch.promote_types(self.values.dtype, torch.float32)
+
+    def one_by_one(self) -> tuple[Tensor, Tensor]:
+        """The ids, each with a row of values of its own."""
+        if self.is_mask:
+            return self.ids.nonzero()[:, 0], self.values[self.ids]
+        values = self.values if self.places is None else self.values[self.places]
+        return self.ids, values if self.weights is None else values * self.weights[:, None]
+
+
 class Listing(NamedTuple):
     """The rows of a sparse gradient. A pass ignores ids that are not rows of the tensor."""
 
@@ -68,15 +98,14 @@ class Launcher(ABC):
         raise NotImplementedError
 
     @abstractmethod
-    def attach_listings(self, listings: Sequence[Listing]) -> None:
-        """Sets the sparse gradient of each tensor."""
+    def attach_entries(self, gradients: Sequence[Entries], every_row: bool) -> NDArray[np.int64]:
+        """Sets each tensor's sparse gradient. With `every_row`, rows not named get zeros.
+
+        Returns how many results a reduction over rows leaves for each tensor.
+        """
 
     def release(self) -> None:  # noqa: B027
         """Lets go of parameters, gradients and state, if it holds more than their addresses."""
-
-    @abstractmethod
-    def gather(self, values: Tensor, ids: Tensor, order: Tensor, summed: bool) -> Listing:
-        """Lists `values[order]`. If `summed`, the first of equal ids stands for their sum."""
 
     @abstractmethod
     def calls(self, index: int) -> list[Call]:

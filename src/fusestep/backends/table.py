@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -13,12 +13,12 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from fusestep.backends.launcher import Call, Launcher, Listing, Shapes
+from fusestep.backends.launcher import Call, Entries, Launcher, Listing, Shapes
 from fusestep.backends.tiling import Sizes, Tile, Tiling, offsets_for
 from fusestep.compiler.program import Program, Stage, Store, Walk
 from fusestep.language.graph import F64, Buffer, Extent, Role, load
 
-FAN_IN = 32  # duplicates are summed as a tree, which spreads a long run over many workers
+FAN_IN = 32  # duplicates are summed as a tree, which keeps a long run accurate
 
 
 class Column(IntEnum):
@@ -30,7 +30,18 @@ class Column(IntEnum):
     ROWS = 3
     WIDTH = 4
     IDS = 5
-    SOURCES = 6  # for each id, the address of its gradient
+    SOURCES = 6
+    PLACES = 6  # for each id, its row of values
+
+
+class Listed(IntEnum):
+    """The last words of a row, where the gradient is sparse."""
+
+    LENGTH = 0  # of the sorted entries
+    VALUES = 1
+    WEIGHTS = 2  # for each id, or 0 if there are none
+    EVERY_ROW = 3  # whether the units to walk are all rows, and not the entries
+    IS_DENSE = 4  # whether each id comes once, and has the row of values with its own number
 
 
 def _folds_in_parts(program: Program) -> list[Store]:
@@ -52,7 +63,15 @@ def tile_column(program: Program, word: int) -> int:
 
 def row_length(program: Program) -> int:
     words = len(Tile) + len(_folds_in_parts(program)) if program.walk == Walk.TILES else 0
-    return tile_column(program, words)
+    return tile_column(program, len(Listed) if program.walk.is_sparse else words)
+
+
+def in_one_dtype(gradients: Sequence[Entries], takes_half: bool = True) -> Sequence[Entries]:
+    """A kernel widens narrow values as it reads them, but only those of one dtype."""
+    dtypes = {x.values.dtype for x in gradients}
+    if len(dtypes) == 1 and (takes_half or torch.float16 not in dtypes):
+        return gradients
+    return [x._replace(values=x.values.to(x.sum_dtype)) for x in gradients]
 
 
 _PARTS = Buffer(Role.SCRATCH, "parts", Extent.ELEMENT, F64)
@@ -161,10 +180,29 @@ class TableLauncher(Launcher):
                 calls += parts.combiner.calls(0)
         return calls
 
-    def attach_listings(self, listings: Sequence[Listing]) -> None:
+    def _list(self, ids: Sizes, places: Sizes, words: Mapping[Listed, ArrayLike]) -> Sizes:
+        """Takes the addresses of sorted entries. Returns the number of units in each tensor."""
+        self.words[:, Column.IDS], self.words[:, Column.PLACES] = ids, places
+        listed = self.words[:, tile_column(self.program, 0) :]
+        for word in Listed:
+            listed[:, word] = words[word]
+        every_row, rows = listed[:, Listed.EVERY_ROW], self.words[:, Column.ROWS]
+        self._divide(units := np.where(every_row, rows, listed[:, Listed.LENGTH]))
+        return units
+
+    def attach_entries(self, gradients: Sequence[Entries], every_row: bool) -> Sizes:
+        summed, listings = self.program.walk == Walk.SUMMED_ROWS, []
+        for entries, rows in zip(gradients, self.words[:, Column.ROWS].tolist(), strict=True):
+            ids, values = entries.one_by_one()
+            listing = self.gather(values.to(entries.sum_dtype), *ids.sort(stable=True), summed)
+            listings.append(
+                _with_all_rows(listing, rows, summed) if every_row and rows else listing
+            )
+        self._listings = listings
         self.words[:, Column.IDS] = [listing.ids.data_ptr() for listing in listings]
         self.words[:, Column.SOURCES] = [listing.sources.data_ptr() for listing in listings]
-        self._divide([len(listing.ids) for listing in listings])
+        self._divide(counts := np.array([len(listing.ids) for listing in listings]))
+        return counts
 
     def gather(self, values: Tensor, ids: Tensor, order: Tensor, summed: bool) -> Listing:
         count, width = values.shape
@@ -193,10 +231,22 @@ class TableLauncher(Launcher):
     def _allocate(self) -> None:
         """Makes the map from chunk to tensor, and room for each chunk's partial results."""
 
-    @abstractmethod
     def _sum_level(self, ids: Tensor, sources: Tensor, sums: Tensor, stride: int) -> None:
         """One level of the tree, which works in spans of `stride * FAN_IN` positions.
 
         Within a span, the first position k of each id adds the later multiples of `stride` that
         have its id. If there are any, the sum goes to `sums[k]`, and `sources[k]` points there.
         """
+        raise NotImplementedError
+
+
+def _with_all_rows(listing: Listing, rows: int, summed: bool) -> Listing:
+    """Adds the rows that are not named, each with the one row of zeros as its gradient."""
+    ids, sources = listing.ids.clamp(0, rows - 1), listing.sources
+    every = torch.arange(rows, device=ids.device)
+    zeros = torch.full_like(every, listing.zero)
+    if summed:
+        first = torch.searchsorted(ids, ids)
+        return listing._replace(ids=every, sources=zeros.scatter_(0, ids, sources[first]))
+    ids, order = torch.cat([every.scatter_(0, ids, rows), ids]).sort(stable=True)
+    return listing._replace(ids=ids, sources=torch.cat([zeros, sources])[order])

@@ -86,7 +86,6 @@ class Launch:
         for extent in self.program.extents & {Extent.MATRIX, Extent.ROW, Extent.COLUMN}:
             self._make_results(extent, counts_of(extent, bucket.matrices[rows]) * (not is_sparse))
         self._copies: list[list[_Copy]] = []  # of each wave, during a step
-        self._listings: list[Any] = []
 
     def _divided(self) -> list[slice]:
         budget, starts, used = COPY_BUDGET.get(self.key.device.type, 1 << 26), [0], 0
@@ -167,15 +166,18 @@ class Launch:
             self._copies.append(copies)
 
     def _list_rows(self, grads: Sequence[Tensor], members: Members) -> list[Tensor]:
-        self._listings, flags = [], []
-        for wave, launcher in self._waves:
-            for ordinal, grad in zip(self.ordinals[wave].tolist(), grads[wave], strict=True):
-                with members[ordinal].named_in_errors():
-                    listing, out_of_range = sparse.list_rows(grad, self.key.compiled, launcher)
-                self._listings.append(listing)
-                flags += [] if out_of_range is None else [out_of_range]
-            launcher.attach_listings(self._listings[wave])
-        self._make_results(Extent.ROW, np.array([len(listing.ids) for listing in self._listings]))
+        compiled, gradients, flags = self.key.compiled, [], []
+        for ordinal, grad, form in zip(
+            self.ordinals.tolist(), grads, self._sparse_forms, strict=True
+        ):
+            with members[ordinal].named_in_errors():
+                entries, out_of_range = sparse.entries_of(
+                    grad, sparse.row_dims(form, compiled), compiled.grad.dtype, self.key.device
+                )
+            gradients.append(entries)
+            flags += [] if out_of_range is None else [out_of_range]
+        counts = [x.attach_entries(gradients[wave], not compiled.lazy) for wave, x in self._waves]
+        self._make_results(Extent.ROW, np.concatenate(counts))
         return flags
 
     def calls(self, index: int) -> list[Call]:
@@ -183,10 +185,10 @@ class Launch:
         if not self._copies:
             return self._waves[0][1].calls(index)
         stage, calls = self.program.stages[index], []
+        # A pass over listed rows may bring the passes before it along.
+        needed = self.program.buffers if self._sparse_forms and stage.is_pass else stage.buffers
         for (_, launcher), copies in zip(self._waves, self._copies, strict=True):
-            calls += [
-                partial(x.copy.copy_, x.original) for x in copies if x.buffer in stage.buffers
-            ]
+            calls += [partial(x.copy.copy_, x.original) for x in copies if x.buffer in needed]
             calls += launcher.calls(index)
             calls += [partial(x.original.copy_, x.copy) for x in copies if x.buffer in stage.writes]
         return calls
@@ -204,7 +206,7 @@ class Launch:
         return found
 
     def release(self) -> None:
-        self._copies, self._listings = [], []
+        self._copies = []
         for _, launcher in self._waves:
             launcher.release()
 

@@ -25,6 +25,7 @@ class Form(NamedTuple):
     strides: tuple[int, ...] = ()
     is_lazy: bool = False  # a conjugated, negated or zero view, whose memory is not its value
     sparse_dims: int | None = None
+    is_masked: bool = False  # a dense gradient, of which only some rows count
 
     @classmethod
     def of(cls, x: Any) -> Form:

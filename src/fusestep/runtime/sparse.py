@@ -1,19 +1,61 @@
-"""Turns a sparse gradient into the sorted list of rows that a pass walks."""
+"""Gradients that name some rows only, and the entries that a launcher takes for them."""
 
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fusestep import torch_private
-from fusestep.backends.launcher import Launcher, Listing
+from fusestep.backends.launcher import Entries
 from fusestep.compiler import settings
 from fusestep.compiler.compilation import CompiledRule
-from fusestep.compiler.program import Walk
-from fusestep.language.graph import Extent
+from fusestep.language.graph import F32, F64, Extent
 from fusestep.runtime.memory import Form, check_backed
+from fusestep.runtime.shards import Sharding, local
+
+
+class Rows(NamedTuple):
+    """A gradient that is no tensor: that of fused lookups, or a dense one under a mask.
+
+    Its maker has checked the ids, so one that is not a row is meant to be left out.
+    """
+
+    entries: Entries
+    form: Form  # of this rank's part
+    sharding: Sharding | None
+
+    @classmethod
+    def of(cls, param: Tensor, entries: Entries) -> Rows:
+        values, shape = entries.values, (len(local(param)), *entries.values.shape[1:])
+        form = Form(Tensor, values.dtype, values.device, shape, (), False, 1, entries.is_mask)
+        return cls(entries, form, Sharding.of(param))
+
+    @property
+    def is_sparse(self) -> bool:
+        return True
+
+    @property
+    def device(self) -> torch.device:
+        return self.form.device
+
+
+Gradient = Tensor | Rows
+
+
+def form_of(grad: Gradient) -> Form:
+    return grad.form if isinstance(grad, Rows) else Form.of(local(grad))
+
+
+def sharding_of(grad: Gradient) -> Sharding | None:
+    return grad.sharding if isinstance(grad, Rows) else Sharding.of(grad)
+
+
+def has_remote_ids(grad: Gradient) -> bool:
+    """Whether only a device can tell if one of its ids is out of range."""
+    return isinstance(grad, Tensor) and grad.is_sparse and not settings.host_can_read(grad)
 
 
 def row_dims(grad: Form, compiled: CompiledRule) -> int:
@@ -22,46 +64,59 @@ def row_dims(grad: Form, compiled: CompiledRule) -> int:
     return 1 if extents & {Extent.ROW, Extent.BLOCK} else grad.sparse_dims or 1
 
 
-def list_rows(
-    grad: Tensor, compiled: CompiledRule, launcher: Launcher
-) -> tuple[Listing, Tensor | None]:
-    """The listing, and on a device that is not read, whether an id is out of range."""
-    parts = torch_private.entries(grad.detach())
-    for part in parts:
+def entries_of(
+    grad: Gradient, dims: int, dtype: torch.dtype, device: torch.device
+) -> tuple[Entries, Tensor | None]:
+    """The entries, and on a device that is not read, whether an id is out of range.
+
+    `dims` make a row's id, and `dtype` is the one that the values are summed in.
+    """
+    entries, out_of_range = (grad.entries, None) if isinstance(grad, Rows) else of_coo(grad, dims)
+    ids, values, places, weights, is_coalesced = entries
+    values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+    if values.dim() != 2:
+        values = values.reshape(len(values), math.prod(values.shape[1:]))
+    values = _plain(values, device, dtype if F64 in (dtype, values.dtype) else values.dtype)
+    places = None if places is None else _plain(places, device, torch.int64)
+    weights = None if weights is None else _plain(weights, device, F64 if dtype == F64 else F32)
+    ids = _plain(ids, device, torch.bool if entries.is_mask else torch.int64)
+    return Entries(ids, values, places, weights, is_coalesced), out_of_range
+
+
+def _plain(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Its memory is its value, which is not so for a negated view or a tensor of zeros."""
+    needs_memory = torch_private.is_zero_tensor(tensor)
+    if needs_memory or tensor.dtype != dtype or tensor.device != device:
+        tensor = tensor.to(device, dtype, copy=needs_memory)
+    return tensor.resolve_neg().contiguous()
+
+
+def of_coo(grad: Tensor, dims: int = 1) -> tuple[Entries, Tensor | None]:
+    """As `entries_of`, with values as they are. Nothing has checked a hand-built gradient."""
+    indices, values = torch_private.entries(grad.detach())
+    for part in (indices, values):
         check_backed(part, "its sparse gradient")
-    # A tensor of zeros may have no memory, and nothing has checked a hand-built gradient.
-    indices, values = (
-        part.to(launcher.device, copy=torch_private.is_zero_tensor(part)) for part in parts
-    )
-    if indices.dim() != 2 or values.shape != (indices.shape[1], *grad.shape[len(indices) :]):
+    if indices.dim() != 2 or values.shape != (indices.shape[1], *grad.shape[indices.shape[0] :]):
         raise ValueError(
             f"its sparse gradient has ids of shape {tuple(indices.shape)}, which do not go with "
             f"values of shape {tuple(values.shape)}"
         )
-    sizes, dims = grad.shape[: len(indices)], row_dims(Form.of(grad), compiled)
-    out_of_range = _check_range(indices, sizes)
-    values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
-    values = values.resolve_neg().to(compiled.grad.dtype)
-    values = values.reshape(len(values), math.prod(values.shape[1:]))
-    if dims < len(sizes):
-        values = _in_whole_rows(values, _linear(indices[1:], sizes[1:]), math.prod(sizes[1:]))
-    rows, summed = math.prod(sizes[:dims]), compiled.program.walk == Walk.SUMMED_ROWS
-    ids = _linear(indices[:dims], sizes[:dims])
-    ids, order = (ids.int() if rows < 2**31 else ids).sort(stable=True)  # half the bits to sort
-    listing = launcher.gather(values.contiguous(), ids.long(), order, summed)
-    if not compiled.lazy and rows:
-        listing = _with_all_rows(listing, rows, summed)
-    return listing, out_of_range
+    columns, sizes = indices.unbind(), grad.shape[: indices.shape[0]]
+    out_of_range = _check_range(columns, sizes)
+    if is_in_parts := dims < len(sizes):
+        values = _in_whole_rows(values, _linear(columns[1:], sizes[1:]), math.prod(sizes[1:]))
+    ids, is_coalesced = _linear(columns[:dims], sizes[:dims]), grad.is_coalesced()
+    return Entries(ids, values, is_coalesced=is_coalesced and not is_in_parts), out_of_range
 
 
-def _check_range(indices: Tensor, sizes: torch.Size) -> Tensor | None:
-    if not indices.numel():
+def _check_range(columns: tuple[Tensor, ...], sizes: torch.Size) -> Tensor | None:
+    if not columns[0].numel():
         return None
-    ends = [(*torch.aminmax(ids), size) for ids, size in zip(indices, sizes, strict=True)]
-    if not settings.host_can_read(indices):
+    ends = [(*torch.aminmax(ids), size) for ids, size in zip(columns, sizes, strict=True)]
+    if not settings.host_can_read(columns[0]):
         return torch.stack([(low < 0) | (high >= size) for low, high, size in ends]).any()
     for dim, (low, high, size) in enumerate(ends):
-        if low < 0 or high >= size:
+        if int(low) < 0 or int(high) >= size:
             raise ValueError(
                 f"its sparse gradient names the id {int(low if low < 0 else high)}, "
                 f"out of range for dimension {dim} of size {size}"
@@ -69,27 +124,14 @@ def _check_range(indices: Tensor, sizes: torch.Size) -> Tensor | None:
     return None
 
 
-def _linear(indices: Tensor, sizes: torch.Size) -> Tensor:
-    linear = indices[0]
-    for ids, size in zip(indices[1:], sizes[1:], strict=True):
+def _linear(columns: tuple[Tensor, ...], sizes: torch.Size) -> Tensor:
+    linear = columns[0]
+    for ids, size in zip(columns[1:], sizes[1:], strict=True):
         linear = linear * size + ids
     return linear
 
 
 def _in_whole_rows(values: Tensor, places: Tensor, per_row: int) -> Tensor:
-    rows = values.new_zeros(len(values), per_row, values.shape[1])
+    rows = values.new_zeros(len(values), per_row, *values.shape[1:])
     rows[torch.arange(len(values), device=values.device), places.clamp(0, per_row - 1)] = values
-    return rows.flatten(1)
-
-
-def _with_all_rows(listing: Listing, rows: int, summed: bool) -> Listing:
-    """Adds the rows that are not named, each with the one row of zeros as its gradient."""
-    ids, sources = listing.ids.clamp(0, rows - 1), listing.sources
-    every = torch.arange(rows, device=ids.device)
-    zeros = torch.full_like(every, listing.zero)
-    if summed:
-        first = torch.searchsorted(ids, ids)
-        return listing._replace(ids=every, sources=zeros.scatter_(0, ids, sources[first]))
-    # A named row's place goes to an id that is no row, which keeps every size known to the host.
-    ids, order = torch.cat([every.scatter_(0, ids, rows), ids]).sort(stable=True)
-    return listing._replace(ids=ids, sources=torch.cat([zeros, sources])[order])
+    return rows

@@ -196,8 +196,5 @@ class Function:
         with self.counting(start, lambda i: self.less(i, end), step) as current:
             yield current
 
-    def has_id(self, ids: Value, position: Value, end: Value, id: Value) -> Value:
-        """Whether a position lies in [0, end) and holds this id. `end` is at least 1."""
-        inside = self.less(position, end)
-        found = self.read(ids, self.select(inside, position, 0))
-        return self.binary("and", inside, self.binary("icmp eq", found, id))
+    def is_set(self, address: Value) -> Value:
+        return self.binary("icmp ne", address, Value("ptr", "null"))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -17,9 +18,7 @@ from fusestep.compiler.elementary import FUNCTIONS, expanded, function_calls
 from fusestep.compiler.program import ALONG_ROWS, Program, Stage, Store, Walk
 from fusestep.language.graph import BLOCK, F64, Buffer, Extent, Node, Role
 
-_ROWS_AHEAD = 6  # of a sparse gradient, whose memory is asked for before it is needed
 _BYTES_AHEAD = 256  # further ahead slowed the heavy rules
-_CACHE_LINE = 64
 _MOST_IN_PLACE = 24  # elementary functions: LLVM takes 20 ms for each that is spelled out
 
 
@@ -32,6 +31,7 @@ class Job(IntEnum):
     OWNERS = 3  # for each chunk, its tensor
     PARTIALS = 4  # for each chunk, the result of each fold
     BACKWARDS = 5
+    ROOM = 6  # for the sums of listed rows
 
 
 class _Strip(NamedTuple):
@@ -45,7 +45,7 @@ class _Strip(NamedTuple):
 def source(program: Program, stage: Stage, target: Target) -> str:
     if not stage.is_pass:
         return _scalar_stage(program, _expanded(stage, IN_C_LIBRARY))
-    return _Pass(program, stage, target).source()
+    return Pass(program, stage, target, Function()).source()
 
 
 def _expanded(stage: Stage, native: Iterable[str]) -> Stage:
@@ -71,10 +71,10 @@ def _scalar_stage(program: Program, stage: Stage) -> str:
     return str(f)
 
 
-class _Pass:
+class Pass:
     """Each node is computed in the outermost loop that its extent allows."""
 
-    def __init__(self, program: Program, stage: Stage, target: Target) -> None:
+    def __init__(self, program: Program, stage: Stage, target: Target, f: Function) -> None:
         self.elements = [x for x in stage.buffers if x.extent in ALONG_ROWS]
         self.blocks = [x for x in stage.buffers if x.extent == Extent.BLOCK]
         paired = all(TYPES[x.dtype] == "i16" for x in self.elements)
@@ -83,7 +83,7 @@ class _Pass:
         can = {"low_product": True, "short_nan": paired, "gate": target.has_avx2 and lanes == 16}
         self.program, self.stage = program, _expanded(stage, [op for op in can if can[op]])
         self.phases = phases_of(self.stage)
-        self.f = f = Function()
+        self.f, self.target = f, target
         self.values = Values(f, lanes, paired)
         self.spare = {x: f.variable(vector(TYPES[x.dtype], lanes)) for x in self.elements}
         folds = (x for x in self.stage.stores if x.fold and x.buffer.extent != Extent.COLUMN)
@@ -96,25 +96,44 @@ class _Pass:
 
     def source(self) -> str:
         f = self.f
+        with self.chunks() as (chunk, entry):
+            start, end = self.enter(chunk, entry)
+            if self.program.walk == Walk.FLAT:
+                self._segment(start, f.binary("sub", end, start), f.binary("udiv", start, BLOCK))
+            elif self.program.walk == Walk.TILES:
+                with f.when(f.less(start, end)):
+                    self._tile(entry, start)
+            else:
+                with f.loop(start, end) as row:
+                    self._row(row, row)
+        return str(f)
+
+    def clear_spares(self) -> None:
         for buffer, spare in self.spare.items():
-            f.store(Value(vector(TYPES[buffer.dtype], self.lanes), "zeroinitializer"), spare)
+            self.f.store(Value(vector(TYPES[buffer.dtype], self.lanes), "zeroinitializer"), spare)
+
+    @contextmanager
+    def chunks(self) -> Iterator[tuple[Value, Value]]:
+        """Writes a thread's loop over chunks. Yields each, with its tensor's row of the table."""
+        f = self.f
+        self.clear_spares()
         shares, table, owners, partials = (
             f.read(f.job, x, "ptr") for x in (Job.SHARES, Job.TABLE, Job.OWNERS, Job.PARTIALS)
         )
         backwards = f.binary("icmp ne", f.read(f.job, Job.BACKWARDS), 0)
         with claimed_chunks(f, shares, backwards) as chunk:
             entry = f.at(table, "i64", f.mul(f.read(owners, chunk), row_length(self.program)))
-            self._chunk(chunk, entry)
+            yield chunk, entry
             folds = self.stage.folds(Extent.TENSOR)
             for i, store in enumerate(folds):
                 place = f.add(f.mul(chunk, len(folds)), i)
                 f.store(self._folded(store), f.at(partials, "double", place))
-        return str(f)
 
-    def _chunk(self, chunk: Value, entry: Value) -> None:
+    def enter(self, chunk: Value, entry: Value) -> tuple[Value, Value]:
+        """Computes what is the same for a whole chunk. Returns the range of its units."""
         f, stage = self.f, self.stage
         self.words = {
-            x: f.read(entry, x, "ptr" if x in (Column.IDS, Column.SOURCES) else "i64")
+            x: f.read(entry, x, "ptr" if x in (Column.IDS, Column.PLACES) else "i64")
             for x in Column
         }
         self.bases = {
@@ -129,18 +148,7 @@ class _Pass:
         if stage.skip:
             end = f.select(self.values[stage.skip], start, end)
         self._restart(Extent.TENSOR)
-        if self.program.walk == Walk.FLAT:
-            self._segment(start, f.binary("sub", end, start), f.binary("udiv", start, BLOCK))
-            return
-        if self.program.walk == Walk.TILES:
-            with f.when(f.less(start, end)):
-                self._tile(entry, start)
-            return
-        with f.loop(start, end) as position:
-            if self.program.walk.is_sparse:
-                self._listed_row(position)
-            else:
-                self._row(position, position)
+        return start, end
 
     def _tile(self, entry: Value, number: Value) -> None:
         f, width = self.f, self.words[Column.WIDTH]
@@ -170,28 +178,6 @@ class _Pass:
             with f.loop(f.add(above, rows[0]), f.add(above, rows[1])) as row:
                 self._row(row, row, columns)
 
-    def _listed_row(self, position: Value) -> None:
-        """The first position of an id does all the work of that row, so no two threads share it."""
-        f, ids, count = self.f, self.words[Column.IDS], self.words[Column.COUNT]
-        row = f.read(ids, position)
-        is_first = f.binary("xor", f.has_id(ids, f.add(position, -1), count, row), 1)
-        with f.when(f.binary("and", is_first, f.less(row, self.words[Column.ROWS]))):
-            self._prefetch(f.least(f.add(position, _ROWS_AHEAD), f.add(count, -1)))
-            if self.program.walk == Walk.SUMMED_ROWS:
-                self._row(row, position)
-                return
-            with f.counting(position, lambda entry: f.has_id(ids, entry, count, row)) as entry:
-                self._row(row, entry)
-
-    def _prefetch(self, position: Value) -> None:
-        f, width = self.f, self.words[Column.WIDTH]
-        first = f.mul(f.read(self.words[Column.IDS], position), width)
-        for buffer in self.elements:
-            start = self._start_of(buffer, first, position)
-            size = f.least(f.mul(width, buffer.dtype.itemsize), 8 * _CACHE_LINE)
-            with f.loop(0, size, _CACHE_LINE) as byte:
-                f.prefetch(f.at(start, "i8", byte))
-
     def _row(self, row: Value, position: Value, strip: _Strip | None = None) -> None:
         f, width = self.f, self.words[Column.WIDTH]
 
@@ -206,27 +192,23 @@ class _Pass:
             first, width = f.add(first, strip.first), strip.length
             block = f.add(block, f.binary("udiv", strip.first, BLOCK))
             position = f.add(strip.results, row)
-        self._segment(first, width, block, position)
+        self._segment(first, width, block)
         for store in self.stage.plain_stores(Extent.ROW):
             self.values.store(store.buffer, store.value, address(store.buffer, 0))
         for store in self.stage.folds(Extent.ROW):
             f.store(self._folded(store), address(store.buffer, 0))
 
-    def _segment(
-        self, first: Value, length: Value, first_block: Value, position: Value | None = None
-    ) -> None:
+    def _segment(self, first: Value, length: Value, first_block: Value) -> None:
         """Whole vectors in place, then the tail in a copy, through the very same instructions.
 
         Masked loads would need a second body, and AVX2 has none for 8 and 16 bits.
         """
         f, lanes = self.f, self.lanes
         whole, rest = f.binary("and", length, -lanes), f.binary("and", length, lanes - 1)
-        starts = {x: self._start_of(x, first, position) for x in self.elements}
+        starts = {x: self._start_of(x, first) for x in self.elements}
 
         def copy_tail(buffer: Buffer, inwards: bool) -> None:
-            ends = [self.spare[buffer], f.at(starts[buffer], TYPES[buffer.dtype], whole)]
-            size, plain = f.mul(rest, buffer.dtype.itemsize), Value("i1", "0")
-            f.call("void", "llvm.memcpy.p0.p0.i64", *ends[:: 1 if inwards else -1], size, plain)
+            self._copy_tail(buffer, f.at(starts[buffer], TYPES[buffer.dtype], whole), rest, inwards)
 
         with f.loop(0, f.add(f.least(rest, 1), 1)) as round:
             is_tail = f.binary("icmp ne", round, 0)
@@ -250,6 +232,11 @@ class _Pass:
                 for buffer in self.elements:
                     if buffer in self.stage.writes:
                         copy_tail(buffer, inwards=False)
+
+    def _copy_tail(self, buffer: Buffer, tail: Value, length: Value, inwards: bool) -> None:
+        ends = [self.spare[buffer], tail][:: 1 if inwards else -1]
+        size, plain = self.f.mul(length, buffer.dtype.itemsize), Value("i1", "0")
+        self.f.call("void", "llvm.memcpy.p0.p0.i64", *ends, size, plain)
 
     def _staggered(self, length: Value) -> Iterator[tuple[Phase, Value]]:
         """Writes a loop in which each phase runs one vector behind the one before."""
@@ -318,9 +305,7 @@ class _Pass:
     def _address(self, buffer: Buffer, offset: Value | int) -> Value:
         return self.f.at(self.bases[buffer], TYPES[buffer.dtype], offset)
 
-    def _start_of(self, buffer: Buffer, first: Value, position: Value | None) -> Value:
-        if position and buffer.role == Role.GRAD and self.program.walk.is_sparse:
-            return self.f.read(self.words[Column.SOURCES], position, "ptr")
+    def _start_of(self, buffer: Buffer, first: Value) -> Value:
         return self.columns.get(buffer) or self._address(buffer, first)
 
     def _neutral(self, store: Store) -> Value:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,31 +11,40 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from fusestep.backends.cpu import duplicates, jit, kernels
+from fusestep.backends.cpu import jit, kernels, listed, sorting
 from fusestep.backends.cpu.kernels import Job
 from fusestep.backends.cpu.shares import Shares
-from fusestep.backends.launcher import Call, Shapes
-from fusestep.backends.table import Column, TableLauncher
+from fusestep.backends.launcher import Call, Entries, Shapes
+from fusestep.backends.table import FAN_IN, Column, Listed, TableLauncher, in_one_dtype
 from fusestep.backends.tiling import LEAST_BAND, Sizes, Tiling
 from fusestep.compiler.program import Program, Store, Walk
-from fusestep.language.graph import Extent
+from fusestep.language.graph import F32, Extent, Role
 
 _WORTH_A_THREAD = 1 << 15  # elements
 _COST_OF_A_CHUNK = 256  # as so many more elements
 _LONGEST_CHUNK = 1 << 18
+_ROW_PADDING = 32  # elements: whole vectors, and no cache line for two threads
 _WIDEST_STRIP = 4096  # columns, whose running sums then stay in the nearest cache
 
 
+def _source(program: Program, index: int, values: torch.dtype | None, target: jit.Target) -> str:
+    """`values` is the dtype of a sparse gradient's entries, if that is not the program's own."""
+    if not (program.walk.is_sparse and program.stages[index].is_pass):
+        return kernels.source(program, program.stages[index], target)
+    own = next((x.dtype for x in program.buffers if x.role == Role.GRAD), F32)
+    passes = listed.passes_at(program, index)
+    return listed.source(program, passes, values or own, target) if passes else ""
+
+
 @functools.lru_cache(256)
-def _stage_kernels(program: Program, target: jit.Target) -> list[jit.Kernel]:
+def _stage_kernels(
+    program: Program, target: jit.Target, values: torch.dtype | None = None
+) -> list[jit.Kernel | None]:
+    """None for a pass that runs inside the next."""
     if not target.converts_half and any(x.dtype == torch.float16 for x in program.buffers):
         raise RuntimeError('this processor cannot convert float16: use fusestep.backend("eager")')
-    return [jit.kernel(kernels.source(program, x, target), target) for x in program.stages]
-
-
-@functools.cache
-def _sum_kernel(dtype: torch.dtype, target: jit.Target) -> jit.Kernel:
-    return jit.kernel(duplicates.source(dtype), target)
+    sources = (_source(program, i, values, target) for i in range(len(program.stages)))
+    return [jit.kernel(source, target) if source else None for source in sources]
 
 
 class CpuLauncher(TableLauncher):
@@ -43,10 +53,14 @@ class CpuLauncher(TableLauncher):
     def __init__(
         self, program: Program, device: torch.device, shapes: Shapes, scratch: Tensor | None = None
     ) -> None:
-        self._kernels = _stage_kernels(program, jit.host())
+        self._kernels = [] if program.walk.is_sparse else _stage_kernels(program, jit.host())
+        self._gradients: object = None
+        self._room = np.zeros(len(listed.Room), np.int64)
+        self._sums: Tensor | None = None
         self._jobs = np.zeros((len(program.stages), len(Job)), np.int64)
         self._jobs[:, Job.TENSORS] = len(shapes)
         self._jobs[:, Job.BACKWARDS] = list(map(program.runs_backwards, range(len(self._jobs))))
+        self._jobs[:, Job.ROOM] = self._room.ctypes.data
         self._job_addresses = [job.ctypes.data for job in self._jobs]
         super().__init__(program, device, shapes, scratch)
 
@@ -96,17 +110,44 @@ class CpuLauncher(TableLauncher):
 
     def _stage_calls(self, index: int) -> list[Call]:
         kernel, job = self._kernels[index], self._job_addresses[index]
+        if not kernel:
+            return []
         if not self.program.stages[index].is_pass:
             return [kernel.call(job)]
-        return [self._shares.reset, kernel.call(job, self._threads), *self._fold_calls[index]]
+        calls = [self._shares.reset, kernel.call(job, self._threads), *self._fold_calls[index]]
+        if self.program.walk.is_sparse:
+            calls.insert(0, functools.partial(operator.setitem, self._room, listed.Room.TAKEN, 0))
+        return calls
 
-    def _sum_level(self, ids: Tensor, sources: Tensor, sums: Tensor, stride: int) -> None:
-        chunks = -(-len(ids) // duplicates.POSITIONS)
-        addresses = [tensor.data_ptr() for tensor in (ids, sources, sums)]
-        shares = Shares(np.ones(chunks), jit.threads_for(chunks))
-        job = np.array([shares.address, len(ids), sums.shape[1], stride, *addresses], np.int64)
-        _sum_kernel(sums.dtype, jit.host()).call(job.ctypes.data, chunks)()
+    def attach_entries(self, gradients: Sequence[Entries], every_row: bool) -> Sizes:
+        target = jit.host()
+        gradients = in_one_dtype(gradients, takes_half=target.converts_half)
+        self._kernels = _stage_kernels(self.program, target, gradients[0].values.dtype)
+        found = sorting.sort(gradients, self.words[:, Column.ROWS])
+        self._gradients = gradients, found
+        words = {
+            Listed.LENGTH: found.lengths,
+            Listed.VALUES: [x.values.data_ptr() for x in gradients],
+            Listed.WEIGHTS: found.weights,
+            Listed.EVERY_ROW: every_row,
+            Listed.IS_DENSE: [x.is_mask for x in gradients],
+        }
+        units = self._list(found.ids, found.places, words)
+        self._make_room(int(found.lengths.max()), gradients[0].sum_dtype)
+        return units
+
+    def _make_room(self, longest: int, dtype: torch.dtype) -> None:
+        threads, levels = jit.threads_for(self._threads), 1
+        while FAN_IN**levels < longest:
+            levels += 1
+        width = int(self.words[:, Column.WIDTH].max()) + _ROW_PADDING & -_ROW_PADDING
+        self._sums = torch.zeros(2 + threads * levels, width, dtype=dtype, device="cpu")
+        self._sums[1] = -0.0
+        self._room[:] = 0, threads, width * dtype.itemsize, levels, self._sums.data_ptr()
+
+    def release(self) -> None:
+        self._gradients = self._sums = None
 
     @classmethod
     def code(cls, program: Program, index: int) -> str:
-        return kernels.source(program, program.stages[index], jit.host())
+        return _source(program, index, None, jit.host()) or "; runs inside the next pass"
