@@ -63,7 +63,8 @@ def test_every_rule_keeps_its_defaults_when_only_the_rate_is_set():
     for name, rule in fusestep.optimizers().items():
         found, keywords = for_trainer(arguments(), name)
         assert found is rule
-        assert rule(params, **keywords).defaults == rule(params, lr=0.5).defaults
+        own = {"relative_step": False, "scale_parameter": False} if name == "AdafactorHF" else {}
+        assert rule(params, **keywords).defaults == rule(params, lr=0.5, **own).defaults
 
 
 @pytest.mark.parametrize(

@@ -167,3 +167,10 @@ def test_what_an_average_cannot_go_with():
     with pytest.raises(ValueError, match="pass lazy=False"):
         train(fusestep.Adam(parameters(shapes=[(4, 3)]), ema_decay=0.9), [0], sparse=True)
     train(fusestep.Adam(parameters(shapes=[(4, 3)]), ema_decay=0.9, lazy=False), [0], sparse=True)
+
+
+def test_a_checkpoint_without_a_mode_ends_eval_mode():
+    optimizer = train(fusestep.AdamW(parameters(), ema_decay=0.5), [0])
+    optimizer.eval()
+    optimizer.load_state_dict(train(torch.optim.AdamW(parameters()), [0]).state_dict())
+    train(optimizer, [1])

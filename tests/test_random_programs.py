@@ -90,7 +90,7 @@ class Player:
         param = self.any_param()
         entry = self.optimizer.state.get(param, {})
         for key, value in entry.items():
-            if isinstance(value, torch.Tensor) and value.shape == param.shape:
+            if isinstance(value, torch.Tensor) and key != "col_var" and value.dim() == 2:
                 entry[key] = torch.cat([value, value[:1]])
         param.data = torch.cat([param.data, self.noise(1, 3)])
         self.files.clear()

@@ -1,5 +1,6 @@
 """Hugging Face's Trainer, Accelerate and Lightning drive fusestep as they drive torch.optim."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import lightning
@@ -8,6 +9,7 @@ import torch
 import transformers
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
+from safetensors.torch import load_file
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
@@ -183,13 +185,13 @@ class Lit(lightning.LightningModule):
         return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
 
 
-def fitted(rule, epochs=1, ckpt_path=None, **arguments):
+def fitted(rule, epochs=1, ckpt_path=None, module=Lit, **arguments):
     quiet = ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"]
     arguments |= dict.fromkeys(quiet, False)
     trainer = lightning.Trainer(
         accelerator="cpu", precision="bf16-mixed", max_epochs=epochs, **arguments
     )
-    trainer.fit(Lit(rule), DataLoader(TOKENS, batch_size=8), ckpt_path=ckpt_path)
+    trainer.fit(module(rule), DataLoader(TOKENS, batch_size=8), ckpt_path=ckpt_path)
     return trainer
 
 
@@ -251,3 +253,131 @@ def test_lightning_drives_and_resumes_a_combined(tmp_path):
     fitted(two_rules).save_checkpoint(tmp_path / "last.ckpt")
     resumed, unbroken = fitted(two_rules, 2, tmp_path / "last.ckpt"), fitted(two_rules, 2)
     assert_close(resumed.model.state_dict(), unbroken.model.state_dict(), **EXACT)
+
+
+class SaveTheAverage(transformers.TrainerCallback):
+    """As in docs/averaging.md."""
+
+    def on_step_end(self, args, state, control, optimizer, **kwargs):
+        if control.should_save or control.should_training_stop:
+            optimizer.eval()
+
+    on_epoch_end = on_step_end
+
+
+def averaged_run(folder, name, resume=None, **arguments):
+    model = Bigram()
+    options = {"ema_decay": 0.5} if name == "AdamW" else {}
+    how = {"optimizers": (fusestep.create(name, model.parameters(), lr=0.5, **options), None)}
+    how |= {
+        "callbacks": [SaveTheAverage()],
+        "eval_dataset": [{"input_ids": x, "labels": x} for x in TOKENS],
+    }
+    arguments |= {"lr_scheduler_type": "constant", "prediction_loss_only": True}
+    trainer = trainer_for(model, folder, how, **arguments)
+    trainer.train(resume_from_checkpoint=resume)
+    return trainer
+
+
+@pytest.mark.parametrize("name", ["AdamWScheduleFree", "AdamW"])
+def test_trainer_saves_the_averaged_weights_resumes_and_loads_the_best(name, tmp_path):
+    saving = {"save_strategy": "steps", "save_steps": 3}
+    unbroken = averaged_run(tmp_path, name, **saving).model.state_dict()
+    averaged = averaged_run(tmp_path / "short", name, max_steps=3)
+    third = load_file(tmp_path / "checkpoint-3/model.safetensors")
+    assert_close(third, averaged.model.state_dict(), **EXACT)
+    averaged.optimizer.train()
+    assert not torch.equal(third["head.weight"], averaged.model.head.weight)
+
+    resumed = averaged_run(tmp_path / "resumed", name, str(tmp_path / "checkpoint-3"), **saving)
+    assert_close(resumed.model.state_dict(), unbroken, **EXACT)
+
+    choosing = {"eval_strategy": "steps", "eval_steps": 3, "load_best_model_at_end": True}
+    choosing |= {
+        "greater_is_better": name != "AdamW",
+        "metric_for_best_model": "loss",
+    }  # the earlier
+    best = averaged_run(tmp_path / "best", name, **saving, **choosing)
+    assert best.evaluate()["eval_loss"] == best.state.best_metric
+    assert_close(best.model.state_dict(), third, **EXACT)
+
+
+def test_accelerate_saves_the_averaged_weights(tmp_path):
+    accelerator, model = Accelerator(cpu=True), Bigram()
+    model, optimizer = accelerator.prepare(model, fusestep.SGDScheduleFree(model.parameters()))
+    for _ in range(3):
+        accelerator.backward(model(TOKENS)["loss"])
+        optimizer.step()
+    weight, z = model.head.weight.detach().clone(), optimizer.state[model.head.weight]["z"]
+    optimizer.eval()
+    accelerator.save_state(tmp_path)
+    optimizer.train()
+    assert_close(load_file(tmp_path / "model.safetensors")["head.weight"], z + (weight - z) / 0.9)
+    accelerator.load_state(tmp_path)
+    optimizer.train()
+    assert_close(model.head.weight, weight)
+
+
+class LitAveraged(Lit):
+    """As in docs/averaging.md."""
+
+    def on_train_batch_start(self, batch, index):
+        self.optimizers(use_pl_optimizer=False).train()
+
+    def on_validation_model_eval(self):
+        super().on_validation_model_eval()
+        for optimizer in self.trainer.optimizers:
+            optimizer.eval()
+
+    def on_save_checkpoint(self, checkpoint):
+        for index, optimizer in enumerate(self.trainer.optimizers):
+            optimizer.eval()
+            checkpoint["optimizer_states"][index] = optimizer.state_dict()
+
+
+class LitInBackward(Lit):
+    """As in docs/in-backward.md."""
+
+    def __init__(self, rule):
+        super().__init__(rule)
+        self.automatic_optimization = False
+
+    def training_step(self, batch):
+        optimizer = self.optimizers()
+        with optimizer.optimizer.step_in_backward():
+            self.manual_backward(self.model(batch)["loss"])
+        optimizer.step()  # which only counts the step
+
+
+def test_lightning_saves_the_averaged_weights(tmp_path):
+    trainer = fitted(fusestep.AdamWScheduleFree, module=LitAveraged)
+    weight = trainer.model.model.head.weight
+    trained, z = weight.detach().clone(), trainer.optimizers[0].state[weight]["z"]
+    trainer.save_checkpoint(tmp_path / "last.ckpt")
+    saved = torch.load(tmp_path / "last.ckpt", weights_only=True)
+    assert_close(saved["state_dict"]["model.head.weight"], z + (trained - z) / 0.9)
+    resumed = fitted(fusestep.AdamWScheduleFree, 2, tmp_path / "last.ckpt", module=LitAveraged)
+    unbroken = fitted(fusestep.AdamWScheduleFree, 2, module=LitAveraged)
+    assert_close(resumed.model.state_dict(), unbroken.model.state_dict())
+
+
+def test_lightning_steps_inside_backward():
+    inside, separate = (fitted(fusestep.AdamW, module=x) for x in (LitInBackward, Lit))
+    assert_close(inside.model.state_dict(), separate.model.state_dict(), **EXACT)
+    assert inside.global_step == 4
+
+
+def test_accelerate_steps_inside_backward_with_accumulation():
+    results = []
+    for inside in (False, True):
+        accelerator, model = Accelerator(cpu=True, gradient_accumulation_steps=2), Bigram()
+        model, optimizer = accelerator.prepare(model, fusestep.AdamW(model.parameters()))
+        for batch in TOKENS.split(8):
+            with accelerator.accumulate(model):
+                steps_now = inside and accelerator.sync_gradients
+                with optimizer.optimizer.step_in_backward() if steps_now else nullcontext():
+                    accelerator.backward(model(batch)["loss"])
+                optimizer.step()
+                optimizer.zero_grad()
+        results.append(model.state_dict())
+    assert_close(*results, **EXACT)

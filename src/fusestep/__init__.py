@@ -28,12 +28,16 @@ from fusestep.registry import create, optimizers
 from fusestep.registry import missing_attribute as _missing_attribute
 from fusestep.rules.adagrad import Adagrad, BoundedAdagrad, RowwiseAdagrad
 from fusestep.rules.adam import AdaBelief, Adam, Adamax, AdamW, AdEMAMix, NAdam, RAdam, SparseAdam
+from fusestep.rules.adopt import Adan, Adopt
 from fusestep.rules.averaged import ASGD
+from fusestep.rules.factored import CAME, Adafactor, AdafactorHF
 from fusestep.rules.layerwise import Lamb, Lars
-from fusestep.rules.markers import CenteredSquares, Squares, Wide
+from fusestep.rules.markers import CenteredSquares, Squares, Weights, Wide
 from fusestep.rules.momentum import SGD, Momentum, Nesterov
+from fusestep.rules.prodigy import Prodigy
 from fusestep.rules.proximal import FTRL, OnlineYogi, ProximalAdagrad, ProximalYogi
 from fusestep.rules.rmsprop import Adadelta, RMSprop, RMSpropMX, RMSpropTF
+from fusestep.rules.schedule_free import AdamWScheduleFree, SGDScheduleFree
 from fusestep.rules.signs import Lion, Rprop
 from fusestep.rules.yellowfin import GlobalYellowFin, YellowFin
 from fusestep.scheduler import Scheduler
@@ -41,6 +45,7 @@ from fusestep.trainer import for_trainer
 
 __all__ = [
     "ASGD",
+    "CAME",
     "FTRL",
     "MAX_WINDOW",
     "ORDERED",
@@ -48,10 +53,15 @@ __all__ = [
     "AdEMAMix",
     "AdaBelief",
     "Adadelta",
+    "Adafactor",
+    "AdafactorHF",
     "Adagrad",
     "Adam",
     "AdamW",
+    "AdamWScheduleFree",
     "Adamax",
+    "Adan",
+    "Adopt",
     "BoundedAdagrad",
     "CenteredSquares",
     "Combined",
@@ -69,6 +79,7 @@ __all__ = [
     "OnlineYogi",
     "Optimizer",
     "Positive",
+    "Prodigy",
     "ProximalAdagrad",
     "ProximalYogi",
     "RAdam",
@@ -79,11 +90,13 @@ __all__ = [
     "RowwiseAdagrad",
     "Rprop",
     "RuleError",
+    "SGDScheduleFree",
     "Scheduler",
     "SparseAdam",
     "Squares",
     "State",
     "WarnOnChange",
+    "Weights",
     "Wide",
     "YellowFin",
     "backend",

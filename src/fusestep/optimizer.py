@@ -1,7 +1,7 @@
 """The base class of every rule: a `torch.optim.Optimizer` whose step is compiled."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import field
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -10,6 +10,7 @@ from torch.optim.optimizer import ParamsT
 
 from fusestep import constructor, torch_private
 from fusestep.base import BaseOptimizer, States
+from fusestep.checkpoint import references
 from fusestep.compiler.options import Options
 from fusestep.constructor import GivenKeys
 from fusestep.runtime.engine import PART
@@ -38,6 +39,9 @@ class Optimizer(Options, BaseOptimizer):
     docs/options.md by keyword. `process_group` names the ranks that hold the model's other
     parameters, where a wrapper hides them (docs/distributed.md).
     """
+
+    # What a shipped rule's reference keeps in its groups, and the state that each key becomes.
+    _group_state: ClassVar[Mapping[str, str | None]] = {}
 
     if TYPE_CHECKING:  # arguments of every constructor that are not hyper-parameters
         params: ParamsT
@@ -86,6 +90,13 @@ class Optimizer(Options, BaseOptimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_given_keys": GivenKeys.of(self)}
+
+    def _translated(self, saved: dict[str, Any]) -> dict[str, Any]:
+        groups = self.param_groups
+        return references.translated(saved, groups, self._group_state, self._translated_entry)
+
+    def _translated_entry(self, entry: dict[str, Any], param: torch.Tensor) -> dict[str, Any]:
+        return entry
 
 
 def _yield_to_mixins(rule: type[Optimizer]) -> None:

@@ -16,7 +16,7 @@ from torch.optim.optimizer import ParamsT
 
 from fusestep.optimizer import Optimizer
 
-_ONLY_IN_TORCH = ("Muon", "Adafactor", "LBFGS")
+_ONLY_IN_TORCH = ("Muon", "LBFGS")
 # These names always mean the shipped rule. A user's class wins over any later one.
 _FIRST_RELEASE = """
     ASGD AdEMAMix AdaBelief Adadelta Adagrad Adam AdamW Adamax BoundedAdagrad FTRL GlobalYellowFin

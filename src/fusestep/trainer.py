@@ -10,6 +10,7 @@ from fusestep.registry import find
 
 __all__ = ["for_trainer"]
 
+_ABSOLUTE_RATE = {"relative_step": False, "scale_parameter": False}
 _ADAM_DEFAULTS = {"adam_beta1": 0.9, "adam_beta2": 0.999, "adam_epsilon": 1e-8}
 
 # The fields that take those arguments, with one argument for each leading member of a tuple.
@@ -53,7 +54,9 @@ def for_trainer(
             f"{type(training_arguments).__name__} without {', '.join(missing)}"
         )
 
-    keywords = {"lr": training_arguments.learning_rate} | options
+    # Trainer sets up its own Adafactor in this way, since the rule would otherwise choose the rate.
+    absolute = _ABSOLUTE_RATE if rule._fields.keys() >= _ABSOLUTE_RATE.keys() else {}
+    keywords = {"lr": training_arguments.learning_rate} | absolute | options
     defaults = _checked_defaults(rule, keywords)
     _check_weight_decay(rule, defaults, options, training_arguments.weight_decay)
 

@@ -16,6 +16,7 @@ BLOCKED = ((32, 130),)  # large enough for int8 state, with a short block in eac
 
 # Arguments that bring out every state of a rule.
 ALL_STATES = {
+    "AdafactorHF": {"beta1": 0.5, "relative_step": False, "lr": 0.01},
     "Adam": {"amsgrad": True},
     "RMSprop": {"centered": True, "momentum": 0.5},
     "RMSpropMX": {"centered": True},

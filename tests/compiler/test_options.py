@@ -24,6 +24,9 @@ OPTIONS = {
     "decoupled_decay": 0.2,
     "param_bounds": (-1, 1.2),
 }
+WITH_A_RATE = {"AdafactorHF": {"lr": 0.01, "relative_step": False}}
+PASSES = {"Adafactor": 3, "AdafactorHF": 3, "CAME": 4}
+PASSES |= dict.fromkeys(("Lamb", "Lars", "GlobalYellowFin", "RowwiseAdagrad", "Prodigy"), 2)
 ALONE = [{key: value} for key, value in OPTIONS.items()]
 ALONE += [
     {"max_grad_norm": 0.5, "norm_scope": "tensor"},
@@ -40,7 +43,7 @@ def test_each_option(options, device):
 @pytest.mark.parametrize("name", RULES)
 def test_every_rule_with_all_options(name, fast_device):
     param = parameter(7, 5, dtype=torch.float64, device=fast_device)
-    follow(RULES[name]([param], **OPTIONS), steps=5, tolerance=1e-11)
+    follow(RULES[name]([param], **WITH_A_RATE.get(name, {}), **OPTIONS), steps=5, tolerance=1e-11)
 
 
 @pytest.mark.parametrize("name", RULES)
@@ -48,9 +51,11 @@ def test_clipping_and_checking_add_at_most_one_pass(name):
     def passes(**options):
         return RULES[name]([parameter(4, 4)], **options).explain(code=False).count(": pass")
 
-    expected = 3 if name == "Lamb" else 2  # its norm is no multiple of the gradient's
-    assert passes(max_grad_norm=1, skip_nonfinite=True, rescale_grad=2) <= expected
-    assert passes() == (2 if name in ("Lamb", "Lars", "GlobalYellowFin", "RowwiseAdagrad") else 1)
+    plain = PASSES.get(name, 1)
+    # These reduce only multiples of the gradient, so its norm shares their first pass.
+    extra = name not in ("Lars", "GlobalYellowFin", "RowwiseAdagrad")
+    assert passes(max_grad_norm=1, skip_nonfinite=True, rescale_grad=2) <= plain + extra
+    assert passes() == plain
 
 
 def test_options_at_their_defaults_cost_nothing():

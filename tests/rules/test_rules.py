@@ -22,10 +22,13 @@ VARIANTS = [
     ("YellowFin", {"nesterov": True, "keep_g2_avg": True, "curv_win_width": 2, "beta": 0.9}),
     ("GlobalYellowFin", {"sparsity_debias": True, "curv_win_width": 2, "start_momentum": 0.5}),
     ("AdEMAMix", {"warmup": 2, "weight_decay": 0.1}),
+    ("Adopt", {"caution": True, "weight_decay": 0.1, "decoupled": True}),
+    ("Adan", {"caution": True, "weight_decay": 0.1}),
     ("Lamb", {"trust_clip": True}),
     ("Lars", {"nesterov": True, "weight_decay": 0.1}),
 ]
-CASES = [*((name, {}) for name in RULES), *VARIANTS]
+# At its default, Prodigy's first steps are a few units in the last place of a float32 weight.
+CASES = [*((name, {"d0": 0.1} if name == "Prodigy" else {}) for name in RULES), *VARIANTS]
 
 
 @pytest.mark.parametrize(("name", "options"), CASES)

@@ -11,7 +11,8 @@ from torch.testing import assert_close
 import fusestep
 
 NAMESAKES = [name for name in fusestep.optimizers() if hasattr(torch.optim, name)]
-ONLY_IN_TORCH = ["Muon", "Adafactor", "LBFGS"]
+ONLY_IN_TORCH = ["Muon", "LBFGS"]
+ONLY_REAL = {"SparseAdam", "Adafactor"}  # in torch.optim
 SWITCHES = {"foreach", "fused", "capturable", "differentiable"}
 
 DECAY = {"weight_decay": [0, 0.1]}
@@ -20,6 +21,7 @@ DECOUPLING = {"decoupled_weight_decay": [False, True]}
 # Every combination is run. A class's last one turns the most on.
 GRIDS = {
     "Adadelta": DECAY | {"rho": [0, 1, 0.7], "eps": [1e-3]},
+    "Adafactor": DECAY | {"beta2_decay": [-0.5], "eps": [(1e-6, 1e-2)], "d": [1, 2]},
     "Adagrad": DECAY | {"lr_decay": [0, 0.1], "initial_accumulator_value": [0, 0.5], "eps": [1e-3]},
     "Adam": DECAY | MOMENTS | DECOUPLING | {"amsgrad": [False, True]},
     "Adamax": DECAY | MOMENTS | {"betas": [(0.0, 0.0), (0.8, 0.9)]},
@@ -122,7 +124,7 @@ def test_follows_it_in_float32_on_every_back_end(name, device):
     assert_same_run(run(ours, range(7)), run(theirs, range(7)), tolerance=1e-5)
 
 
-@pytest.mark.parametrize("name", [x for x in NAMESAKES if x != "SparseAdam"])  # torch's refuses
+@pytest.mark.parametrize("name", [x for x in NAMESAKES if x not in ONLY_REAL])
 def test_follows_it_on_complex_parameters(name):
     ours = fusestep.create(name, parameters(torch.complex128), **grid(name)[-1])
     theirs = plain_loop(name, parameters(torch.complex128), **grid(name)[-1])
@@ -184,7 +186,7 @@ def test_asking_for_the_others_points_to_torch(name):
 @pytest.mark.parametrize("tuned", [False, True], ids=["defaults", "tuned"])
 @pytest.mark.parametrize("name", NAMESAKES)
 def test_a_run_passes_back_and_forth(name, tuned, dtype):
-    dtype = dtype.to_real() if name == "SparseAdam" else dtype
+    dtype = dtype.to_real() if name in ONLY_REAL else dtype
     arguments = grid(name)[-1] | {"maximize": True} if tuned else {}
     unbroken = run(plain_loop(name, model_for(name, dtype), **arguments), range(12))
     optimizer = run(plain_loop(name, model_for(name, dtype), **arguments), range(3))

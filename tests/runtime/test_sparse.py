@@ -10,7 +10,10 @@ from torch import nn
 import fusestep
 from fusestep.compiler import settings
 
-COASTING = ("Momentum", "YellowFin", "GlobalYellowFin", "Lamb", "Lars")
+COASTING = ("Momentum", "YellowFin", "GlobalYellowFin", "Lamb", "Lars", "Prodigy")
+COASTING += ("AdamWScheduleFree", "SGDScheduleFree")
+DENSE_ONLY = ("Adafactor", "AdafactorHF", "CAME", "Muon", "NorMuon")
+every_rule = pytest.mark.parametrize("name", [x for x in RULES if x not in DENSE_ONLY])
 
 
 def rows(param, ids, values=None):
@@ -33,12 +36,13 @@ def follow_rows(optimizer, param, batches, lazy, tolerance=2e-5):
     return oracle
 
 
-@pytest.mark.parametrize("name", RULES)
+@every_rule
 def test_every_rule_on_rows(name, device):
     param = parameter(9, 5, device=device)
     start = param.detach().clone()
     lazy = name not in COASTING
-    oracle = follow_rows(RULES[name]([param]), param, [[3, 3, 7, 3], [7, 0]], lazy, 1e-6)
+    visible = {"d0": 0.1} if name == "Prodigy" else {}
+    oracle = follow_rows(RULES[name]([param], **visible), param, [[3, 3, 7, 3], [7, 0]], lazy, 1e-6)
     moved = oracle[param] - start.cpu()
     torch.testing.assert_close(
         (param - start).double().cpu(), moved, rtol=0, atol=0.02 * moved.abs().max()
@@ -47,11 +51,19 @@ def test_every_rule_on_rows(name, device):
         assert bits(param[[1, 2, 4, 5, 6, 8]]) == bits(start[[1, 2, 4, 5, 6, 8]])
 
 
-@pytest.mark.parametrize("name", RULES)
+@every_rule
 def test_every_rule_without_laziness_sees_zero_gradients(name, fast_device):
     param = parameter(40, 17, dtype=torch.float64, device=fast_device)
     optimizer = RULES[name]([param], lazy=False, decoupled_decay=0.1, max_grad_norm=2)
     follow_rows(optimizer, param, [[3, 3, 39], [], [0, 5, 3]], lazy=False, tolerance=1e-11)
+
+
+@pytest.mark.parametrize("name", [x for x in DENSE_ONLY if x in RULES])
+def test_the_other_rules_refuse_rows(name):
+    param = parameter(9, 5)
+    param.grad = rows(param, [3])
+    with pytest.raises(ValueError, match="sparse gradient"):
+        RULES[name]([param]).step()
 
 
 @pytest.mark.parametrize("width", [1, 3, 64, 1000])

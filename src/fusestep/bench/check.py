@@ -82,10 +82,11 @@ def _problem(work: Work) -> tuple[list[Tensor], list[list[Tensor]]]:
 
 def _with_visible_rate(work: Work, start: list[Tensor], steps: list[list[Tensor]]) -> Work:
     """At a usual rate, a bfloat16 weight's rounding error would hide the whole update."""
-    if "lr" not in work.rule._fields:
+    if "relative_step" in work.rule._fields:  # or the rule would choose the rate
+        work = replace(work, arguments={"lr": 1e-2, "relative_step": False, **work.arguments})
+    if (rate := work.arguments.get("lr", getattr(work.rule, "lr", None))) is None:
         return work
-    moved = _distance(start[0], _reference(work, start, steps)[0])
-    rate = work.arguments.get("lr", work.rule._fields["lr"].default)
+    moved = min(map(_distance, start, _reference(work, start, steps)))
     return replace(work, arguments={**work.arguments, "lr": rate / moved if moved else rate})
 
 

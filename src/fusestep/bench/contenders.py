@@ -2,8 +2,11 @@
 
 import importlib
 import importlib.util
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -95,6 +98,28 @@ def _adamw(name: str, path: str, **traits: bool) -> Contender:
     return Contender(name, build, module.partition(".")[0], **traits)
 
 
+def _reference(package: str, path: str) -> Contender:
+    module, _, class_name = path.rpartition(".")
+
+    def build(work: Work, params: list[Tensor]) -> Stepper:
+        arguments = {"lr": getattr(work.rule, "lr", None), **work.arguments}
+        optimizer = getattr(_imported(module), class_name)(params, **arguments)
+        if hasattr(optimizer, "train"):
+            optimizer.train()
+        return with_clipping(work, params, optimizer)
+
+    return Contender(package, build, module.partition(".")[0])
+
+
+def _imported(module: str) -> ModuleType:
+    """timm's optimizers are taken without the package around them, which needs torchvision."""
+    if module.startswith("timm.optim.") and (timm := importlib.util.find_spec("timm")):
+        package = sys.modules.setdefault("timm_optim", ModuleType("timm_optim"))
+        package.__path__ = [str(Path(timm.origin or "").parent / "optim")]
+        module = module.replace("timm.optim", package.__name__)
+    return importlib.import_module(module)
+
+
 FUSESTEP = Contender(OURS, _ours)
 DEFAULT = Contender("torch.optim default", _torch())
 FOREACH = Contender("torch.optim foreach", _torch(foreach=True))
@@ -107,4 +132,14 @@ TORCHAO = _adamw("torchao 8-bit", "torchao.optim.AdamW8bit", eight_bit=True, com
 # It has no class of that name, but its AdamC is AdamW while the rate is constant.
 PYTORCH_OPTIMIZER = _adamw("pytorch-optimizer", "pytorch_optimizer.AdamC")
 
+REFERENCES = {
+    "Adafactor": DEFAULT,
+    "AdafactorHF": _reference("Transformers", "transformers.optimization.Adafactor"),
+    "CAME": _reference("came-pytorch", "came_pytorch.CAME"),
+    "AdamWScheduleFree": _reference("schedulefree", "schedulefree.AdamWScheduleFree"),
+    "SGDScheduleFree": _reference("schedulefree", "schedulefree.SGDScheduleFree"),
+    "Prodigy": _reference("prodigyopt", "prodigyopt.Prodigy"),
+    "Adopt": _reference("timm", "timm.optim.adopt.Adopt"),
+    "Adan": _reference("timm", "timm.optim.adan.Adan"),
+}
 BY_NAME = {x.name: x for x in list(globals().values()) if isinstance(x, Contender)}

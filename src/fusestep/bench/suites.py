@@ -2,16 +2,18 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import Any
 
 import torch
 
-from fusestep.bench import arithmetic, contenders, goals, models
+from fusestep.bench import arithmetic, contenders, goals, in_backward, models
 from fusestep.bench.contenders import DEFAULT, FOREACH, FUSED, FUSESTEP, Contender, Work
 from fusestep.bench.entrant import Entry
+from fusestep.bench.repeated_update import RepeatedUpdate
 from fusestep.bench.results import OURS
 from fusestep.bench.session import Session
+from fusestep.bench.setup import Setup
 from fusestep.bench.trials import ColdStart, LongRun, Race, Trial
 from fusestep.optimizer import Optimizer
 from fusestep.registry import optimizers
@@ -19,49 +21,9 @@ from fusestep.reports import dtype_name
 from fusestep.rules.adam import AdamW, SparseAdam
 from fusestep.rules.rmsprop import RMSprop
 
-T = TypeVar("T")
-
 HEADLINE = ("adamw", "rmsprop", "clipping", "bfloat16", "sparse", "memory", "first-step")
 _INT8 = {"state_dtype": torch.int8}
 _INT8_WITH_MASTER = _INT8 | {"master_bits": 24}
-
-
-@dataclass
-class Setup:
-    """The models and bounds that depend on the device and the scale."""
-
-    session: Session
-    rules: Mapping[str, type[Optimizer]]
-
-    def by_device(self, cpu: T, gpu: T) -> T:
-        return gpu if self.session.on_gpu else cpu
-
-    def scaled(self, count: int) -> int:
-        return models.scaled(count, self.session.scale)
-
-    def gpt(self, name: str) -> models.Model:
-        return models.gpt(name, self.session.scale)
-
-    @property
-    def large(self) -> models.Model:
-        return self.gpt(self.by_device("distilgpt2", "gpt2"))
-
-    @property
-    def largest(self) -> models.Model:
-        return self.gpt(self.by_device("distilgpt2", "gpt2-xl"))
-
-    @property
-    def many(self) -> models.Model:
-        return models.alike(self.scaled(2000), 256, "many")
-
-    def table(self, rows: int, skewed: bool) -> models.Model:
-        return models.table(self.scaled(rows), self.scaled(self.by_device(65536, 262144)), skewed)
-
-    @property
-    def at_the_roof(self) -> goals.Goal:
-        return goals.figure(
-            "share of the roof", "share_of_roof", at_least=self.by_device(0.9, 0.95)
-        )
 
 
 def _beside(work: Work, *rivals: Contender) -> dict[str, Entry]:
@@ -106,7 +68,7 @@ def _bfloat16(setup: Setup) -> Iterator[Trial]:
     entries = _beside(Work(AdamW, setup.large, torch.bfloat16), FUSED)
     entries[wide] = Entry(FUSESTEP, Work(AdamW, setup.large))
     targets = [
-        goals.speedup(wide, at_least=setup.by_device(1.5, None)),
+        goals.speedup(wide, at_least=setup.by_device(1.7, None)),
         goals.speedup(FUSED.name, at_least=setup.by_device(None, 1.3)),
     ]
     yield Race(f"AdamW in bfloat16, {setup.large.name}", entries, targets)
@@ -171,24 +133,28 @@ def _arithmetic(setup: Setup) -> Iterator[Trial]:
 
 
 def _int8(setup: Setup) -> Iterator[Trial]:
-    """int8 state with master_bits=24 against the roof and FlashOptim"""
+    """int8 state with master_bits=24 against the roof, our float32 and FlashOptim"""
     work = Work(AdamW, setup.largest, torch.bfloat16, storage=_INT8_WITH_MASTER)
-    targets = (
-        [goals.speedup(contenders.FLASHOPTIM.name, at_least=3)] if setup.session.on_gpu else []
-    )
-    entries = _beside(work, contenders.FLASHOPTIM)
+    entries, wide = _beside(work, contenders.FLASHOPTIM), f"{OURS} float32"
+    targets = [goals.speedup(contenders.FLASHOPTIM.name, at_least=3)]
+    if not setup.session.on_gpu:
+        entries[wide] = Entry(FUSESTEP, Work(AdamW, setup.largest))
+        targets = [goals.speedup(wide, at_least=0.6)]
     yield Race(f"AdamW with int8 state, {work.model.name}", entries, targets)
 
 
 def _training(setup: Setup) -> Iterator[Trial]:
     """AdamW as in training: new gradients and a new rate at every step, and some missing"""
-    for model in (setup.large, setup.gpt("small"), setup.many):
+    for model, bound in ((setup.large, None), (setup.gpt("small"), 2), (setup.many, 4)):
         entries = _beside(Work(AdamW, model, churn=True), FUSED)
         title = f"AdamW with new gradients and rates, {model.name}"
-        yield Race(title, entries, [goals.speedup(FUSED.name)])
+        yield Race(
+            title, entries, [goals.speedup(FUSED.name, at_least=setup.by_device(bound, None))]
+        )
     entries = _beside(Work(AdamW, setup.many, churn=True, missing=0.2), FUSED)
     title = f"AdamW with a changing fifth of the gradients missing, {setup.many.name}"
-    yield Race(title, entries, [goals.speedup(FUSED.name)], with_roof=False)
+    goal = goals.speedup(FUSED.name, at_least=setup.by_device(3, None))
+    yield Race(title, entries, [goal], with_roof=False)
 
 
 def _growth(setup: Setup) -> Iterator[Trial]:
@@ -203,8 +169,16 @@ def _growth(setup: Setup) -> Iterator[Trial]:
             before, after = (f"{contender.name}, {model.name}" for model in (base, grown))
             entries[before] = Entry(contender, Work(AdamW, base))
             entries[after] = Entry(contender, Work(AdamW, grown))
-            targets.append(goals.ratio(f"growth in time, {contender.name}", after, before))
+            is_ours = contender is FUSESTEP
+            name, bound = f"growth in time, {contender.name}", 12 if is_ours else None
+            targets.append(goals.ratio(name, after, before, at_most=bound))
+            if is_ours and what == "tensors":
+                targets.append(goals.figure("first step", "first_step_seconds", after, at_most=1))
         yield Race(f"AdamW at ten times the {what}", entries, targets, with_roof=False)
+
+    goal = goals.figure("seconds", "seconds", at_most=2e-4)
+    entries = _beside(Work(AdamW, models.alike(1, 256)))
+    yield RepeatedUpdate("functional.update_ on one small tensor, repeated", entries, [goal])
 
     tables = [setup.table(rows, skewed=True) for rows in (10**6, 10**7)]
     entries = {table.name: Entry(FUSESTEP, Work(SparseAdam, table)) for table in tables}
@@ -239,6 +213,14 @@ def _peers(setup: Setup) -> Iterator[Trial]:
     yield Race(f"AdamW and peers in bfloat16, {setup.large.name}", narrow)
 
 
+def _references(setup: Setup) -> Iterator[Trial]:
+    """Adafactor, Schedule-Free, Prodigy and their kin against their reference packages"""
+    for name, reference in contenders.REFERENCES.items():
+        entries = _beside(Work(optimizers()[name], setup.large), reference)
+        targets = [setup.at_the_roof, goals.speedup(reference.name)]
+        yield Race(f"{name} and its reference, {setup.large.name}", entries, targets)
+
+
 def _compiled(setup: Setup) -> Iterator[Trial]:
     """against torch.compile, HeavyBall and torchao, which take minutes to compile"""
     compiled, name = contenders.COMPILED, setup.large.name
@@ -271,7 +253,9 @@ SUITES: dict[str, Callable[[Setup], Iterable[Trial]]] = {
     "training": _training,
     "growth": _growth,
     "sharded": _sharded,
+    "in-backward": in_backward.suite,
     "peers": _peers,
+    "references": _references,
     "compiled": _compiled,
     "compiled-first-step": _compiled_first_step,
 }

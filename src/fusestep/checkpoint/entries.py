@@ -19,6 +19,7 @@ from fusestep.checkpoint.format import (
     saved_entries,
 )
 from fusestep.checkpoint.matching import Matching, Place
+from fusestep.compiler.modes import AVERAGE
 from fusestep.compiler.storage import LOW_BITS, Split
 from fusestep.language.graph import Extent
 from fusestep.runtime.conversion import Converter
@@ -160,7 +161,10 @@ def _is_ready(member: Member) -> bool:
 
 def _is_state(member: Member, key: Any) -> bool:
     """False for what the user's own code keeps in an entry."""
-    return key in ("step", LOW_BITS) or str(key).partition(":")[0] in member.settings.rule._states
+    return (
+        key in ("step", LOW_BITS, AVERAGE)
+        or str(key).partition(":")[0] in member.settings.rule._states
+    )
 
 
 def _copy(key: str, value: Any) -> Any:

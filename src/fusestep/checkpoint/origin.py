@@ -12,8 +12,10 @@ import torch
 
 from fusestep.checkpoint.format import HEADER, plain
 from fusestep.compiler.compilation import CacheKey, compile_rule
+from fusestep.compiler.modes import TRAIN_MODE
 from fusestep.compiler.options import STORAGE_OPTIONS, SWITCHES, Options
 from fusestep.compiler.settings import Part, Settings
+from fusestep.modes import has_modes
 from fusestep.runtime.engine import PART
 
 _NOT_LOADED = (*STORAGE_OPTIONS, *SWITCHES, "params", "param_names", PART)
@@ -58,6 +60,8 @@ def merged_group(
 ) -> dict[str, Any]:
     rule = part.rule
     merged = {**group, **({} if has_header else _lacking(rule, theirs))}
+    if has_modes(part):
+        merged[TRAIN_MODE] = True
     merged.pop("initial_lr", None)  # the next scheduler would start from a rate finder's
     merged |= {key: copy.deepcopy(plain(x)) for key, x in theirs.items() if key not in _NOT_LOADED}
     for key, field in rule._fields.items():

@@ -59,7 +59,7 @@ def check_options(self: Options) -> None:
     if self.state_dtype not in STATE_DTYPES:
         raise ValueError(f"state_dtype must be one of {STATE_DTYPES}, got {self.state_dtype}")
     uses_lr = self.lr_factor != 1 or (self.decoupled_decay and self.decay_with_lr)
-    if uses_lr and "lr" not in self._fields:
+    if uses_lr and vars(self)["_values"].get("lr") is None:
         raise ValueError("lr_factor and decay_with_lr need a field named lr, and there is none")
     if not self.sum_duplicates and (self.max_grad_norm or self.skip_nonfinite):
         raise ValueError(

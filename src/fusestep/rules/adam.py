@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from fusestep.language.fields import Decay, Float, NonNegative, Positive
+from fusestep.language.rule import added
 from fusestep.language.states import State
 from fusestep.optimizer import Optimizer
+from fusestep.rules.cautious import decay_cautiously, with_caution
 from fusestep.rules.markers import Squares, Wide
 
 Betas = tuple[Float, Float]
@@ -47,6 +49,7 @@ class Adam(Optimizer, torch.optim.Adam):
     weight_decay: Float = 0
     amsgrad: bool = False
     decoupled_weight_decay: bool = field(default=False, kw_only=True)
+    _caution = _cautious_decay = False  # fields of AdamW
 
     def update(
         self,
@@ -58,12 +61,16 @@ class Adam(Optimizer, torch.optim.Adam):
         max_exp_avg_sq: Squares,
     ) -> None:
         beta1, beta2 = self.betas
-        g = decay(p, g, self.lr, self.weight_decay, self.decoupled_weight_decay)
+        if not self._cautious_decay:
+            g = decay(p, g, self.lr, self.weight_decay, self.decoupled_weight_decay)
         average_moments(g, exp_avg, exp_avg_sq, self.betas)
         square = max_exp_avg_sq.clamp_(min=exp_avg_sq) if self.amsgrad else exp_avg_sq
         root = torch.sqrt(1 - beta2**step)  # moved to the scalars, which spares each element
         rate = self.lr * root / (1 - beta1**step)
-        p.addcmul_(-rate, exp_avg / (square.sqrt() + self.eps * root))
+        mean = with_caution(exp_avg, g) if self._caution else exp_avg
+        if self._cautious_decay and self.weight_decay:
+            decay_cautiously(p, mean, self.lr * self.weight_decay)
+        p.addcmul_(-rate, mean / (square.sqrt() + self.eps * root))
 
 
 class AdamW(Adam, torch.optim.AdamW):
@@ -72,11 +79,14 @@ class AdamW(Adam, torch.optim.AdamW):
         p ← (1 − lr·weight_decay)·p, and then Adam's step on the plain gradient
 
     Loshchilov and Hutter, "Decoupled weight decay regularization" (2019). Use it for
-    transformers. Unlike `torch.optim`'s, it takes sparse gradients.
+    transformers. Unlike `torch.optim`'s, it takes sparse gradients. `caution` steps only where m
+    agrees with the gradient, and `cautious_decay` shrinks only weights that the step does not grow.
     """
 
     weight_decay: Float = 1e-2
     decoupled_weight_decay: bool = field(default=True, init=False)
+    _caution: bool = added(default=False, alias="caution")
+    _cautious_decay: bool = added(default=False, alias="cautious_decay")
 
 
 class SparseAdam(Optimizer, torch.optim.SparseAdam):

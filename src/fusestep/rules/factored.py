@@ -52,7 +52,7 @@ def normalized(
     return x * by_row * by_column  # in this order, a zero stays zero however large both are
 
 
-class Adafactor(Optimizer):
+class Adafactor(Optimizer, torch.optim.Adafactor):
     """Adam without momentum, in the memory of one row and one column: `torch.optim`'s form.
 
         r, c ← averages of g²'s row and column means, with the weight t^beta2_decay
@@ -164,7 +164,7 @@ class CAME(Optimizer):
 
     matrix_view: ClassVar[str] = "stack"
 
-    lr: Float
+    lr: Float = 2e-4  # the reference has none, and its examples have this
     eps: tuple[Float, Float] = (1e-30, 1e-16)
     clip_threshold: Positive = 1.0
     betas: tuple[Fraction, Fraction, Fraction] = (0.9, 0.999, 0.9999)

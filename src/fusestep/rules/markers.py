@@ -10,3 +10,4 @@ Squares = Annotated[Tensor, State(nonnegative=True)]
 Wide = Annotated[Tensor, State(wide=True)]
 # A centered variance is a difference of two averages, and narrow storage would leave only noise.
 CenteredSquares = Annotated[Tensor, State(nonnegative=True, wide="centered")]
+Weights = Annotated[Tensor, State(weights=True)]

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from fusestep.language.fields import ORDERED, Float, NonNegative, Range
+from fusestep.language.rule import added
 from fusestep.language.states import State
 from fusestep.optimizer import Optimizer
+from fusestep.rules.cautious import decay_cautiously, with_caution
 
 
 class Lion(Optimizer):
@@ -17,17 +19,24 @@ class Lion(Optimizer):
 
     Chen et al., "Symbolic discovery of optimization algorithms" (2023). Use it with large batches
     to halve AdamW's state, at a rate 3 to 10 times smaller and a decay that much larger.
+    `caution` and `cautious_decay` are as in `AdamW`.
     """
 
     lr: Float = 1e-4
     betas: tuple[Float, Float] = (0.9, 0.99)
     weight_decay: Float = 0
+    _caution: bool = added(default=False, alias="caution")
+    _cautious_decay: bool = added(default=False, alias="cautious_decay")
 
     def update(self, p: Tensor, g: Tensor, exp_avg: Tensor) -> None:
         beta1, beta2 = self.betas
-        if self.weight_decay:
+        direction = exp_avg.lerp(g, 1 - beta1).sign()
+        direction = with_caution(direction, g) if self._caution else direction
+        if self.weight_decay and self._cautious_decay:
+            decay_cautiously(p, direction, self.lr * self.weight_decay)
+        elif self.weight_decay:
             p *= 1 - self.lr * self.weight_decay
-        p -= self.lr * exp_avg.lerp(g, 1 - beta1).sign()
+        p -= self.lr * direction
         exp_avg.lerp_(g, 1 - beta2)
 
 

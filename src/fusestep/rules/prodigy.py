@@ -1,0 +1,110 @@
+"""Prodigy, which estimates its own rate from how far the weights have come."""
+
+import math
+from typing import Annotated, Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from fusestep.language.fields import Decay, Float, Positive, Range
+from fusestep.language.reductions import total
+from fusestep.language.states import State
+from fusestep.optimizer import Optimizer
+from fusestep.rules.markers import Squares, Weights
+
+Shared = Annotated[Tensor, State(per="all")]
+Distance = Annotated[Tensor, State(per="all", start="d0")]
+
+
+class Prodigy(Optimizer):
+    """Adam that finds its own rate d, as in the prodigyopt package.
+
+        γ = lr·d;  m ← β1·m + (1 − β1)·d·g;  v ← β2·v + (1 − β2)·d²·g²;  s ← β3·s + (d / d0)·γ·g
+        N ← β3·N + (d / d0)·γ·Σ g·(p0 − p);  d ← the greatest d_coef·N / Σ|s| so far
+        p ← (1 − γ·weight_decay)·p − γ·m / (√v + d·eps)        (Σ spans all tensors; p0 starts as p)
+
+    Mishchenko and Defazio, "Prodigy: an expeditiously adaptive parameter-free learner" (2024). Use
+    it when you cannot tune a rate: leave `lr=1`, and read the estimate from `optimizer.d`. With
+    16-bit weights pass `master_bits=32`, since the first steps are far smaller than their spacing.
+    Unlike upstream, a group with `lr=0` stays as it is, groups may have any rates, and the gradient
+    is not overwritten. Shards are always summed over, so `fsdp_in_use` changes nothing.
+    """
+
+    _group_state: ClassVar = {
+        **{key: key for key in ("k", "d", "d_max", "d_numerator")},
+        **dict.fromkeys(("d_denom", "d_hat")),
+    }
+
+    lr: Float = 1.0
+    betas: tuple[Float, Float] = (0.9, 0.999)
+    beta3: Decay | None = None
+    eps: Positive = 1e-8
+    weight_decay: Float = 0
+    decouple: bool = True
+    use_bias_correction: bool = False
+    safeguard_warmup: bool = False
+    d0: Positive = 1e-6
+    d_coef: Positive = 1.0
+    growth_rate: Annotated[Float, Range(ge=1, finite=False)] = math.inf
+    fsdp_in_use: bool = False
+    slice_p: int = 1
+
+    def check(self) -> None:
+        if self.slice_p != 1:
+            raise ValueError("slice_p must be 1: state_dtype=torch.int8 saves memory instead")
+
+    def update(
+        self,
+        p: Tensor,
+        g: Tensor,
+        step: Tensor,
+        s: Tensor,
+        p0: Weights,
+        exp_avg: Tensor,
+        exp_avg_sq: Squares,
+        k: Shared,
+        d: Distance,
+        d_max: Distance,
+        d_numerator: Shared,
+    ) -> None:
+        beta1, beta2 = self.betas
+        beta3, rate = beta2**0.5 if self.beta3 is None else self.beta3, d * self.lr
+        if self.use_bias_correction:
+            rate = rate * torch.sqrt(1 - beta2 ** (k + 1)) / (1 - beta1 ** (k + 1))
+        if self.weight_decay and not self.decouple:
+            g = g + self.weight_decay * p
+
+        learns = (rate != 0).double()  # a group whose rate is zero takes no part
+        if beta1:
+            exp_avg.lerp_(d * g, learns * (1 - beta1))
+        exp_avg_sq.lerp_((d * g).square(), learns * (1 - beta2))
+        s.mul_(1 - learns * (1 - beta3))
+        s += learns * d / self.d0 * (d if self.safeguard_warmup else rate) * g
+        numerator = beta3 * d_numerator + total(d / self.d0 * rate * (g * (p0 - p)).sum())
+        denominator = total(learns * s.abs().sum())
+
+        moves, estimate = denominator != 0, self.d_coef * numerator / denominator
+        grown = torch.where(d == self.d0, torch.maximum(d, estimate), d) * self.growth_rate
+        d_max.copy_(torch.where(moves, torch.maximum(d_max, estimate), d_max))
+        d.copy_(torch.where(moves, torch.minimum(d_max, grown), d))
+        d_numerator.copy_(torch.where(moves, numerator, d_numerator))
+        k += moves
+
+        rate = moves * rate
+        if self.weight_decay and self.decouple:
+            p *= 1 - rate * self.weight_decay
+        p -= rate * (exp_avg if beta1 else d * g) / (exp_avg_sq.sqrt() + d * self.eps)
+
+    @property
+    def d(self) -> Tensor:
+        """The estimate so far, on the device. The rate of a step is `lr` times this."""
+        entries = (self.state.get(x, {}) for group in self.param_groups for x in group["params"])
+        found = next((entry["d"] for entry in entries if "d" in entry), self.param_groups[0]["d0"])
+        return torch.as_tensor(found, dtype=torch.float64).clone()
+
+    def _translated_entry(self, entry: dict[str, Any], param: Tensor) -> dict[str, Any]:
+        """Upstream keeps `s` and `p0` flat, and a single zero for weights that were all zero."""
+        if not entry["p0"].dim():
+            entry["p0"] = torch.zeros_like(entry["s"])
+        is_whole = entry["s"].numel() == param.numel()
+        return entry | {key: entry[key].reshape(param.shape) for key in ("s", "p0") if is_whole}
