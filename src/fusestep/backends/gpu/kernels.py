@@ -12,16 +12,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from fusestep.backends.gpu.vectors import vectorized
 from fusestep.backends.gpu.writer import Writer, constant, type_of
 from fusestep.backends.table import Column, column_of, row_length, tile_column
 from fusestep.backends.tiling import Tile
 from fusestep.compiler.elementary import expanded, function_calls
 from fusestep.compiler.program import ALONG_ROWS, Program, Stage, Store, Walk
-from fusestep.language.graph import BLOCK, Buffer, Extent, Node, Role
+from fusestep.language.graph import BLOCK, F32, Buffer, Extent, Node, Role
 
 LINES = 32
 _FEW_LINES = 8
-TENSORS = 128  # that one program of a scalar stage handles
 MAX_FUNCTIONS = 300  # elementary ones in a stage: Triton spells each out, and would take minutes
 
 
@@ -40,7 +40,7 @@ def source(program: Program, stage: Stage) -> str:
             f"a stage of the rule calls exp, log, pow, tanh and their kin {calls} times; on a GPU "
             f"the limit is {MAX_FUNCTIONS}"
         )
-    writer = _Pass if stage.is_pass else _ScalarStage
+    writer, stage = (_Pass, stage) if stage.is_pass else (_ScalarStage, vectorized(stage))
     return writer(program, expanded(stage, ["rough_sqrt"])).source()
 
 
@@ -49,10 +49,20 @@ def can_fan_out(program: Program) -> bool:
     return not any(stage.folds(Extent.COLUMN) for stage in program.stages)
 
 
+def _squared(store: Store) -> Node | None:
+    """The float32 value of which this sums the squares over a tensor, as a norm does."""
+    value = store.value
+    if (store.fold, store.buffer.extent, value.op) != ("sum", Extent.TENSOR, "mul"):
+        return None
+    left, right = value.args
+    is_widened = left.op == "cast" and left.args[0].dtype == F32
+    return left.args[0] if left is right and is_widened else None
+
+
 class _ScalarStage(Writer):
     def source(self) -> str:
         with self.block("def kernel(table, tensors)"):
-            self.line(f"tensor = tl.program_id(0) * {TENSORS} + tl.arange(0, {TENSORS})")
+            self.line("tensor = own_tensors()")
             self.line("inside = tensor < tensors")
             self.line(f"entry = table + tensor.to(tl.int64) * {row_length(self.program)}")
             bases = {
@@ -62,13 +72,19 @@ class _ScalarStage(Writer):
                 )
                 for buffer in self.stage.buffers
             }
-            self.compute(
-                (Extent.SHARED, Extent.TENSOR),
-                lambda node: f"tl.load({bases[node.attr[0]]} + {node.attr[1]}, inside, other=1)",
-            )
+
+            def load(node: Node) -> str:
+                slot = self.names[node.args[0]] if node.args else node.attr[1]
+                return f"tl.load({bases[node.attr[0]]} + {slot}, inside, other=1)"
+
+            self.compute((Extent.SHARED, Extent.TENSOR), load)
+            self.line("tl.debug_barrier()")  # many threads load a scalar, and one stores it
             for store in self.stage.stores:
-                value = self.names[store.value]
-                self.line(f"tl.store({bases[store.buffer]} + {store.slot}, {value}, inside)")
+                value, slot, mask = self.names[store.value], str(store.slot), "inside"
+                if store.value.op == "scatter":
+                    slot, lanes = (self.names[arg] for arg in store.value.args[1:])
+                    mask += f" & {lanes}"
+                self.line(f"tl.store({bases[store.buffer]} + {slot}, {value}, {mask})")
         return self.text()
 
 
@@ -135,7 +151,8 @@ class _Pass(Writer):
                     self.line(f"tl.store(partials + chunk * {len(self.folds)} + {i}, {folded})")
 
     def _neutral(self, store: Store) -> str:
-        return self.let(f"neutral({store.fold!r}, {self.height}, {BLOCK})")
+        lanes = 1 if _squared(store) else BLOCK
+        return self.let(f"neutral({store.fold!r}, {self.height}, {lanes})")
 
     def _flat(self) -> None:
         self.line(f"start = (chunk - first) * {LINES * BLOCK}")
@@ -288,7 +305,8 @@ class _Pass(Writer):
             value = f"{self.names[store.value]}.to({type_of(store.buffer.dtype)})"
             self.line(f"tl.store({places[store.buffer]}, {value}, {masks[store.buffer]})")
         for store, name in self.running.items():
-            term = self._term(store.value, store.neutral, mask)
+            term = self._term(_squared(store) or store.value, store.neutral, mask)
+            term = f"line_squares({term})" if _squared(store) else term
             self.line(f"{name} = combine({store.fold!r}, {name}, {term})")
 
     def _term(self, node: Node, neutral: float, mask: str) -> str:

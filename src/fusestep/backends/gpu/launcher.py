@@ -64,9 +64,9 @@ class GpuLauncher(TableLauncher):
         self._kernels = _stage_kernels(program)
         super().__init__(program, device, shapes, scratch)
         self._table = torch.empty(self.words.shape, dtype=I64, device=device)
-        if not library.INTERPRETED:  # a failure to compile must come before the first write
+        if not library.INTERPRETED:  # a failure to compile or load must come before the first write
             for index in range(len(program.stages)):
-                self._stage(index, compile_only=True)
+                self._stage(index, load_only=True)
 
     def _spans_of(self, rows: NDArray[np.int64], widths: NDArray[np.int64]) -> ArrayLike:
         return kernels.LINES * BLOCK if self.program.walk == Walk.FLAT else kernels.LINES
@@ -93,13 +93,13 @@ class GpuLauncher(TableLauncher):
         if self.changed:
             upload(self.words, self._table)
             self.changed = False
-        return [functools.partial(self._stage, index, compile_only=False)]
+        return [functools.partial(self._stage, index, load_only=False)]
 
-    def _stage(self, index: int, compile_only: bool) -> None:
-        launch = functools.partial(self._launch, compile_only=compile_only)
+    def _stage(self, index: int, load_only: bool) -> None:
+        launch = functools.partial(self._launch, load_only=load_only)
         stages, kernel, tensors = self.program.stages, self._kernels[index], len(self.shapes)
         if not stages[index].is_pass:
-            launch(kernel, -(-tensors // kernels.TENSORS), self._table, tensors)
+            launch(kernel, -(-tensors // library.TENSORS.value), self._table, tensors)
             return
         backwards = self.program.runs_backwards(index)
         launch(kernel, self.chunks, self._table, self._owners, self._partials, backwards)
@@ -125,13 +125,15 @@ class GpuLauncher(TableLauncher):
         sizes = (len(ids), sums.shape[1], stride, FAN_IN, kernels.LINES)
         self._launch(library.sum_level, -(-len(ids) // kernels.LINES), ids, sources, sums, *sizes)
 
-    def _launch(self, kernel: Any, programs: int, *args: Any, compile_only: bool = False) -> None:
+    def _launch(self, kernel: Any, programs: int, *args: Any, load_only: bool = False) -> None:
         if library.INTERPRETED:
             with np.errstate(all="ignore"):
                 kernel[(programs,)](*args)
             return
         with torch.cuda.device(self.device):
-            kernel.run(*args, grid=(programs,), warmup=compile_only, **OPTIONS)
+            compiled = kernel.run(*args, grid=(programs,), warmup=load_only, **OPTIONS)
+            if load_only:
+                compiled[programs, 1, 1]  # loads it, which a warm-up leaves to the first launch
 
     @classmethod
     def code(cls, program: Program, index: int) -> str:

@@ -8,6 +8,17 @@ from triton.language.extra import libdevice
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 TAKES_PTX = tl.constexpr(not INTERPRETED and torch.version.hip is None)
+# Of one program of a scalar stage. Triton takes quadratic time to compile loads through vectors of
+# pointers, while its interpreter takes as long for a vector as for one number.
+TENSORS = tl.constexpr(128 if INTERPRETED else 1)
+
+
+@triton.jit
+def own_tensors():
+    if TENSORS == 1:
+        return tl.program_id(0)
+    else:  # noqa: RET505
+        return tl.program_id(0) * TENSORS + tl.arange(0, TENSORS)[:, None]
 
 
 @triton.jit
@@ -39,6 +50,23 @@ def rough_sqrt(x):
 
 
 @triton.jit
+def line_squares(x):
+    """Each line's sum of squares, in float64 but by float32 arithmetic, which every card has fast.
+
+    A power of two brings the line's largest near 1, so no square overflows or vanishes. Neighbours
+    are added in pairs, so the result does not depend on which threads hold them.
+    """
+    exponent = tl.max(x.to(tl.int32, bitcast=True) & 0x7F800000, 1)[:, None] >> 23
+    exponent = tl.minimum(exponent, 253)
+    x *= ((254 - exponent) << 23).to(tl.float32, bitcast=True)
+    x *= x
+    for _ in tl.static_range(5):
+        x = tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)), 2)
+    unit = (2 * (exponent - 127) + 1023).to(tl.int64) << 52
+    return x.to(tl.float64) * unit.to(tl.float64, bitcast=True)
+
+
+@triton.jit
 def neutral(KIND: tl.constexpr, LINES: tl.constexpr, LANES: tl.constexpr):
     return tl.full((LINES, LANES), 0.0 if KIND == "sum" else float("-inf"), tl.float64)
 
@@ -56,6 +84,15 @@ def fold(KIND: tl.constexpr, x, AXIS: tl.constexpr):
         result = tl.max(tl.where(x != x, float("-inf"), x), AXIS)
         result += tl.sum(tl.where(x != x, x, 0.0), AXIS)
     return result
+
+
+@triton.jit
+def fold_vector(KIND: tl.constexpr, x):
+    """In a scalar stage, where each of `own_tensors` has a line."""
+    if TENSORS == 1:
+        return fold(KIND, x, None)
+    else:  # noqa: RET505
+        return fold(KIND, x, 1)[:, None]
 
 
 @triton.jit(do_not_specialize=["folds", "which", "slot", "slots"])

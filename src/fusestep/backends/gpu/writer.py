@@ -26,6 +26,9 @@ _TEMPLATES = {
     "fma": "fma({}, {}, {})",
     "fmod": "fmod({}, {})",
     "select": "tl.where({}, {}, {})",
+    "lanes": "tl.arange(0, {attr})[None, :].to(tl.int64)",
+    "fold": "fold_vector({attr!r}, {})",
+    "scatter": "{}",
 }
 _FLOAT32_TEMPLATES = {"div": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}  # else approximate
 
@@ -88,7 +91,7 @@ class Writer:
             unsigned = type.replace("int", "uint")
             return f"({args[0]}.to({unsigned}) >> {args[1]}.to({unsigned})).to({type})"
         template = _FLOAT32_TEMPLATES.get(node.op) if node.dtype == F32 else None
-        expression = (template or _TEMPLATES[node.op]).format(*args)
+        expression = (template or _TEMPLATES[node.op]).format(*args, attr=node.attr)
         if node.dtype == BOOL and node.extent <= Extent.TENSOR:
             # The interpreter would spread a scalar comparison in the type of its operands.
             return f"tl.where({expression}, True, False)"
