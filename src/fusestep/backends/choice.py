@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
+import os
+import shutil
+import sys
+import sysconfig
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Literal, get_args
 
 import torch
@@ -51,9 +57,24 @@ def launcher_for(device: torch.device, subclass: type | None = None) -> type[Lau
         raise ValueError(f"the cpu back end cannot run tensors on {device}")
     if device.type != "cuda":
         return _fall_back(f"the device {device.type}")
-    return (
-        _gpu_launcher() if importlib.util.find_spec("triton") else _fall_back("cuda without Triton")
-    )
+    if missing := missing_for_gpu():
+        return _fall_back(f"cuda without {missing}")
+    return _gpu_launcher()
+
+
+@functools.cache
+def missing_for_gpu() -> str:
+    """What to install. Triton builds the code that launches its kernels as a C extension."""
+    if not importlib.util.find_spec("triton"):
+        return "Triton (pip install triton)"
+    if sys.platform != "linux":  # its ports bring their own tools
+        return ""
+    missing = []
+    if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
+        missing.append("a C compiler (install gcc, or name one in CC)")
+    if not Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").exists():
+        missing.append("Python.h (install python3-dev or python3-devel)")
+    return " and ".join(missing)
 
 
 def _gpu_launcher() -> type[Launcher]:
