@@ -13,13 +13,15 @@ import fusestep
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m looks at the marks
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
-        may_be_slow = item.get_closest_marker("slow_interpreted") and not torch.cuda.is_available()
-        if may_be_slow and item.callspec.params["device"] == "gpu":
-            item.add_marker(pytest.mark.slow)
+        if hasattr(item, "callspec") and item.callspec.params.get("device") == "gpu":
+            item.add_marker(pytest.mark.gpu)  # but not skipped, since it can be interpreted
+            if item.get_closest_marker("slow_interpreted") and not torch.cuda.is_available():
+                item.add_marker(pytest.mark.slow)
 
 
 def _on(backend):

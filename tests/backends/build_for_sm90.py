@@ -6,16 +6,19 @@ case and kernel, the memory and arithmetic instructions in the PTX, and the regi
 
 import contextlib
 import json
+import math
 import re
 import subprocess
 import sys
 import tempfile
 
+import pytest
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 import fusestep
+from fusestep import MAX_WINDOW
 from fusestep.backends.gpu import launcher
 
 
@@ -38,7 +41,7 @@ def cases(everything):
     yield "sparse int8", fusestep.Adagrad, bf16, "sparse", {"state_dtype": torch.int8}
     yield "entries", fusestep.Adadelta, torch.float32, "sparse", {"sum_duplicates": False}
     yield "rows", fusestep.RowwiseAdagrad, torch.float32, "sparse", {}
-    yield "window", fusestep.GlobalYellowFin, torch.float32, "dense", {"curv_win_width": 3}
+    yield "window", fusestep.GlobalYellowFin, torch.float32, "dense", {"curv_win_width": MAX_WINDOW}
     for dtype in (torch.float32, torch.float64):
         yield f"operations {dtype}", EveryOperation, dtype, "dense", {}
     for name, rule in fusestep.optimizers().items() if everything else ():
@@ -47,6 +50,29 @@ def cases(everything):
 
 
 class CompileOnlyDriver:
+    """Stands in for Triton's driver, for its utilities and for its launchers."""
+
+    def __init__(self):
+        self.utils, self.launches, self.room = self, 0, math.inf  # for so many more kernels
+
+    def launcher_cls(self, source, metadata):
+        return self.launch
+
+    def launch(self, *arguments):
+        self.launches += 1
+
+    def load_binary(self, name, binary, shared, device):
+        if self.room == 0:
+            raise RuntimeError("out of memory")
+        self.room -= 1
+        return name, name, 0, 0, 1024
+
+    def unload_module(self, module):
+        pass
+
+    def get_device_properties(self, device):
+        return {"max_shared_mem": 1 << 17}
+
     def get_current_target(self):
         return GPUTarget("cuda", 90, 32)
 
@@ -59,6 +85,7 @@ class CompileOnlyDriver:
 
 def summary(kernel):
     pattern = r"\b(?:ld\.global|st\.global|ld\.local|div|sqrt|fma)\.[\w.]+"
+    arithmetic = r"\b(?:add|sub|mul|fma|cvt|setp)[\w.]*\.f64"
     with tempfile.NamedTemporaryFile() as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
@@ -67,31 +94,45 @@ def summary(kernel):
     return {
         "instructions": sorted(set(re.findall(pattern, kernel.asm["ptx"]))),
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "lines": len(kernel.src.fn.src.splitlines()),
+        # In the longest stretch without a branch, which in a pass is a whole tile.
+        "float64": max(len(re.findall(arithmetic, x)) for x in kernel.asm["ptx"].split("$L__BB")),
     }
 
 
+def step(rule, dtype, layout, options):
+    param = torch.ones(128, 64, dtype=dtype, requires_grad=True)
+    param.grad = torch.ones_like(param).to_sparse(1) if layout == "sparse" else param.detach() * 2
+    with fusestep.backend("gpu"):
+        rule([param], **options).step()
+
+
+def launches_before_a_failure_to_load(driver):
+    driver.room = 1  # for the scalar stage, which counts the step, but not for the pass
+    with pytest.raises(RuntimeError, match="out of memory"):
+        step(fusestep.AdamW, torch.float32, "dense", {})
+    driver.room = math.inf
+    return driver.launches
+
+
 def main():
-    built = {}
+    built, driver = {}, CompileOnlyDriver()
     run = triton.JITFunction.run
 
-    def compile_only(self, *args, warmup, **options):
-        kernel = run(self, *args, warmup=True, **options)
+    def recorded(*args, **options):
+        kernel = run(*args, **options)
         built[kernel.hash] = kernel
+        return kernel
 
-    triton.runtime.driver.set_active(CompileOnlyDriver())
-    triton.JITFunction.run = compile_only
+    triton.runtime.driver.set_active(driver)
+    triton.JITFunction.run = recorded
     launcher.check_device = lambda device: None
     torch.cuda.device = contextlib.nullcontext
-    report = {}
-    for name, rule, dtype, layout, options in cases(everything="all" in sys.argv):
-        param = torch.ones(128, 64, dtype=dtype, requires_grad=True)
-        param.grad = (
-            torch.ones_like(param).to_sparse(1) if layout == "sparse" else param.detach() * 2
-        )
+    report = {"early launches": launches_before_a_failure_to_load(driver), "kernels": {}}
+    for name, *arguments in cases(everything="all" in sys.argv):
         built.clear()
-        with fusestep.backend("gpu"):
-            rule([param], **options).step()
-        report[name] = list(map(summary, built.values()))
+        step(*arguments)
+        report["kernels"][name] = list(map(summary, built.values()))
     print(json.dumps(report))
 
 

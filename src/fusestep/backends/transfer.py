@@ -2,17 +2,33 @@
 
 from __future__ import annotations
 
+import weakref
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-# A graph reads its pinned sources again at every replay, and does not say when it is gone.
-_captured_sources: list[Tensor] = []
-
 
 def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def keep_for_replays(memory: object, owner: object) -> None:
+    """For as long as the graph that is being captured lives, or if that is unknown, the owner."""
+    _keep(memory, _capturing_graph() or owner)
+
+
+def _capturing_graph() -> object | None:
+    try:
+        graph = torch.cuda.CUDAGraph.get_currently_capturing_graph()
+    except (AttributeError, RuntimeError):  # an older PyTorch, or another library's capture
+        return None
+    return graph if isinstance(graph, torch.cuda.CUDAGraph) else None  # else it is made in C++
+
+
+def _keep(memory: object, owner: object) -> None:
+    weakref.finalize(owner, [memory].clear)
 
 
 def upload(values: NDArray[np.generic], target: Tensor) -> Tensor:
@@ -21,7 +37,7 @@ def upload(values: NDArray[np.generic], target: Tensor) -> Tensor:
         return target.copy_(source)
     source = source.pin_memory()  # a fresh copy, which no later step overwrites
     if is_capturing():
-        _captured_sources.append(source)
+        _keep(source, target)  # each replay reads it again
     return target.copy_(source, non_blocking=True)
 
 

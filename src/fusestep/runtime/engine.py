@@ -17,7 +17,7 @@ from torch import Tensor
 from fusestep.backends.choice import requested
 from fusestep.backends.cpu.inspection import version_incrementer
 from fusestep.backends.launcher import Call
-from fusestep.backends.transfer import is_capturing
+from fusestep.backends.transfer import is_capturing, keep_for_replays
 from fusestep.compiler import settings as settings_module
 from fusestep.compiler.settings import Part, Settings
 from fusestep.runtime import refusals, shards
@@ -113,14 +113,13 @@ class Engine:
             [one.structure for one in settings],
             scaling.grad_scale is not None,
             scaling.found_inf is not None or self._has_remote_ids,
-            # A captured step gets tables of its own, since each replay writes them again.
-            object() if is_capturing() else None,
             self._method,
         )
         if not (self.plan and self._planner.holds(conditions, settings)):
             self.plan = None
             self._planner = Planner(conditions, settings, self.process_group)
             self.plan = Plan({})
+        self._planner.is_captured = is_capturing()
         return self._planner
 
     def update(
@@ -152,7 +151,9 @@ class Engine:
                 calls += self.outcome.calls(run.home, *findings(run))
             calls += [partial(version_incrementer(), x.written) for x in operands]
             self.run = run
-            self.was_captured |= self._planner.conditions.capture is not None
+            if self._planner.is_captured:
+                self.was_captured = True
+                keep_for_replays(run, self)
             calls += then
             run_atomically(calls, has_numpy=run.lockstep.has_folds)
         finally:

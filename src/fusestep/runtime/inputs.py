@@ -15,16 +15,7 @@ from fusestep.language.graph import F64
 
 class Inputs:
     def __init__(self, settings: Sequence[Settings], device: torch.device, skippable: bool) -> None:
-        width, name = max(len(one.floats) for one in settings), settings[0].rule.__name__
-        if is_capturing() and device.type != "cuda":
-            raise ValueError(
-                f"{name}: a CUDA graph cannot replay the step of parameters on the CPU"
-            )
-        if is_capturing() and any(len(x.live) > len(x.remote) for x in settings):
-            raise ValueError(
-                f"{name}: a CUDA graph cannot follow a hyper-parameter tensor on the CPU: move it "
-                "to the GPU"
-            )
+        width = max(len(one.floats) for one in settings)
         self.matrix = torch.zeros(len(settings), width, dtype=F64, device=device)
         self.skip = self.matrix[0, SKIP] if skippable else None
         self._device, self._is_on_host = device, device.type == "cpu"
@@ -41,6 +32,8 @@ class Inputs:
         self, settings: Sequence[Settings], grad_scale: Tensor | None, skips: Sequence[Tensor]
     ) -> None:
         matrix, device = self.matrix, self._device
+        if is_capturing():
+            _check_capture(settings, device)
         for group, one in enumerate(settings):
             self._floats[group, : len(one.floats)] = one.floats
         if not self._is_on_host and (floats := self._floats.tobytes()) != self._uploaded:
@@ -62,3 +55,14 @@ class Inputs:
             matrix[:, SKIP] = torch.stack(skips).any()
         else:
             matrix[:, SKIP].zero_()
+
+
+def _check_capture(settings: Sequence[Settings], device: torch.device) -> None:
+    name = settings[0].rule.__name__
+    if device.type != "cuda":
+        raise ValueError(f"{name}: a CUDA graph cannot replay the step of parameters on the CPU")
+    if any(len(x.live) > len(x.remote) for x in settings):
+        raise ValueError(
+            f"{name}: a CUDA graph cannot follow a hyper-parameter tensor on the CPU: move it to "
+            "the GPU"
+        )

@@ -32,7 +32,6 @@ class Conditions(NamedTuple):
     structures: list[Any]  # of each group's settings
     scaled: bool
     has_skip_flags: bool  # from GradScaler, or from ids that the host cannot check
-    capture: object | None
     method: str
 
 
@@ -43,6 +42,8 @@ class Planner:
         self, conditions: Conditions, settings: Sequence[Settings], process_group: Any | None
     ) -> None:
         self.conditions = conditions
+        # A CUDA graph takes over the tables that are on the device, so later steps need others.
+        self.is_captured = False
         self.skippable = conditions.has_skip_flags or any(one.remote for one in settings)
         self._flags: dict[str, Any] = {
             "scaled": conditions.scaled,
@@ -58,7 +59,8 @@ class Planner:
         self._members_in_runs = 0
 
     def holds(self, conditions: Conditions, settings: Sequence[Settings]) -> bool:
-        return conditions == self.conditions and all(
+        is_free = conditions == self.conditions and not self.is_captured
+        return is_free and all(
             (settings[group].known(slot) == constant) == answer
             for group, slot, constant, answer in self._branches
         )
