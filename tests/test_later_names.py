@@ -141,3 +141,12 @@ def test_a_users_class_wins_over_a_later_shipped_one_in_create(monkeypatch):
     assert type(fusestep.create("newcomer", one())) is mine
     first_release = type("Lion", (Shipped,), {})
     assert fusestep.Lion is type(fusestep.create("lion", one())) is not first_release
+
+
+def test_an_attribute_that_a_rule_only_probes_for_cannot_be_set_unseen():
+    class Probing(fusestep.Optimizer):
+        def update(self, p, g):
+            p -= getattr(self, "gain", 1) * g
+
+    with pytest.raises(AttributeError, match="reads gain from its class"):
+        Probing([torch.zeros(1)]).gain = 2

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 TRACED_METHODS = ("update", "lazy_by_default", "to_eval", "to_train")
+_OF_INSTANCES = {"param_groups", "state", "defaults"}
 
 
 def attributes_read(rule: type) -> set[str]:
@@ -25,7 +26,12 @@ def attributes_read(rule: type) -> set[str]:
         for function in map(_function_in, [*definitions, scope.get(name)]):
             if function and function not in seen:
                 seen.add(function)
-                pending += [(x, function.__globals__) for x in _names_in(function.__code__)]
+                probed = set(_names_probed(function.__code__))
+                names = [*_names_in(function.__code__), *probed]
+                pending += [(x, function.__globals__) for x in names]
+                found |= {
+                    x for x in probed if not hasattr(torch.optim.Optimizer, x)
+                } - _OF_INSTANCES
     return found
 
 
@@ -37,10 +43,18 @@ def _function_in(attribute: Any) -> FunctionType | None:
     return attribute if isinstance(attribute, FunctionType) else None
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _with_inner(code: CodeType) -> Iterator[CodeType]:
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names_in(constant)
-        elif isinstance(constant, str) and "getattr" in code.co_names:
-            yield constant
+            yield from _with_inner(constant)
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    return (name for each in _with_inner(code) for name in each.co_names)
+
+
+def _names_probed(code: CodeType) -> Iterator[str]:
+    """These count even if the class lacks them, since a probe would miss one on an instance."""
+    probing = (x for x in _with_inner(code) if {"getattr", "hasattr"} & set(x.co_names))
+    return (x for each in probing for x in each.co_consts if isinstance(x, str) and x[:1] != "_")

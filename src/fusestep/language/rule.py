@@ -138,7 +138,8 @@ class Rule:
     @classmethod
     def _note_what_is_read(cls) -> None:
         cls._read = frozenset(attributes_read(cls) - cls._fields.keys() - {"_fields", "_states"})
-        stable = [x for x in cls._read if getattr(cls, x) is getattr(cls, x)]  # no class method
+        # A class method is another object each time.
+        stable = [x for x in cls._read if hasattr(cls, x) and getattr(cls, x) is getattr(cls, x)]
         cls._constants = {x for x in stable if isinstance(getattr(cls, x), int | float | tuple)}
         # Padded, so that each getter gives a tuple.
         cls._getters = (

@@ -28,6 +28,9 @@ def with_count(found: Mapping[str, Any]) -> Mapping[str, Any]:
     return {"step": 1, **found}
 
 
+_SMALL = 1 << 16  # bytes
+
+
 class StateOwner:
     """State that all tensors of a part share is one tensor, which each of their entries names."""
 
@@ -58,6 +61,7 @@ class Transaction:
         self.entries: dict[Tensor, Entry] = {}
         self.shared: dict[tuple[int, str], Tensor] = {}  # by part and name
         self._changed: list[Member] = []
+        self._fresh: dict[Layout, Entry] = {}  # small ones, which are quicker to copy than to make
 
     @property
     def changes_state(self) -> bool:
@@ -68,7 +72,22 @@ class Transaction:
 
     def conform(self, member: Member, layout: Layout) -> tuple[Form, ...]:
         """Drafts the member's entry. Returns the forms of the states that its kernels use."""
-        found, compiled = self.found(member), layout.compiled
+        found = self.found(member)
+        if not found and (example := self._fresh.get(layout)):
+            self.entries[member.param] = dict(
+                zip(example, map(Tensor.clone, example.values()), strict=True)
+            )
+            self._changed.append(member)
+            return layout.state_forms
+        entry = self._drafted(member, layout, found)
+        if found or self.shared:
+            return tuple(Form.of(local(entry[buffer.name])) for buffer in layout.specs)
+        if 0 < layout.form.nbytes <= _SMALL and not layout.sharding:
+            self._fresh[layout] = dict(entry)
+        return layout.state_forms
+
+    def _drafted(self, member: Member, layout: Layout, found: Mapping[str, Any]) -> Entry:
+        compiled = layout.compiled
         if any(state.name == "step" for state in compiled.states):
             found = with_count(found)
         entry, converter = dict(found), Converter(member, layout)
@@ -95,9 +114,7 @@ class Transaction:
         self.entries[member.param] = entry
         if entry.keys() != found.keys() or any(x is not found[key] for key, x in entry.items()):
             self._changed.append(member)
-        if not found and not self.shared:
-            return layout.state_forms
-        return tuple(Form.of(local(entry[buffer.name])) for buffer in layout.specs)
+        return entry
 
     def commit(self) -> None:
         """Fills the dicts that are already there, since the user may hold them."""
