@@ -12,13 +12,23 @@ from typing import Any, ClassVar, Literal, overload
 import torch
 from torch import Tensor
 
-from fusestep import constructor, master_weights, modes, reports, torch_private
+from fusestep import (
+    constructor,
+    master_weights,
+    modes,
+    pending,
+    reports,
+    row_selection,
+    torch_private,
+)
 from fusestep.checkpoint import loading, saving
 from fusestep.compiler.compilation import CacheKey, compile_rule
 from fusestep.compiler.modes import TRAIN_MODE
 from fusestep.compiler.settings import Part, Settings
 from fusestep.in_backward import StepInBackward
+from fusestep.lookups import FusedLookups
 from fusestep.pitfalls import Pitfalls
+from fusestep.row_selection import Masks
 from fusestep.runtime.engine import Engine, Scaling
 from fusestep.runtime.members import Member, Members
 from fusestep.runtime.preflight import Preflight
@@ -55,6 +65,7 @@ class BaseOptimizer(torch.optim.Optimizer):
         self._engine, self._pitfalls = Engine(parts, process_group), Pitfalls()
         self._preflight: Preflight | None = None
         self._phase = _Phase.BETWEEN_STEPS
+        pending.register(self)
 
     def _keep_state_in(self, states: Any) -> None:
         self.state = states
@@ -89,11 +100,16 @@ class BaseOptimizer(torch.optim.Optimizer):
         part.options_given |= saving.options_set_in(part, group)
 
     @overload
-    def step(self, closure: None = None) -> None: ...
+    def step(self, closure: None = None, *, rows: Masks | None = None) -> None: ...
     @overload
-    def step(self, closure: Callable[[], float]) -> float: ...
-    def step(self, closure: Callable[[], float] | None = None) -> float | None:
-        """Update every parameter that has a gradient. A step that raises has changed nothing."""
+    def step(self, closure: Callable[[], float], *, rows: Masks | None = None) -> float: ...
+    def step(
+        self, closure: Callable[[], float] | None = None, *, rows: Masks | None = None
+    ) -> float | None:
+        """Update every parameter that has a gradient. A step that raises has changed nothing.
+
+        With `rows`, a boolean mask or a dict of one for each parameter, other rows are left alone.
+        """
         loss, engine = None, self._engine
         self._refuse_inside_block("step()")
         if closure is not None:
@@ -105,7 +121,11 @@ class BaseOptimizer(torch.optim.Optimizer):
                     modes.refuse_eval_mode(engine.parts, self.param_groups)
                     members = engine.members(self.param_groups)
                     self._pitfalls.warn(members, engine.plan)
-                    engine.step(members, self._gradients(members), self.state, scaling)
+                    grads = self._gradients(members)
+                    grads = grads if rows is None else row_selection.masked(members, grads, rows)
+                    scaling = pending.with_overflows(self, members, scaling)
+                    engine.step(members, grads, self.state, scaling)
+                    pending.clear(members.params)
         except BaseException:
             for name in Scaling._fields:  # GradScaler would leave them for the next step
                 vars(self).pop(name, None)
@@ -122,7 +142,38 @@ class BaseOptimizer(torch.optim.Optimizer):
                 self._phase = _Phase.BETWEEN_STEPS
 
     def _gradients(self, members: Members) -> list[Any]:
-        return members.gradients()
+        return pending.gradients(members)
+
+    def _params(self) -> Iterator[Tensor]:
+        return (param for group in self.param_groups for param in group["params"])
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        pending.clear(self._params())
+
+    def fuse_lookups(self, model: torch.nn.Module) -> FusedLookups:
+        """Lets the model's sparse `nn.EmbeddingBag`s hand their gradients straight to the step.
+
+        Their backward then writes no row for each id, and their `.grad` stays None, so clip with
+        `max_grad_norm`. `step()` and `zero_grad()` clear what waits. The result has a `remove()`.
+        """
+        return FusedLookups(model, self._params())
+
+    def select_rows(self, param: Tensor, index: Tensor | Sequence[int], append: int = 0) -> None:
+        """Makes a parameter and its state `param[index]`, and then `append` new rows.
+
+        Those have zero weights, and state at its start value. The `Parameter` stays the same
+        object, and loses its gradient.
+        """
+        self._refuse_inside_block("select_rows()")
+        with self._engine.lock, torch.inference_mode(False), torch.no_grad():
+            draft = self._engine.transaction(members := self._members(), self.state)
+            row_selection.select_rows(members, self.state, draft, param, index, append)
+            self._engine.plan = None
+
+    @property
+    def _is_in_backward(self) -> bool:
+        return self._phase is _Phase.IN_BACKWARD
 
     def _is_already_taken(self) -> bool:
         if self._phase is not _Phase.STEPPED_IN_BACKWARD:
@@ -131,7 +182,7 @@ class BaseOptimizer(torch.optim.Optimizer):
         return all(grad is None for grad in self._gradients(members)[: members.count])
 
     def _refuse_inside_block(self, what: str) -> None:
-        if self._phase is _Phase.IN_BACKWARD:
+        if self._is_in_backward:
             raise RuntimeError(f"{what} cannot be called inside step_in_backward(), which steps")
 
     @contextmanager
@@ -210,7 +261,8 @@ class BaseOptimizer(torch.optim.Optimizer):
         @functools.wraps(func)
         def step(self: BaseOptimizer, *args: Any, **kwargs: Any) -> Any:
             is_observed = torch_private.is_dynamo_watching() or torch_private.is_step_observed(self)
-            if is_observed and not any([*args, *kwargs.values()]) and self._is_already_taken():
+            has_closure = any([*args, kwargs.get("closure")])
+            if is_observed and not has_closure and self._is_already_taken():
                 return None
             return (observed if is_observed else func)(self, *args, **kwargs)
 
@@ -221,7 +273,8 @@ class BaseOptimizer(torch.optim.Optimizer):
         # Not always: with it, Lightning refuses its own clipping and Accelerate misses skips.
         wanted = ("max_grad_norm", "skip_nonfinite", "fused")
         values = (group.get(key) for group in self.param_groups for key in wanted)
-        return any(isinstance(value, Tensor) or value for value in values)
+        is_wanted = any(isinstance(value, Tensor) or value for value in values)
+        return is_wanted or bool(pending.among(self._params()))  # which the scaler cannot reach
 
     @_step_supports_amp_scaling.setter
     def _step_supports_amp_scaling(self, value: bool) -> None:

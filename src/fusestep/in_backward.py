@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from fusestep import torch_private
+from fusestep import pending, torch_private
 from fusestep.backends.choice import backend, requested
 from fusestep.runtime.engine import Engine, Scaling
 from fusestep.runtime.members import Members
@@ -62,7 +62,7 @@ class StepInBackward:
         return f"The step inside backward had already updated {count} parameters: {names}"
 
     def _arrive(self, ordinal: int, param: Tensor) -> None:
-        if (grad := param.grad) is None:
+        if (grad := param.grad) is None or pending.waits_for(param):  # left to `finish`
             return
         with self._engine.lock:
             if ordinal in self._arrived:
@@ -90,6 +90,7 @@ class StepInBackward:
                 )
         for ordinal in ordinals:
             self._members.params[ordinal].grad = None
+        pending.clear(map(self._members.params.__getitem__, ordinals))
 
     def _join_streams(self, grads: Sequence[Any]) -> None:
         """FSDP2 reduces on a stream of its own, so a batch may hold gradients from several."""

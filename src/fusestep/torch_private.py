@@ -122,6 +122,35 @@ def is_scale_in_a_graph(scaler: Any) -> bool:
     return scaler._scale is not None and scaler._scale._use_count() > 1
 
 
+def report_overflow(optimizer: torch.optim.Optimizer, found: Tensor) -> None:
+    """Adds to what the scaler that is stepping this optimizer has found, so that it backs off."""
+    for scaler in live_scalers():
+        if state := getattr(scaler, "_per_optimizer_states", {}).get(id(optimizer)):
+            flags = state["found_inf_per_device"]
+            flags[found.device] = found.maximum(flags.get(found.device, found))
+
+
+def will_accumulate(context: Any) -> bool:
+    """In a function's backward: whether its first input's gradient is bound for `.grad`."""
+    try:
+        return torch._C._will_engine_execute_node(context.next_functions[0][0])
+    except RuntimeError:  # `torch.autograd.grad` is going to return it
+        return False
+
+
+def count_gradient_hooks(tensor: Tensor) -> int:
+    return len(tensor._backward_hooks or ()) + len(tensor._post_accumulate_grad_hooks or ())
+
+
+def is_transformed() -> bool:
+    """Whether this runs under `torch.func`, or is traced by `torch.jit`."""
+    return torch._C._are_functorch_transforms_active() or bool(torch._C._get_tracing_state())
+
+
+def is_inside_ddp() -> bool:
+    return torch.nn.parallel.DistributedDataParallel._active_ddp_module is not None
+
+
 def openmp_parallel() -> Any | None:
     """`GOMP_parallel` as PyTorch's own library finds it: the pool of `set_num_threads`."""
     return getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)

@@ -9,6 +9,7 @@ from torch import nn
 
 import fusestep
 from fusestep.compiler import settings
+from fusestep.runtime import launch
 
 COASTING = ("Momentum", "YellowFin", "GlobalYellowFin", "Lamb", "Lars", "Prodigy")
 COASTING += ("AdamWScheduleFree", "SGDScheduleFree")
@@ -110,9 +111,57 @@ def test_one_id_many_times_is_accurate_and_repeatable_at_any_thread_count(fast_d
     assert len(results) == 1
 
 
-def test_narrow_duplicates_are_summed_wide(device):
-    param = torch.zeros(2, 4, dtype=torch.bfloat16, device=device, requires_grad=True)
-    param.grad = rows(param, [1] * 512, torch.ones(512, 4, dtype=torch.bfloat16))
+@pytest.mark.parametrize("lazy", [True, False])
+def test_many_tables_in_one_launch(lazy, fast_device):
+    shapes = [(1, 7), (3, 40), (2048, 1), (2049, 16), (70_000, 2), (9, 130), (0, 4)]
+    params = [parameter(*shape, device=fast_device) for shape in shapes]
+    optimizer = fusestep.RowwiseAdagrad(params, lr=0.1, weight_decay=0.1, lazy=lazy)
+    oracle = Oracle(optimizer)
+    for counts in ([40, 1100, 3000, 3000, 500, 600, 0], [0, 1, 33, 0, 2, 32, 0]):
+        named = {
+            x: (torch.rand(n) ** 3 * len(x)).long() for x, n in zip(params, counts, strict=True)
+        }
+        for param, ids in named.items():
+            param.grad = rows(param, ids)
+        oracle.step(named if lazy else None)
+        optimizer.step()
+    oracle.check()
+
+
+def test_ids_of_three_digits(fast_device):
+    param = torch.zeros(2**22 + 3, dtype=torch.bfloat16, device=fast_device, requires_grad=True)
+    ids = torch.tensor([2**22 + 2, 0, 2**22, 2**11, 2**22 + 2, 255, 2**16, 0])
+    param.grad = rows(param, ids, torch.arange(1, 9).bfloat16())
+    fusestep.SGD([param], lr=1).step()
+    assert torch.equal(param, -param.grad.to_dense())
+
+
+def test_tables_that_are_copied_in_waves(monkeypatch):
+    monkeypatch.setitem(launch.COPY_BUDGET, "cpu", 1)
+    params = [torch.randn(5, 9).t().requires_grad_() for _ in range(3)]
+    oracle = Oracle(optimizer := fusestep.RowwiseAdagrad(params, lr=0.1, weight_decay=0.5))
+    for param in params:
+        param.grad = rows(param, [8, 1, 8])
+    oracle.step(dict.fromkeys(params, torch.tensor([1, 8])))
+    optimizer.step()
+    oracle.check()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_no_temporary_is_as_large_as_the_gradient(dtype):
+    param = parameter(1000, 256, dtype=dtype)
+    param.grad = rows(param, torch.arange(4000) % 700)
+    (optimizer := fusestep.RowwiseAdagrad([param])).step()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        optimizer.step()
+    allocated = sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
+    assert allocated < param.grad._values().nbytes / 8
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_narrow_duplicates_are_summed_wide(dtype, device):
+    param = torch.zeros(2, 4, dtype=dtype, device=device, requires_grad=True)
+    param.grad = rows(param, [1] * 512, torch.ones(512, 4, dtype=dtype))
     fusestep.SGD([param], lr=1).step()
     assert param.tolist() == [[0] * 4, [-512] * 4]
 

@@ -50,6 +50,7 @@ class CacheKey:
     grad_dtype: torch.dtype = F32
     is_complex: bool = False
     sparse: bool = False
+    masked: bool = False  # the sparse gradient is a dense one under `rows=`
     compact_dtype: torch.dtype = torch.int8  # what state_dtype=int8 comes to for this tensor
     ragged: bool = False  # rows end within a block
     scaled: bool = False  # GradScaler has left its scale to the step
@@ -367,6 +368,11 @@ class _Compilation:
         key, trace = self.key, self.trace
         copies_weights = any(state.marker.weights for state in states)
         lazy: bool | None = rule.lazy
+        if key.masked and (trace.reduces_tensor or copies_weights):
+            raise ValueError(
+                f"{self.name}: rows= cannot go with a rule that reduces over a whole tensor, or "
+                "with a state that holds weights, such as ema_decay's, since these need every row"
+            )
         if lazy is None:
             with tracing(trace, self.name):
                 own_weights = any(x.marker.weights and x.name != modes.AVERAGE for x in states)
@@ -389,7 +395,7 @@ class _Compilation:
                 f"{self.name}: sum_duplicates=False cannot go with a reduction, which needs the "
                 "summed gradient"
             )
-        return lazy
+        return lazy or key.masked
 
     def _touched(self, stores: list[Store]) -> tuple[StoredState, ...]:
         nodes = in_order([*(store.value for store in stores), *self.trace.totals.values()])

@@ -96,7 +96,7 @@ class Converter:
             ):
                 continue
             format = format_found(state, found)
-            pairs = zip(format.buffers, self._start_in(format, state), strict=True)
+            pairs = zip(format.buffers, self.start_in(format, state), strict=True)
             if any(_differs(found.get(buffer.name, torch.nan), x) for buffer, x in pairs):
                 return False
         return True
@@ -104,11 +104,11 @@ class Converter:
     def _fresh(self, state: StoredState, specs: Sequence[Spec]) -> list[Tensor]:
         tensors = [spec.form.zeros() for spec in specs]
         if state.marker.start != 0:
-            for tensor, value in zip(tensors, self._start_in(state.format, state), strict=True):
+            for tensor, value in zip(tensors, self.start_in(state.format, state), strict=True):
                 (torch.view_as_real(tensor) if tensor.is_complex() else tensor).fill_(value)
         return tensors
 
-    def _start_in(self, format: Format, state: StoredState) -> list[Any]:
+    def start_in(self, format: Format, state: StoredState) -> list[Any]:
         """The number that each of the format's tensors starts with."""
         if state.marker.start == 0:
             return [0] * len(format.buffers)

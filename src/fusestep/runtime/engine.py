@@ -18,9 +18,8 @@ from fusestep.backends.choice import requested
 from fusestep.backends.cpu.inspection import version_incrementer
 from fusestep.backends.launcher import Call
 from fusestep.backends.transfer import is_capturing, keep_for_replays
-from fusestep.compiler import settings as settings_module
 from fusestep.compiler.settings import Part, Settings
-from fusestep.runtime import refusals, shards
+from fusestep.runtime import refusals, shards, sparse
 from fusestep.runtime.atomic import run_atomically
 from fusestep.runtime.launch import Operands
 from fusestep.runtime.members import Groups, Members
@@ -191,9 +190,7 @@ class Engine:
         is_piece: bool,
     ) -> tuple[Run, list[Operands], list[Call]]:
         """The slow path, which also gives the call that installs new state."""
-        has_remote_ids = any(
-            x is not None and x.is_sparse and not settings_module.host_can_read(x) for x in grads
-        )
+        has_remote_ids = any(map(sparse.has_remote_ids, grads))
         if not self.plan or has_remote_ids > self._has_remote_ids:
             self._has_remote_ids |= has_remote_ids
             self.planner_for(members, scaling)

@@ -116,9 +116,7 @@ class Launch:
         for name in self._names:
             written += map(dict.get, entries, repeat(name))
         if self._sparse_forms:
-            return Operands(
-                written, grads, written, list(map(Form.of, grads)) == self._sparse_forms
-            )
+            return self._beside_rows(params, grads, written)
         if not self._placements:
             return Operands([*written, *grads], grads, written, True)
         is_right = shards.are_placed([*params, *grads], self._placements * (1 + bool(grads)))
@@ -126,6 +124,18 @@ class Launch:
         return Operands(
             tensors, tensors[len(written) :], written + tensors[: len(written)], is_right
         )
+
+    def _beside_rows(
+        self, params: Sequence[Tensor], grads: Sequence[Tensor], written: list[Any]
+    ) -> Operands:
+        """A sparse gradient is no operand: its entries are attached at each step."""
+        is_right = list(map(sparse.form_of, grads)) == self._sparse_forms
+        if not self._placements:
+            return Operands(written, grads, written, is_right)
+        is_right &= shards.are_placed(params, self._placements)
+        is_right &= list(map(sparse.sharding_of, grads)) == [x[:2] for x in self._placements]
+        tensors = shards.local_shards(written)
+        return Operands(tensors, grads, written + tensors, is_right)
 
     def holds(self, operands: Operands) -> bool:
         return operands.is_placed_right and self._guard.holds(operands.tensors)

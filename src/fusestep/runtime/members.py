@@ -15,7 +15,9 @@ from fusestep import torch_private
 from fusestep.compiler.settings import Settings
 from fusestep.language.graph import F32, F64
 from fusestep.runtime.errors import prefixed
-from fusestep.runtime.shards import Sharding, is_sharded, local
+from fusestep.runtime.memory import Form
+from fusestep.runtime.shards import Sharding, local
+from fusestep.runtime.sparse import Gradient, form_of, sharding_of
 
 Groups = Sequence[Mapping[str, Any]]
 
@@ -61,19 +63,22 @@ class Member(NamedTuple):
         if sharding := Sharding.of(param):
             sharding.check()
 
-    def check_gradient(self, grad: Tensor) -> None:
-        param, sharding = self.param, Sharding.of(self.param)
-        if grad.layout not in (torch.strided, torch.sparse_coo):
+    def check_gradient(self, grad: Gradient) -> None:
+        param, sharding, its = self.param, Sharding.of(self.param), form_of(grad)
+        if isinstance(grad, Tensor) and grad.layout not in (torch.strided, torch.sparse_coo):
             raise ValueError(f"its gradient has the layout {grad.layout}; use torch.sparse_coo")
-        if grad.is_sparse and (sharding or not grad.sparse_dim()):
-            raise ValueError("a sparse gradient needs a sparse dimension, and an unsharded table")
-        if (sharding or is_sharded(grad)) and Sharding.of(grad) != sharding:
+        if isinstance(grad, Tensor) and grad.is_sparse and (sharding or not grad.sparse_dim()):
             raise ValueError(
-                f"it is placed as {sharding}, but its gradient as {Sharding.of(grad)}; "
+                "a sparse gradient needs a sparse dimension, and a table that is not sharded, or "
+                "sharded by shard_table"
+            )
+        if sharding_of(grad) != sharding:
+            raise ValueError(
+                f"it is placed as {sharding}, but its gradient as {sharding_of(grad)}; "
                 "redistribute the gradient first"
             )
-        mine, its = local(param), local(grad)
-        same_kind = grad.dtype in DTYPES and grad.is_complex() == param.is_complex()
+        mine = Form.of(local(param))
+        same_kind = its.dtype in DTYPES and its.dtype.is_complex == param.is_complex()
         if not same_kind or (mine.shape, mine.device) != (its.shape, its.device):
             raise ValueError(f"it is {_describe(mine)}, but its gradient is {_describe(its)}")
 
@@ -117,5 +122,5 @@ class Members:
         return self.ends[index - 1] if index else 0
 
 
-def _describe(tensor: Tensor) -> str:
-    return f"{tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}"
+def _describe(form: Form) -> str:
+    return f"{form.dtype} of shape {tuple(form.shape)} on {form.device}"

@@ -99,7 +99,7 @@ class Planner:
     ) -> dict[int, Assignment]:
         assignments = {}
         for member, grad in zip(map(members.__getitem__, ordinals), grads, strict=True):
-            forms = Form.of(local(member.param)), Form.of(local(grad))
+            forms = Form.of(local(member.param)), sparse.form_of(grad)
             layout = self._layout(member, grad, forms, states)
             key = layout, states.conform(member, layout), member.is_placeholder
             if (assignment := self._assignments.get(key)) is None:
@@ -119,7 +119,7 @@ class Planner:
     ) -> Layout:
         param, settings = member.param, member.settings
         found = states.found(member) if settings["state_dtype"] == torch.int8 else {}
-        key = member.group, forms, param.shape, Sharding.of(param), Sharding.of(grad)
+        key = member.group, forms, param.shape, Sharding.of(param), sparse.sharding_of(grad)
         key += (*(getattr(x, "dtype", None) for x in found.values()),)
         if (layout := self._layouts.get(key)) is None:
             with member.named_in_errors():
@@ -174,4 +174,4 @@ class Planner:
         # Sparse rows are widened before they are summed.
         grad_dtype = layout.key.compute_dtype if is_sparse else grad.dtype.to_real()
         key = replace(layout.key, grad_dtype=grad_dtype, sparse=is_sparse, **self._flags)
-        return compile_rule(member.settings, key)
+        return compile_rule(member.settings, replace(key, masked=grad.is_masked))

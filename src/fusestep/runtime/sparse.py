@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,10 +26,11 @@ class Rows(NamedTuple):
     entries: Entries
     form: Form  # of this rank's part
     sharding: Sharding | None
+    out_of_range: Tensor | None = None  # of ids that came with a COO tensor
 
     @classmethod
     def of(cls, param: Tensor, entries: Entries) -> Rows:
-        values, shape = entries.values, (len(local(param)), *entries.values.shape[1:])
+        values, shape = entries.values, (local(param).shape[0], *entries.values.shape[1:])
         form = Form(Tensor, values.dtype, values.device, shape, (), False, 1, entries.is_mask)
         return cls(entries, form, Sharding.of(param))
 
@@ -45,17 +46,19 @@ class Rows(NamedTuple):
 Gradient = Tensor | Rows
 
 
-def form_of(grad: Gradient) -> Form:
+def form_of(grad: Any) -> Form:
     return grad.form if isinstance(grad, Rows) else Form.of(local(grad))
 
 
-def sharding_of(grad: Gradient) -> Sharding | None:
+def sharding_of(grad: Any) -> Sharding | None:
     return grad.sharding if isinstance(grad, Rows) else Sharding.of(grad)
 
 
-def has_remote_ids(grad: Gradient) -> bool:
+def has_remote_ids(grad: Gradient | None) -> bool:
     """Whether only a device can tell if one of its ids is out of range."""
-    return isinstance(grad, Tensor) and grad.is_sparse and not settings.host_can_read(grad)
+    if isinstance(grad, Rows):
+        return grad.out_of_range is not None
+    return grad is not None and grad.is_sparse and not settings.host_can_read(grad)
 
 
 def row_dims(grad: Form, compiled: CompiledRule) -> int:
@@ -71,7 +74,10 @@ def entries_of(
 
     `dims` make a row's id, and `dtype` is the one that the values are summed in.
     """
-    entries, out_of_range = (grad.entries, None) if isinstance(grad, Rows) else of_coo(grad, dims)
+    if isinstance(grad, Rows):
+        entries, out_of_range = grad.entries, grad.out_of_range
+    else:
+        entries, out_of_range = of_coo(grad, dims)
     ids, values, places, weights, is_coalesced = entries
     values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
     if values.dim() != 2:

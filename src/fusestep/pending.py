@@ -1,0 +1,137 @@
+"""Gradients that lookups hand to the optimizer directly, and that wait here for its step."""
+
+from __future__ import annotations
+
+import operator
+import weakref
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, repeat
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from fusestep import torch_private
+from fusestep.backends.launcher import Entries
+from fusestep.runtime.engine import Scaling
+from fusestep.runtime.members import Members
+from fusestep.runtime.shards import Sharding, local
+from fusestep.runtime.sparse import Gradient, Rows, of_coo
+
+_waiting: Any = WeakIdKeyDictionary()  # for each weight, the `Rows` of each backward call
+_optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def register(optimizer: torch.optim.Optimizer) -> None:
+    """Says that this optimizer takes what waits for its parameters."""
+    _optimizers[id(optimizer)] = optimizer
+
+
+def hand_over(weight: Tensor, entries: Entries, context: Any) -> bool:
+    """Called in the weight's backward. False if somebody needs its gradient as a tensor."""
+    if torch.is_grad_enabled() or not torch_private.will_accumulate(context):
+        return False
+    takers = takers_of(weight)
+    own_hooks = sum(x._is_in_backward for x in takers)
+    if not takers or torch_private.count_gradient_hooks(weight) > own_hooks:
+        return False
+    _waiting.setdefault(weight, []).append(Rows.of(weight, entries))
+    return True
+
+
+def takers_of(weight: Tensor) -> list[Any]:
+    return [x for x in list(_optimizers.values()) if _has(x, weight)]
+
+
+def _has(optimizer: torch.optim.Optimizer, weight: Tensor) -> bool:
+    groups = getattr(optimizer, "param_groups", ())
+    return any(any(map(operator.is_, x["params"], repeat(weight))) for x in groups)
+
+
+def waits_for(param: Tensor) -> bool:
+    return param in _waiting
+
+
+def among(params: Iterable[Tensor]) -> list[tuple[int, Tensor]]:
+    """Those for which something waits, with their positions."""
+    known = set(map(id, _waiting.keys())) if len(_waiting) else ()
+    return [(i, x) for i, x in enumerate(params) if id(x) in known] if known else []
+
+
+def clear(params: Iterable[Tensor]) -> None:
+    for _, param in among(params):
+        del _waiting[param]
+
+
+def gradients(members: Members) -> list[Any]:
+    """Each parameter's `.grad`, together with what waits for it."""
+    grads: list[Any] = members.gradients()
+    for ordinal, param in among(members.params):
+        parts = _waiting[param]
+        if len(parts) == 1 and grads[ordinal] is None:
+            grads[ordinal] = parts[0]
+            continue
+        with members[ordinal].named_in_errors():
+            for part in [*parts, *([] if grads[ordinal] is None else [grads[ordinal]])]:
+                members[ordinal].check_gradient(part)
+            grads[ordinal] = _sum(param, grads[ordinal], [x.entries for x in parts])
+    return grads
+
+
+@torch.no_grad()
+def _sum(param: Tensor, grad: Tensor | None, parts: Sequence[Entries]) -> Gradient:
+    if grad is None:
+        return Rows.of(param, _joined(parts))
+    if not grad.is_sparse or grad.sparse_dim() > 1:
+        total = grad.to_dense() if grad.is_sparse else grad.clone()
+        for part in parts:
+            add_to(local(total), part)
+        return total
+    entries, out_of_range = of_coo(grad)
+    return Rows.of(param, _joined([entries, *parts]))._replace(out_of_range=out_of_range)
+
+
+def _joined(parts: Sequence[Entries]) -> Entries:
+    places, weights = [], []
+    for x, start in zip(parts, accumulate((len(x.values) for x in parts), initial=0), strict=False):
+        own = torch.arange(len(x.ids), device=x.ids.device) if x.places is None else x.places
+        places.append(own + start)
+        weights.append(x.values.new_ones(len(x.ids)) if x.weights is None else x.weights)
+    has_weights = any(x.weights is not None for x in parts)
+    ids, values = torch.cat([x.ids for x in parts]), torch.cat([x.values for x in parts])
+    return Entries(ids, values, torch.cat(places), torch.cat(weights) if has_weights else None)
+
+
+def add_to(dense: Tensor, entries: Entries) -> Tensor:
+    """The entries' ids are rows, or negative."""
+    ids, values = entries.one_by_one()
+    values = values.masked_fill(ids[:, None] < 0, 0).to(dense.dtype)
+    return dense.index_put_((ids.clamp(min=0),), values, accumulate=True)
+
+
+def with_overflows(optimizer: torch.optim.Optimizer, members: Members, scaling: Scaling) -> Scaling:
+    """`GradScaler` sees only `.grad`, so what waits is checked here, and reported to it."""
+    if scaling.found_inf is None or not (found := among(members.params)):
+        return scaling
+    if scaling.grad_scale is None:
+        raise ValueError(
+            f"{members[found[0][0]].title}: GradScaler.unscale_() cannot reach the gradient of its "
+            "fused lookups. Leave that call out: scaler.step(optimizer) unscales, and "
+            "max_grad_norm clips"
+        )
+    flags, groups = [], {}
+    for _, param in found:
+        flags += [~_is_finite(x.entries).to(scaling.grad_scale.device) for x in _waiting[param]]
+        groups |= {x: None for _, x in sharding.groups} if (sharding := Sharding.of(param)) else {}
+    overflow = torch.stack(flags).any().float()
+    for group in groups:
+        dist.all_reduce(overflow, dist.ReduceOp.MAX, group)
+    torch_private.report_overflow(optimizer, overflow)
+    return scaling._replace(found_inf=overflow + scaling.found_inf)
+
+
+def _is_finite(entries: Entries) -> Tensor:
+    is_finite = entries.values.isfinite().all()
+    return is_finite if entries.weights is None else is_finite & entries.weights.isfinite().all()

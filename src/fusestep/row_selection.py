@@ -1,0 +1,140 @@
+"""Steps that update some rows only, and parameters that gain and lose rows."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusestep import pending
+from fusestep.backends.launcher import Entries
+from fusestep.compiler.storage import LOW_BITS, Blocks, Coding, state_format
+from fusestep.language.graph import F32, Extent
+from fusestep.runtime.atomic import run_atomically
+from fusestep.runtime.conversion import Converter, transcode
+from fusestep.runtime.layout import Layout, layout_of
+from fusestep.runtime.members import Member, Members
+from fusestep.runtime.memory import Form, check_backed
+from fusestep.runtime.shards import Sharding, is_sharded, local
+from fusestep.runtime.sparse import Rows
+from fusestep.runtime.state import Entry, States, Transaction
+
+Masks = Tensor | Mapping[Tensor, Tensor]
+
+
+def masked(members: Members, grads: Sequence[Any], masks: Masks) -> list[Any]:
+    """The gradients, each under its mask if it has one."""
+    if isinstance(masks, Mapping):
+        own = {id(param): mask for param, mask in masks.items()}
+        if own.keys() - set(map(id, members.params)):
+            raise ValueError("rows= has a key that is not one of this optimizer's parameters")
+    else:
+        own = dict.fromkeys(map(id, members.params), masks)
+    result = list(grads)
+    for ordinal, param in enumerate(members.params[: members.count]):
+        if grads[ordinal] is not None and id(param) in own:
+            with members[ordinal].named_in_errors():
+                result[ordinal] = _under_mask(members[ordinal], grads[ordinal], own[id(param)])
+    return result
+
+
+def _under_mask(member: Member, grad: Any, mask: Any) -> Rows:
+    param, sharding = member.param, Sharding.of(member.param)
+    if not (isinstance(mask, Tensor) and mask.dtype == torch.bool and not mask.is_sparse):
+        found = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
+        raise ValueError(f"rows= takes a dense boolean mask, got {found}")
+    if not param.dim() or mask.shape != param.shape[:1] or mask.device != param.device:
+        raise ValueError(
+            f"rows= has a mask of shape {tuple(mask.shape)} on {mask.device}, but it has the shape "
+            f"{tuple(param.shape)} on {param.device}. A dict gives each parameter its own mask"
+        )
+    if grad.is_sparse:
+        raise ValueError(
+            "its gradient is sparse, and names its rows itself. Give rows= a dict without it"
+        )
+    member.check_gradient(grad)
+    if sharding and any(dim for _, dim in sharding.splits):
+        raise ValueError(f"rows= needs whole rows on each rank, but it is placed as {sharding}")
+    values, mask = local(grad).detach(), sharding.shard_of(mask) if sharding else mask
+    if not (Form.of(values).is_plain and Form.of(mask).is_plain):
+        raise ValueError("rows= cannot read a gradient or mask that is of a tensor subclass")
+    check_backed(values, "its gradient")
+    check_backed(mask, "its mask")
+    return Rows.of(param, Entries(mask, values))
+
+
+def select_rows(
+    members: Members, states: States, draft: Transaction, param: Tensor, index: Any, append: Any
+) -> None:
+    """Builds everything first, so that an error changes nothing."""
+    member = next((x for x in members if x.param is param), None)
+    if member is None:
+        raise ValueError("select_rows: the tensor is not one of this optimizer's parameters")
+    with member.named_in_errors():
+        member.check()
+        if is_sharded(param) or not param.dim():
+            raise ValueError("select_rows needs a tensor with rows that is not a DTensor")
+        if not isinstance(append, numbers.Integral) or append < 0:
+            raise ValueError(f"append must be a number of rows, got {append!r}")
+        check_backed(param, "it")
+        select = partial(_selected, index=_checked_index(index, param), append=int(append))
+    entry = _selected_state(member, draft, select) if draft.found(member) else {}
+    calls = [partial(param.set_, select(param, 0)), partial(setattr, param, "grad", None)]
+    if entry:
+        calls += [partial(states[param].clear), partial(states[param].update, entry)]
+    run_atomically([*calls, partial(pending.clear, [param])])
+
+
+def _checked_index(index: Any, param: Tensor) -> Tensor:
+    given: Tensor = torch.as_tensor(index, device=param.device)
+    if given.dtype == torch.bool and given.shape == param.shape[:1]:
+        return given.nonzero()[:, 0]
+    is_whole = not (given.is_floating_point() or given.is_complex() or given.dtype == torch.bool)
+    if given.dim() != 1 or (len(given) and not is_whole):
+        raise ValueError(
+            f"the index must be a vector of integers or a mask of its {len(param)} rows, got "
+            f"{given.dtype} of shape {tuple(given.shape)}"
+        )
+    given = given.long()
+    if len(wrong := given[(given < 0) | (given >= len(param))]):
+        raise ValueError(f"the index {int(wrong[0])} is out of range for its {len(param)} rows")
+    return given
+
+
+def _selected(tensor: Tensor, start: Any, index: Tensor, append: int) -> Tensor:
+    result = tensor.new_empty(len(index) + append, *tensor.shape[1:])
+    torch.index_select(tensor.detach(), 0, index, out=result[: len(index)])
+    (torch.view_as_real(result) if result.is_complex() else result)[len(index) :].fill_(start)
+    return result
+
+
+def _selected_state(member: Member, draft: Transaction, select: partial[Tensor]) -> Entry:
+    """It keeps its formats. The next step converts any that the new size does not allow."""
+    layout = layout_of(member.param, member.settings, draft.found(member))
+    draft.conform(member, layout)
+    entry, converter = draft.entries[member.param], Converter(member, layout)
+    for name, tensor in entry.items():
+        if isinstance(tensor, Tensor):
+            check_backed(tensor, f"{member.title}: state {name!r}")
+    starts: dict[str, Any] = {LOW_BITS: 0}
+    for state in layout.compiled.states:
+        format = state.format
+        if isinstance(format, Blocks) and member.param.dim() == 1:  # its blocks span rows
+            codes = [entry.pop(x.name).contiguous() for x in format.buffers]
+            format = state_format(state.name, Extent.ELEMENT, F32, Coding.LEVELS)
+            entry[state.name] = torch.empty(layout.shape, dtype=F32, device=codes[0].device)
+            transcode(state.format, codes, format, [entry[state.name]])
+        names = [x.name for x in format.buffers]
+        starts |= zip(names, converter.start_in(format, state), strict=True)
+    with_rows = _names_with_rows(layout)
+    return {x: select(its, starts[x]) if x in with_rows else its for x, its in entry.items()}
+
+
+def _names_with_rows(layout: Layout) -> set[str]:
+    doubled = replace(layout, shape=(2 * layout.shape[0] + 1, *layout.shape[1:]))
+    return {x.name for x, spec in layout.specs.items() if spec.shape != doubled.specs[x].shape}

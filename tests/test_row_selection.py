@@ -1,0 +1,170 @@
+"""`step(rows=mask)` and `select_rows`."""
+
+import copy
+
+import pytest
+import torch
+from oracle import RULES, Oracle, bits, parameter, snapshot
+from torch import nn
+from torch.testing import assert_close
+
+import fusestep
+
+NEEDS_ALL_ROWS = ("Lamb", "Lars", "YellowFin", "GlobalYellowFin")
+
+
+def stepped(optimizer, steps=2):
+    for _ in range(steps):
+        for param in optimizer.param_groups[0]["params"]:
+            param.grad = torch.randn_like(param)
+        optimizer.step()
+    return optimizer
+
+
+@pytest.mark.parametrize("name", ["Adam", "RowwiseAdagrad", "Momentum"])
+def test_only_masked_rows_are_read_or_written(name, device):
+    params = [parameter(40, *x, device=device) for x in ((), (3,), (15, 3), (32,))]
+    oracle = Oracle(optimizer := RULES[name](params, lr=0.1, max_grad_norm=5))
+    for share in (0.7, 0, 0.1):
+        mask = torch.rand(40) < share
+        for param in params:
+            param.grad = torch.randn_like(param)
+            param.grad[~mask] = 0
+        oracle.step(dict.fromkeys(params, mask.nonzero()[:, 0]))
+        for param in params:
+            param.grad[~mask] = torch.nan
+        before = [bits(x[~mask]) for x in params]
+        optimizer.step(rows=mask.to(device))
+        assert [bits(x[~mask]) for x in params] == before
+    oracle.check()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64, torch.complex64])
+@pytest.mark.parametrize("width", [1, 3, 45, 64])
+@pytest.mark.parametrize("storage", [{}, {"state_dtype": torch.int8}], ids=["plain", "int8"])
+def test_masked_rows_get_the_bits_of_a_dense_step(width, dtype, storage, fast_device):
+    whole = parameter(3000, width, dtype=dtype, device=fast_device)
+    masked, start = copy.deepcopy(whole), whole.detach().clone()
+    whole.grad = masked.grad = torch.randn_like(whole)
+    mask = torch.rand(3000, device=fast_device) < torch.linspace(-0.3, 1.3, 3000).to(fast_device)
+    fusestep.AdamW([whole], **storage).step()
+    fusestep.AdamW([masked], **storage).step(rows=mask)
+    assert bits(masked) == bits(torch.where(mask[:, None], whole, start))
+
+
+def test_a_dict_masks_some_parameters_and_steps_the_others_whole():
+    a, b = (torch.zeros(n, requires_grad=True) for n in (3, 2))
+    optimizer = fusestep.Combined(fusestep.SGD([a], lr=1), fusestep.SGD([b], lr=1))
+    optimizer.register_step_post_hook(lambda *_: None)
+    a.grad, b.grad = torch.ones(3), torch.ones(2)
+    optimizer.step(rows={a: torch.tensor([True, False, True])})
+    optimizer.step()
+    b.grad = None
+    optimizer.step(rows=torch.tensor([True, True, False]))
+    assert (a.tolist(), b.tolist()) == ([-3, -2, -2], [-2, -2])
+
+
+@pytest.mark.parametrize(
+    ("rows", "reason"),
+    [
+        (torch.ones(4, dtype=torch.bool), r"parameter 'b': rows= has a mask of shape \(4,\)"),
+        (torch.ones(4, 1, dtype=torch.bool), "parameter 'a': rows= has a mask of shape"),
+        (torch.arange(4), "parameter 'a': rows= takes a dense boolean mask, got torch.int64"),
+        ({torch.ones(4): torch.ones(4, dtype=torch.bool)}, "not one of this optimizer's"),
+    ],
+)
+def test_a_wrong_mask_changes_nothing(rows, reason):
+    optimizer = stepped(fusestep.Adam([("a", parameter(4, 2)), ("b", parameter(5, 2))]))
+    before = snapshot(optimizer)
+    with pytest.raises(ValueError, match=reason):
+        optimizer.step(rows=rows)
+    assert snapshot(optimizer) == before
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [*((x, {}) for x in NEEDS_ALL_ROWS), ("Adam", {"ema_decay": 0.9})]
+)
+def test_a_mask_is_refused_by_rules_that_need_every_row(name, options):
+    optimizer = RULES[name]([param := parameter(4, 2)], **options)
+    param.grad = torch.ones(4, 2)
+    with pytest.raises(ValueError, match=f"{name}: rows= cannot go with"):
+        optimizer.step(rows=torch.ones(4, dtype=torch.bool))
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "options"),
+    [
+        ("Adam", (130, 4, 3), {"ema_decay": 0.9}),
+        ("RowwiseAdagrad", (130, 8), {"initial_accumulator_value": 0.5}),
+        ("Rprop", (130,), {}),
+        ("Adagrad", (130, 40), {"state_dtype": torch.int8, "initial_accumulator_value": 0.5}),
+        ("AdamW", (130, 64), {"state_dtype": torch.int8, "master_bits": 24}),
+    ],
+)
+def test_selected_rows_go_on_as_they_would_have_and_new_ones_start(name, shape, options):
+    dtype = torch.bfloat16 if "master_bits" in options else torch.float32
+    param = parameter(*shape, dtype=dtype)
+    optimizer = stepped(RULES[name]([param], rounding="nearest", **options))
+    twin = copy.deepcopy(optimizer)
+    (old,), index = twin.param_groups[0]["params"], torch.randint(130, (150,))
+    optimizer.select_rows(param, index, append=130)
+    assert param.grad is None
+    assert param.shape == (280, *shape[1:])
+    assert not param[150:].any()
+    fresh = RULES[name]([torch.zeros_like(old, requires_grad=True)], **options).state_dict()
+    for key, start in fresh["state"][0].items():
+        if torch.is_tensor(start) and start.dim():
+            assert torch.equal(optimizer.state[param][key][150:], start)
+    old.grad = torch.randn_like(old)
+    param.grad = torch.cat([old.grad[index], old.grad])
+    optimizer.step()
+    twin.step()
+    assert bits(param[:150]) == bits(old[index])
+
+
+@pytest.mark.parametrize(("shape", "kept"), [((5000,), 4500), ((5000,), 9), ((130, 64), 9)])
+def test_int8_state_whose_blocks_span_rows_or_no_longer_pay(shape, kept):
+    param = parameter(*shape)
+    optimizer = stepped(fusestep.Adam([param], lr=0.1, state_dtype=torch.int8))
+    twin = copy.deepcopy(optimizer)
+    (old,), index = twin.param_groups[0]["params"], torch.randperm(len(param))[:kept]
+    optimizer.select_rows(param, index)
+    old.grad = torch.randn_like(old)
+    param.grad = old.grad[index]
+    optimizer.step()
+    twin.step()
+    assert_close(param, old[index], rtol=0, atol=0.02)
+
+
+def test_a_vocabulary_grows_and_shrinks_while_an_old_graph_lives():
+    table = nn.Embedding(4, 3, sparse=True)
+    optimizer = fusestep.RowwiseAdagrad(table.parameters(), lr=1)
+    optimizer.select_rows(table.weight, range(4), append=1)
+    for rows, index, append in ((5, range(5), 3), (8, torch.arange(8) > 5, 0), (2, [], 1)):
+        loss = table(torch.tensor([rows - 1])).sum()
+        loss.backward()
+        optimizer.step()
+        optimizer.select_rows(table.weight, index, append)
+    table(torch.tensor([0])).sum().backward()
+    optimizer.step()
+    assert_close(table.weight, -torch.ones(1, 3))
+    assert optimizer.state[table.weight]["step"] == 4
+
+
+@pytest.mark.parametrize(
+    ("index", "append", "reason"),
+    [
+        ([0, 4], 0, "index 4 is out of range for its 4 rows"),
+        ([-1], 0, "index -1 is out of range"),
+        ([0.5], 0, "vector of integers"),
+        ([True, False], 0, "mask of its 4 rows"),
+        ([0], -1, "append must be"),
+    ],
+)
+def test_a_wrong_index_changes_nothing(index, append, reason):
+    optimizer = stepped(fusestep.Adam([("points", param := parameter(4, 2))]))
+    before = snapshot(optimizer)
+    with pytest.raises(ValueError, match=f"Adam: parameter 'points': .*{reason}"):
+        optimizer.select_rows(param, index, append)
+    assert snapshot(optimizer) == before
+    assert param.grad is not None
