@@ -40,7 +40,12 @@ class Twins:
         assert_close(self.fused.weight, self.plain.weight, **tolerances)
 
 
-@pytest.mark.parametrize("name", RULES)
+QUICK = ("RowwiseAdagrad", "ProximalYogi", "Momentum", "Lamb")
+
+
+@pytest.mark.parametrize(
+    "name", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in RULES]
+)
 def test_every_rule_has_the_bits_of_plain_lookups(name):
     twins = Twins(RULES[name], {})
     for ids in (IDS, IDS[3:]):

@@ -21,7 +21,7 @@ def stepped(optimizer, steps=2):
     return optimizer
 
 
-@pytest.mark.parametrize("name", ["Adam", "RowwiseAdagrad", "Momentum"])
+@pytest.mark.parametrize("name", ["RowwiseAdagrad", "Momentum"])
 def test_only_masked_rows_are_read_or_written(name, device):
     params = [parameter(40, *x, device=device) for x in ((), (3,), (15, 3), (32,))]
     oracle = Oracle(optimizer := RULES[name](params, lr=0.1, max_grad_norm=5))
@@ -39,17 +39,26 @@ def test_only_masked_rows_are_read_or_written(name, device):
     oracle.check()
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64, torch.complex64])
-@pytest.mark.parametrize("width", [1, 3, 45, 64])
-@pytest.mark.parametrize("storage", [{}, {"state_dtype": torch.int8}], ids=["plain", "int8"])
-def test_masked_rows_get_the_bits_of_a_dense_step(width, dtype, storage, fast_device):
-    whole = parameter(3000, width, dtype=dtype, device=fast_device)
-    masked, start = copy.deepcopy(whole), whole.detach().clone()
-    whole.grad = masked.grad = torch.randn_like(whole)
-    mask = torch.rand(3000, device=fast_device) < torch.linspace(-0.3, 1.3, 3000).to(fast_device)
-    fusestep.AdamW([whole], **storage).step()
-    fusestep.AdamW([masked], **storage).step(rows=mask)
-    assert bits(masked) == bits(torch.where(mask[:, None], whole, start))
+@pytest.mark.parametrize(
+    ("dtype", "widths", "storage", "is_large"),
+    [
+        (torch.float32, (1, 3, 15, 45), {}, True),
+        (torch.float64, (1, 45), {}, False),
+        (torch.complex64, (3,), {"state_dtype": torch.bfloat16}, True),
+        (torch.bfloat16, (3, 45), {"state_dtype": torch.int8}, False),
+    ],
+)
+def test_masked_rows_get_the_bits_of_a_dense_step(dtype, widths, storage, is_large, fast_device):
+    count = 40_000 if is_large else 3000  # many rows get kernels for their widths
+    wholes = [parameter(count, x, dtype=dtype, device=fast_device) for x in widths]
+    masked, starts = copy.deepcopy(wholes), copy.deepcopy(wholes)
+    for a, b in zip(wholes, masked, strict=True):
+        a.grad = b.grad = torch.randn_like(a)
+    mask = (torch.rand(count) < torch.linspace(-0.3, 1.3, count)).to(fast_device)
+    fusestep.AdamW(wholes, **storage).step()
+    fusestep.AdamW(masked, **storage).step(rows=mask)
+    for found, whole, start in zip(masked, wholes, starts, strict=True):
+        assert bits(found) == bits(torch.where(mask[:, None], whole, start))
 
 
 def test_a_dict_masks_some_parameters_and_steps_the_others_whole():

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
 from fusestep import pending, torch_private
 from fusestep.backends.launcher import Entries
-from fusestep.runtime.memory import Form
 
 
 class FusedLookups:
@@ -50,44 +49,58 @@ def with_forward(plain: type, replacement: type) -> type:
 class _FusedBag(nn.EmbeddingBag):
     plain_class: type
 
-    @torch_private.hidden_from_dynamo
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        look_up = functools.partial(super().forward, input, offsets, per_sample_weights)
-        if not self._can_fuse(input, offsets):
-            return look_up()
-        bags = _Bags(self, input, offsets, per_sample_weights)
-        if per_sample_weights is None or not per_sample_weights.requires_grad:
-            fused: Tensor = _Lookup.apply(self.weight, bags, look_up)  # type: ignore[no-untyped-call]
+        run = _hidden_forward if torch_private.is_dynamo_watching() else _FusedBag._fused_forward
+        return run(self, input, offsets, per_sample_weights)
+
+    def _fused_forward(
+        self, input: Tensor, offsets: Tensor | None, scales: Tensor | None
+    ) -> Tensor:
+        weight = self.weight
+        if not self._can_fuse(weight, input, offsets):
+            return super().forward(input, offsets, scales)
+        bags = _Bags(self, input, offsets, scales)
+        look_up = functools.partial(self._look_up, weight.detach(), input, offsets, scales)
+        if scales is None or not scales.requires_grad:
+            fused: Tensor = _Lookup.apply(weight, bags, look_up)  # type: ignore[no-untyped-call]
             return fused
         # PyTorch's own backward serves the samples' weights, and a term of zero the table.
-        output = self._from(self.weight.detach(), input, offsets, per_sample_weights)
-        zeros = functools.partial(torch.full_like, output, -0.0)
-        return torch.add(output, _Lookup.apply(self.weight, bags, zeros))  # type: ignore[no-untyped-call]
+        zeros = functools.partial(torch.full_like, output := look_up(), -0.0)
+        return torch.add(output, _Lookup.apply(weight, bags, zeros))  # type: ignore[no-untyped-call]
 
-    def _from(self, weight: Tensor, ids: Tensor, offsets: Tensor | None, scales: Tensor) -> Tensor:
-        options = {"include_last_offset": self.include_last_offset, "padding_idx": self.padding_idx}
+    def _look_up(
+        self, weight: Tensor, ids: Tensor, offsets: Tensor | None, scales: Tensor | None
+    ) -> Tensor:
+        """From a weight without a gradient, for which PyTorch prepares no backward."""
+        if (
+            offsets is None
+            and scales is None
+            and self.max_norm is None
+            and self.padding_idx is None
+        ):
+            # The usual case, without the checks and the new offsets that would cost as much again.
+            starts, mode = _regular(ids).starts, ("sum", "mean").index(self.mode)
+            return torch.embedding_bag(weight, ids.flatten(), starts, False, mode)[0]
         return nn.functional.embedding_bag(
             ids,
             weight,
             offsets,
             self.max_norm,
             self.norm_type,
-            False,
-            self.mode,
-            False,
-            scales,
-            **options,
+            mode=self.mode,
+            per_sample_weights=scales,
+            include_last_offset=self.include_last_offset,
+            padding_idx=self.padding_idx,
         )
 
-    def _can_fuse(self, ids: Tensor, offsets: Tensor | None) -> bool:
-        weight = self.weight
+    def _can_fuse(self, weight: Tensor, ids: Tensor, offsets: Tensor | None) -> bool:
         is_trained = torch.is_grad_enabled() and weight.requires_grad and weight.is_leaf
         is_linear = self.mode in ("sum", "mean") and not self.scale_grad_by_freq
         if not (is_trained and is_linear and self.sparse and type(ids) is Tensor):
             return False
-        if ids.is_nested or not ids.numel() or not Form.of(weight).is_plain:
+        if ids.is_nested or not ids.numel() or type(weight) is not nn.Parameter:
             return False
         if torch_private.is_transformed() or torch_private.is_inside_ddp():
             return False
@@ -103,34 +116,55 @@ class _FusedBag(nn.EmbeddingBag):
         return object.__new__, (self.plain_class,), self.__getstate__()  # type: ignore[no-untyped-call]
 
 
+_hidden_forward = torch_private.hidden_from_dynamo(_FusedBag._fused_forward)
+
+
 class _Bags:
     """Copies what one lookup's backward needs, since a loader may fill the same memory again."""
 
     def __init__(
         self, module: nn.EmbeddingBag, ids: Tensor, offsets: Tensor | None, weights: Tensor | None
     ) -> None:
-        self._ids, self._is_mean = ids.to(torch.int64, copy=True).flatten(), module.mode == "mean"
+        self._ids, self._is_mean = ids.flatten().clone(), module.mode == "mean"
+        self._places = _regular(ids).places if offsets is None else None
         self._weights = None if weights is None else weights.detach().flatten().clone()
         self._starts, self._padding = None, module.padding_idx
         if offsets is not None:
             self._starts = offsets[1 : len(offsets) - module.include_last_offset].clone()
 
     def entries(self, grad: Tensor) -> Entries:
-        ids, bags = self._ids, grad.shape[0]
+        ids, places, bags = self._ids.long(), self._places, grad.shape[0]
         if self._padding is not None:
             ids = ids.masked_fill(ids == self._padding, -1)
-        if self._starts is None:
-            places = torch.arange(bags, device=ids.device)[:, None].expand(-1, len(ids) // bags)
-            places = places.flatten()
-        else:
+        if self._starts is not None:
             ones = ids.new_ones(len(self._starts))
             places = ids.new_zeros(len(ids) + 1).index_add_(0, self._starts, ones).cumsum(0)[:-1]
+        assert places is not None
         if not self._is_mean:
             return Entries(
                 ids, grad.clone(memory_format=torch.contiguous_format), places, self._weights
             )
         sizes = ids.new_zeros(bags).index_add_(0, places, (ids >= 0).long()).clamp_(min=1)
         return Entries(ids, grad * sizes.to(grad.dtype).reciprocal_()[:, None], places)
+
+
+class _Regular(NamedTuple):
+    """Of bags that all have the same size."""
+
+    starts: Tensor
+    places: Tensor  # each id's bag
+
+
+def _regular(ids: Tensor) -> _Regular:
+    """Kept on the CPU, where no stream or graph has a claim on the memory."""
+    make = _make_regular if ids.is_cpu else _make_regular.__wrapped__
+    return make(*ids.shape, ids.dtype, ids.device)
+
+
+@functools.lru_cache(32)
+def _make_regular(bags: int, size: int, dtype: torch.dtype, device: torch.device) -> _Regular:
+    numbers = torch.arange(bags, device=device)
+    return _Regular((numbers * size).to(dtype), numbers[:, None].expand(bags, size).flatten())
 
 
 class _Lookup(torch.autograd.Function):

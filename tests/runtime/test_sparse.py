@@ -128,6 +128,22 @@ def test_many_tables_in_one_launch(lazy, fast_device):
     oracle.check()
 
 
+@pytest.mark.parametrize(
+    ("name", "options"), [("RowwiseAdagrad", {"max_grad_norm": 1}), ("Adam", {"lazy": False})]
+)
+def test_kernels_for_one_width_give_the_same_bits(name, options, monkeypatch):
+    results = []
+    for least in (0, torch.inf):
+        monkeypatch.setattr("fusestep.backends.cpu.launcher._WORTH_COMPILING", least)
+        torch.manual_seed(0)
+        params = [parameter(300, width) for width in (3, 40, 3)]
+        for param in params:
+            param.grad = rows(param, (torch.rand(2000) ** 9 * 300).long())
+        (optimizer := RULES[name](params, **options)).step()
+        results.append(snapshot(optimizer))
+    assert results[0] == results[1]
+
+
 def test_ids_of_three_digits(fast_device):
     param = torch.zeros(2**22 + 3, dtype=torch.bfloat16, device=fast_device, requires_grad=True)
     ids = torch.tensor([2**22 + 2, 0, 2**22, 2**11, 2**22 + 2, 255, 2**16, 0])

@@ -94,7 +94,7 @@ def _plain(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
     needs_memory = torch_private.is_zero_tensor(tensor)
     if needs_memory or tensor.dtype != dtype or tensor.device != device:
         tensor = tensor.to(device, dtype, copy=needs_memory)
-    return tensor.resolve_neg().contiguous()
+    return (tensor.resolve_neg() if tensor.is_neg() else tensor).contiguous()
 
 
 def of_coo(grad: Tensor, dims: int = 1) -> tuple[Entries, Tensor | None]:

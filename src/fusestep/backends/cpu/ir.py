@@ -148,6 +148,15 @@ class Function:
     def load(self, type: str, address: Value) -> Value:
         return self.emit(type, f"load {type}, {address}, align 1")
 
+    def first_lanes(self, count: Value, lanes: int) -> Value:
+        return self.less(
+            integers(range(lanes)), self.splat(self.convert("trunc", count, "i32"), lanes)
+        )
+
+    def masked_load(self, type: str, address: Value, mask: Value) -> Value:
+        name, zeros = f"llvm.masked.load.{mangled(type)}.p0", Value(type, "zeroinitializer")
+        return self.call(type, name, address, Value("i32", "1"), mask, zeros)
+
     def store(self, value: Value | int, address: Value) -> None:
         self.do(f"store {word(value)}, {address}, align 1")
 

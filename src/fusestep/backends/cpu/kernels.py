@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from enum import IntEnum
 from typing import NamedTuple
 
-from fusestep.backends.cpu.ir import Function, Value, vector
+from fusestep.backends.cpu.ir import Function, Value, vector, word
 from fusestep.backends.cpu.jit import Target
 from fusestep.backends.cpu.phases import MOST_PHASES, Phase, phases_of
 from fusestep.backends.cpu.shares import claimed_chunks
@@ -74,12 +74,14 @@ def _scalar_stage(program: Program, stage: Stage) -> str:
 class Pass:
     """Each node is computed in the outermost loop that its extent allows."""
 
-    def __init__(self, program: Program, stage: Stage, target: Target, f: Function) -> None:
+    def __init__(
+        self, program: Program, stage: Stage, target: Target, f: Function, lanes: int | None = None
+    ) -> None:
         self.elements = [x for x in stage.buffers if x.extent in ALONG_ROWS]
         self.blocks = [x for x in stage.buffers if x.extent == Extent.BLOCK]
         paired = all(TYPES[x.dtype] == "i16" for x in self.elements)
         # Two registers at a time hide some latency, and more would spill.
-        self.lanes = lanes = BLOCK if self.blocks else 2 * target.lanes
+        self.lanes = lanes = BLOCK if self.blocks else lanes or 2 * target.lanes
         can = {"low_product": True, "short_nan": paired, "gate": target.has_avx2 and lanes == 16}
         self.program, self.stage = program, _expanded(stage, [op for op in can if can[op]])
         self.phases = phases_of(self.stage)
@@ -113,29 +115,36 @@ class Pass:
             self.f.store(Value(vector(TYPES[buffer.dtype], self.lanes), "zeroinitializer"), spare)
 
     @contextmanager
-    def chunks(self) -> Iterator[tuple[Value, Value]]:
-        """Writes a thread's loop over chunks. Yields each, with its tensor's row of the table."""
+    def chunks(self, width: int | None = None) -> Iterator[tuple[Value, Value]]:
+        """Writes a thread's loop over chunks. Yields each, with its tensor's row of the table.
+
+        With a width, it passes over the chunks of tensors that have another.
+        """
         f = self.f
         self.clear_spares()
         shares, table, owners, partials = (
             f.read(f.job, x, "ptr") for x in (Job.SHARES, Job.TABLE, Job.OWNERS, Job.PARTIALS)
         )
         backwards = f.binary("icmp ne", f.read(f.job, Job.BACKWARDS), 0)
-        with claimed_chunks(f, shares, backwards) as chunk:
+        with claimed_chunks(f, shares, backwards) as chunk, ExitStack() as stack:
             entry = f.at(table, "i64", f.mul(f.read(owners, chunk), row_length(self.program)))
+            if width is not None:
+                stack.enter_context(f.when(f.binary("icmp eq", f.read(entry, Column.WIDTH), width)))
             yield chunk, entry
             folds = self.stage.folds(Extent.TENSOR)
             for i, store in enumerate(folds):
                 place = f.add(f.mul(chunk, len(folds)), i)
                 f.store(self._folded(store), f.at(partials, "double", place))
 
-    def enter(self, chunk: Value, entry: Value) -> tuple[Value, Value]:
+    def enter(self, chunk: Value, entry: Value, width: int | None = None) -> tuple[Value, Value]:
         """Computes what is the same for a whole chunk. Returns the range of its units."""
         f, stage = self.f, self.stage
         self.words = {
             x: f.read(entry, x, "ptr" if x in (Column.IDS, Column.PLACES) else "i64")
             for x in Column
         }
+        if width is not None:
+            self.words[Column.WIDTH] = word(width)
         self.bases = {
             x: f.read(entry, column_of(self.program, stage, x), "ptr") for x in stage.buffers
         }

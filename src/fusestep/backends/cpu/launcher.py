@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -13,7 +13,9 @@ from torch import Tensor
 
 from fusestep.backends.cpu import jit, kernels, listed, sorting
 from fusestep.backends.cpu.kernels import Job
+from fusestep.backends.cpu.listed import Traits
 from fusestep.backends.cpu.shares import Shares
+from fusestep.backends.cpu.sums import Room
 from fusestep.backends.launcher import Call, Entries, Shapes
 from fusestep.backends.table import FAN_IN, Column, Listed, TableLauncher, in_one_dtype
 from fusestep.backends.tiling import LEAST_BAND, Sizes, Tiling
@@ -23,27 +25,28 @@ from fusestep.language.graph import F32, Extent, Role
 _WORTH_A_THREAD = 1 << 15  # elements
 _COST_OF_A_CHUNK = 256  # as so many more elements
 _LONGEST_CHUNK = 1 << 18
+_WORTH_COMPILING = 1 << 14  # listed rows in a step
+_MOST_WIDTHS = 8
 _ROW_PADDING = 32  # elements: whole vectors, and no cache line for two threads
 _WIDEST_STRIP = 4096  # columns, whose running sums then stay in the nearest cache
 
 
-def _source(program: Program, index: int, values: torch.dtype | None, target: jit.Target) -> str:
-    """`values` is the dtype of a sparse gradient's entries, if that is not the program's own."""
+def _source(program: Program, index: int, traits: Traits | None, target: jit.Target) -> str:
+    """Empty for a pass that runs inside the next."""
     if not (program.walk.is_sparse and program.stages[index].is_pass):
         return kernels.source(program, program.stages[index], target)
     own = next((x.dtype for x in program.buffers if x.role == Role.GRAD), F32)
     passes = listed.passes_at(program, index)
-    return listed.source(program, passes, values or own, target) if passes else ""
+    return listed.source(program, passes, traits or Traits(own), target) if passes else ""
 
 
 @functools.lru_cache(256)
 def _stage_kernels(
-    program: Program, target: jit.Target, values: torch.dtype | None = None
+    program: Program, target: jit.Target, traits: Traits | None = None
 ) -> list[jit.Kernel | None]:
-    """None for a pass that runs inside the next."""
     if not target.converts_half and any(x.dtype == torch.float16 for x in program.buffers):
         raise RuntimeError('this processor cannot convert float16: use fusestep.backend("eager")')
-    sources = (_source(program, i, values, target) for i in range(len(program.stages)))
+    sources = (_source(program, i, traits, target) for i in range(len(program.stages)))
     return [jit.kernel(source, target) if source else None for source in sources]
 
 
@@ -53,9 +56,9 @@ class CpuLauncher(TableLauncher):
     def __init__(
         self, program: Program, device: torch.device, shapes: Shapes, scratch: Tensor | None = None
     ) -> None:
-        self._kernels = [] if program.walk.is_sparse else _stage_kernels(program, jit.host())
+        self._kernels = [] if program.walk.is_sparse else [_stage_kernels(program, jit.host())]
         self._gradients: object = None
-        self._room = np.zeros(len(listed.Room), np.int64)
+        self._room = np.zeros(len(Room), np.int64)
         self._sums: Tensor | None = None
         self._jobs = np.zeros((len(program.stages), len(Job)), np.int64)
         self._jobs[:, Job.TENSORS] = len(shapes)
@@ -109,23 +112,24 @@ class CpuLauncher(TableLauncher):
         ]
 
     def _stage_calls(self, index: int) -> list[Call]:
-        kernel, job = self._kernels[index], self._job_addresses[index]
+        kernel, job = self._kernels[0][index], self._job_addresses[index]
         if not kernel:
             return []
         if not self.program.stages[index].is_pass:
             return [kernel.call(job)]
-        calls = [self._shares.reset, kernel.call(job, self._threads), *self._fold_calls[index]]
-        if self.program.walk.is_sparse:
-            calls.insert(0, functools.partial(operator.setitem, self._room, listed.Room.TAKEN, 0))
-        return calls
+        if not self.program.walk.is_sparse:
+            return [self._shares.reset, kernel.call(job, self._threads), *self._fold_calls[index]]
+        vacate, calls = functools.partial(operator.setitem, self._room, Room.TAKEN, 0), []
+        for kernel in filter(None, (its[index] for its in self._kernels)):
+            calls += [vacate, self._shares.reset, kernel.call(job, self._threads)]
+        return calls + self._fold_calls[index]
 
     def attach_entries(self, gradients: Sequence[Entries], every_row: bool) -> Sizes:
         target = jit.host()
         gradients = in_one_dtype(gradients, takes_half=target.converts_half)
-        self._kernels = _stage_kernels(self.program, target, gradients[0].values.dtype)
         found = sorting.sort(gradients, self.words[:, Column.ROWS])
         self._gradients = gradients, found
-        words = {
+        words: dict[Listed, ArrayLike] = {
             Listed.LENGTH: found.lengths,
             Listed.VALUES: [x.values.data_ptr() for x in gradients],
             Listed.WEIGHTS: found.weights,
@@ -133,8 +137,22 @@ class CpuLauncher(TableLauncher):
             Listed.IS_DENSE: [x.is_mask for x in gradients],
         }
         units = self._list(found.ids, found.places, words)
+        traits = self._traits(gradients[0].values.dtype, words, int(units.sum()))
+        self._kernels = [_stage_kernels(self.program, target, its) for its in traits]
         self._make_room(int(found.lengths.max()), gradients[0].sum_dtype)
         return units
+
+    def _traits(
+        self, dtype: torch.dtype, words: Mapping[Listed, ArrayLike], units: int
+    ) -> list[Traits]:
+        """Much work gets a kernel for each width, which is quicker but takes longer to compile."""
+        widths = sorted(set(self.words[:, Column.WIDTH].tolist()))
+        if units < _WORTH_COMPILING or len(widths) > _MOST_WIDTHS:
+            return [Traits(dtype)]
+        switches = (Listed.WEIGHTS, Listed.EVERY_ROW, Listed.IS_DENSE)
+        zeros = tuple(x for x in switches if not np.any(words[x]))
+        are_masks = bool(np.all(words[Listed.IS_DENSE])) and Listed.EVERY_ROW in zeros
+        return [Traits(dtype, width, zeros, are_masks) for width in widths]
 
     def _make_room(self, longest: int, dtype: torch.dtype) -> None:
         threads, levels = jit.threads_for(self._threads), 1

@@ -3,31 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from enum import IntEnum
+from typing import NamedTuple
 
+import llvmlite.binding as llvm
 import torch
 
-from fusestep.backends.cpu.ir import Function, Value, integers, mangled, vector
-from fusestep.backends.cpu.jit import Target
-from fusestep.backends.cpu.kernels import Job, Pass
+from fusestep.backends.cpu.ir import Function, Value, integers, mangled, vector, word
+from fusestep.backends.cpu.jit import Target, optimized
+from fusestep.backends.cpu.kernels import Pass
+from fusestep.backends.cpu.sums import Entry, Sums
 from fusestep.backends.cpu.values import TYPES, literal
-from fusestep.backends.table import FAN_IN, Column, Listed, tile_column
+from fusestep.backends.table import Column, Listed, tile_column
 from fusestep.compiler.program import Program, Stage, Walk
-from fusestep.language.graph import F32, F64, Buffer, Extent, Role
+from fusestep.language.graph import Buffer, Extent, Role
 
-_AHEAD = 12  # entries, whose memory is asked for before it is needed
+_AHEAD = 16  # entries, whose memory is asked for before it is needed
+_NARROW = 16  # columns, below which a vector takes several rows under a mask
 _CACHE_LINE = 64
 _MOST_AHEAD = 8 * _CACHE_LINE  # of one row
 
 
-class Room(IntEnum):
-    """The words that say where threads keep the sums of a row."""
+class Traits(NamedTuple):
+    """What a kernel takes for granted of its gradients."""
 
-    TAKEN = 0  # by so many threads
-    THREADS = 1
-    ROW_BYTES = 2
-    LEVELS = 3  # rows for each thread, after a row of zeros and one of negative zeros
-    ADDRESS = 4
+    dtype: torch.dtype  # of the values
+    width: int | None = None  # it leaves tensors of any other width alone
+    zeros: tuple[Listed, ...] = ()  # words that are zero for every tensor
+    are_masks: bool = False
 
 
 def passes_at(program: Program, index: int) -> Sequence[Stage]:
@@ -51,21 +53,46 @@ def passes_at(program: Program, index: int) -> Sequence[Stage]:
     return () if joins_next(index) else stages[first : index + 1]
 
 
-def source(program: Program, stages: Sequence[Stage], dtype: torch.dtype, target: Target) -> str:
-    """`dtype` is that of the entries' values."""
+def source(program: Program, stages: Sequence[Stage], traits: Traits, target: Target) -> str:
     f = Function()
-    passes = [_ListedPass(program, stage, target, f) for stage in stages]
-    walk = _Walk(passes, dtype, target)
+    passes = [_ListedPass(program, stage, target, f, traits) for stage in stages]
+    walk = _Walk(passes, traits, target)
     for earlier in passes[:-1]:
         earlier.clear_spares()
-    with passes[-1].chunks() as (chunk, entry):
-        *_, (start, end) = [x.enter(chunk, entry) for x in passes]
+    with passes[-1].chunks(traits.width) as (chunk, entry):
+        *_, (start, end) = [x.enter(chunk, entry, traits.width) for x in passes]
         with f.when(f.less(start, end)):
             walk.write(entry, start, end)
-    return str(f)
+    return str(f) if traits.width is None else _simplified(str(f), target)
+
+
+def _simplified(source: str, target: Target) -> str:
+    """A known width lets LLVM unroll a row's loops and drop its tail. No result changes."""
+    machine = target.machine()
+    module, options = optimized(source, machine), llvm.create_pipeline_tuning_options(2)
+    options.loop_vectorization = options.slp_vectorization = False
+    builder = llvm.create_pass_builder(machine, options)
+    builder.getModulePassManager().run(module, builder)
+    return str(module)
 
 
 class _ListedPass(Pass):
+    def __init__(
+        self, program: Program, stage: Stage, target: Target, f: Function, traits: Traits
+    ) -> None:
+        """Narrow rows take short vectors, unless that would change the order of a sum."""
+        extents = {x.extent for x in (*stage.nodes, *stage.buffers)}
+        has_folds = any(x.fold for x in stage.stores)
+        self.is_elementwise = not (has_folds or extents & {Extent.ROW, Extent.BLOCK})
+        self.is_narrow = self.is_elementwise and 0 < (traits.width or 0) < _NARROW
+        self._lanes_in_use: Value | None = None
+        super().__init__(program, stage, target, f, target.lanes if self.is_narrow else None)
+
+    def update_lanes(self, first: Value, mask: Value, gradient: Value) -> None:
+        """Some of the elements of one vector, which go the way of a tail."""
+        self._gradient, self._lanes_in_use = gradient, mask
+        self._segment(first, word(1), first)
+
     def update(self, row: Value, rows: Value, unit: Value, gradient: Value) -> None:
         """Several rows only if the pass treats all elements alike."""
         self._gradient, width = gradient, self.words[Column.WIDTH]
@@ -74,37 +101,22 @@ class _ListedPass(Pass):
         else:
             self._row(row, unit)
 
-    @property
-    def is_elementwise(self) -> bool:
-        has_rows = any(x.extent in (Extent.ROW, Extent.BLOCK) for x in self.stage.buffers)
-        return not (
-            has_rows or self.running or any(x.extent == Extent.ROW for x in self.stage.nodes)
-        )
-
     def _start_of(self, buffer: Buffer, first: Value) -> Value:
         return self._gradient if buffer.role == Role.GRAD else self._address(buffer, first)
 
     def _copy_tail(self, buffer: Buffer, tail: Value, length: Value, inwards: bool) -> None:
         """Every narrow row is a tail, and a masked move is much quicker than a call."""
-        if ("+avx512bw" if buffer.dtype.itemsize < 4 else "+avx2") not in self.target.features:
+        feature = "+avx512bw" if buffer.dtype.itemsize < 4 else "+avx2"
+        if feature not in self.target.features and not self._lanes_in_use:
             super()._copy_tail(buffer, tail, length, inwards)
             return
         f, type = self.f, vector(TYPES[buffer.dtype], self.lanes)
-        mask = _first_lanes(f, length, self.lanes)
+        mask = self._lanes_in_use or f.first_lanes(length, self.lanes)
         if inwards:
-            f.store(_masked_load(f, type, tail, mask), self.spare[buffer])
+            f.store(f.masked_load(type, tail, mask), self.spare[buffer])
         else:
             name = f"llvm.masked.store.{mangled(type)}.p0"
             f.call("void", name, f.load(type, self.spare[buffer]), tail, Value("i32", "1"), mask)
-
-
-def _first_lanes(f: Function, length: Value, lanes: int) -> Value:
-    return f.less(integers(range(lanes)), f.splat(f.convert("trunc", length, "i32"), lanes))
-
-
-def _masked_load(f: Function, type: str, address: Value, mask: Value) -> Value:
-    name, zeros = f"llvm.masked.load.{mangled(type)}.p0", Value(type, "zeroinitializer")
-    return f.call(type, name, address, Value("i32", "1"), mask, zeros)
 
 
 class _Walk:
@@ -113,22 +125,15 @@ class _Walk:
     The chunk that has the first entry of an id does all of that row, so no two threads share it.
     """
 
-    def __init__(self, passes: Sequence[_ListedPass], dtype: torch.dtype, target: Target) -> None:
-        self.passes, self.program, self.dtype = passes, passes[0].program, dtype
+    def __init__(self, passes: Sequence[_ListedPass], traits: Traits, target: Target) -> None:
+        self.passes, self.program, self.traits = passes, passes[0].program, traits
+        self.dtype = dtype = traits.dtype
         self.f = f = passes[0].f
-        self.sum_dtype = F64 if dtype == F64 else F32
-        self.lanes = target.lanes * F32.itemsize // self.sum_dtype.itemsize
+        self.sums = Sums(f, dtype, target)
+        self.sum_dtype = self.sums.dtype
         self.position, self.gradient, self.rows = map(f.variable, ("i64", "ptr", "i64"))
         self.one = f.variable(TYPES[self.sum_dtype])
         f.store(literal(1, self.sum_dtype), self.one)
-
-        room = f.read(f.job, Job.ROOM, "ptr")
-        thread = f.emit("i64", f"atomicrmw add {room}, i64 1 monotonic")
-        f.return_if(f.binary("icmp uge", thread, f.read(room, Room.THREADS)))
-        self.zeros, self.row_bytes = f.read(room, Room.ADDRESS, "ptr"), f.read(room, Room.ROW_BYTES)
-        self.nothing = f.at(self.zeros, "i8", self.row_bytes)  # adding to it changes no bit
-        own = f.add(f.mul(thread, f.read(room, Room.LEVELS)), 2)
-        self.sums = f.at(self.zeros, "i8", f.mul(own, self.row_bytes))
 
     def write(self, entry: Value, start: Value, end: Value) -> None:
         f, addresses = self.f, (Listed.VALUES, Listed.WEIGHTS)
@@ -137,6 +142,49 @@ class _Walk:
             x: f.read(entry, tile_column(self.program, x), "ptr" if x in addresses else "i64")
             for x in Listed
         }
+        for zero in self.traits.zeros:
+            self.listed[zero] = Value("ptr", "null") if zero in addresses else word(0)
+        is_in_place = self.traits.are_masks and self.dtype == self.sum_dtype
+        if is_in_place and len(self.passes) == 1 and self.passes[0].is_narrow:
+            self._by_windows(start, end)
+        else:
+            self._by_rows(start, end)
+
+    def _by_windows(self, start: Value, end: Value) -> None:
+        """Takes as many rows as a vector has lanes, from a listed one on, as flat memory."""
+        f, (only,), width = self.f, self.passes, self.words[Column.WIDTH]
+        lanes, columns = only.lanes, self.traits.width or 1
+        f.store(start, self.position)
+        with f.as_long_as(lambda: f.less(f.load("i64", self.position), end)):
+            position = f.load("i64", self.position)
+            for i in range(4):
+                self._prefetch(f.add(position, i))
+            row = f.read(self.words[Column.IDS], position)
+            listed = self._rows_from(position, row, end, lanes)
+            f.store(f.add(position, f.call("i64", "llvm.ctpop.i64", listed)), self.position)
+            bits = f.splat(f.convert("trunc", listed, "i32"), lanes)
+            with f.loop(0, lanes * columns, lanes) as offset:
+                elements = f.splat(f.convert("trunc", offset, "i32"), lanes)
+                rows = f.binary("udiv", f.add(elements, integers(range(lanes))), columns)
+                mask = f.convert("trunc", f.binary("lshr", bits, rows), "i1")
+                with f.when(f.call("i1", f"llvm.vector.reduce.or.v{lanes}i1", mask)):
+                    first = f.add(f.mul(row, width), offset)
+                    gradient = f.at(self.listed[Listed.VALUES], TYPES[self.dtype], first)
+                    only.update_lanes(first, mask, gradient)
+
+    def _rows_from(self, position: Value, row: Value, end: Value, count: int) -> Value:
+        """A bit for each of so many rows, which is set if the chunk lists it."""
+        f, type = self.f, vector("i64", count)
+        inside = f.first_lanes(f.least(f.binary("sub", end, position), count), count)
+        ids = f.masked_load(type, f.at(self.words[Column.IDS], "i64", position), inside)
+        distances = f.binary("sub", ids, f.splat(row, count))
+        is_near = f.binary("and", inside, f.less(distances, count))
+        bits = f.binary("shl", f.splat(word(1), count), f.binary("and", distances, count - 1))
+        bits = f.select(is_near, bits, Value(type, "zeroinitializer"))
+        return f.call("i64", f"llvm.vector.reduce.or.{mangled(type)}", bits)
+
+    def _by_rows(self, start: Value, end: Value) -> None:
+        f = self.f
         every_row = f.binary("icmp ne", self.listed[Listed.EVERY_ROW], 0)
         is_first = f.binary("or", every_row, f.binary("icmp eq", start, 0))
         self._seek(f.select(is_first, start, f.add(self._id_at(f.add(start, -1)), 1)))
@@ -145,7 +193,7 @@ class _Walk:
         with f.as_long_as(lambda: f.less(f.load("i64", cursor), end)):
             unit, listed = f.load("i64", cursor), self._id_at(f.load("i64", self.position))
             row = f.select(every_row, unit, listed)
-            f.store(self.zeros, self.gradient)
+            f.store(self.sums.zeros, self.gradient)
             f.store(1, self.rows)
             with f.when(f.binary("icmp eq", listed, row)):
                 self._take(row, f.binary("sub", end, unit))
@@ -222,68 +270,10 @@ class _Walk:
             has_more = Value("i1", "0")
             if self.program.walk == Walk.SUMMED_ROWS:
                 has_more = f.binary("icmp eq", self._id_at(f.add(position, 1)), row)
-            self._add_to_tree(first, position, has_more, f.load(element, weight))
+            entry = Entry(position, self._values_at(position), f.load(element, weight))
+            f.store(self.sums.add(entry, first, has_more, self.words[Column.WIDTH]), self.gradient)
             f.store(f.add(position, 1), self.position)
             f.store(has_more, goes_on)
-
-    def _add_to_tree(self, first: Value, position: Value, has_more: Value, weight: Value) -> None:
-        """Each level sums an aligned span of positions, and hands that on to the level above.
-
-        So the rounding error of a long run grows with its logarithm.
-        """
-        f, span = self.f, self.f.variable("i64")
-
-        def start_in(span: Value | int) -> Value:
-            aligned = f.binary("and", position, f.binary("sub", 0, span))
-            return f.select(f.less(aligned, first), first, aligned)
-
-        def so_far(sum: Value, span: Value | int, term_start: Value) -> Value:
-            return f.select(f.binary("icmp eq", start_in(span), term_start), self.nothing, sum)
-
-        def hands_on() -> Value:
-            size = f.load("i64", span)
-            ends = f.binary("icmp eq", f.binary("and", f.add(position, 1), f.add(size, -1)), 0)
-            return f.select(has_more, ends, f.less(first, start_in(size)))
-
-        values = self._values_at(position)
-        self._add(self.sums, so_far(self.sums, FAN_IN, position), values, self.dtype, weight)
-        f.store(self.sums, self.gradient)
-        f.store(FAN_IN, span)
-        with f.as_long_as(hands_on):
-            below, size = f.load("ptr", self.gradient), f.load("i64", span)
-            above, wider = f.at(below, "i8", self.row_bytes), f.mul(size, FAN_IN)
-            self._add(above, so_far(above, wider, start_in(size)), below, self.sum_dtype)
-            f.store(above, self.gradient)
-            f.store(wider, span)
-
-    def _add(
-        self,
-        sum: Value,
-        so_far: Value,
-        term: Value,
-        dtype: torch.dtype,
-        weight: Value | None = None,
-    ) -> None:
-        """Only the term may end within a vector."""
-        f, lanes, element = self.f, self.lanes, TYPES[self.sum_dtype]
-        width, type = self.words[Column.WIDTH], vector(TYPES[dtype], lanes)
-        whole, factor = f.binary("and", width, -lanes), weight and f.splat(weight, lanes)
-
-        def add(column: Value, value: Value) -> None:
-            if dtype == torch.bfloat16:
-                bits = f.binary("shl", f.convert("zext", value, "i32"), 16)
-                value = f.reinterpret(bits, element, lanes)
-            elif dtype == torch.float16:
-                value = f.convert("fpext", value, element)
-            value = f.binary("fmul", value, factor) if factor else value
-            before = f.load(value.type, f.at(so_far, element, column))
-            f.store(f.binary("fadd", before, value), f.at(sum, element, column))
-
-        with f.loop(0, whole, lanes) as column:
-            add(column, f.load(type, f.at(term, TYPES[dtype], column)))
-        with f.when(f.less(whole, width)):
-            mask = _first_lanes(f, f.binary("sub", width, whole), lanes)
-            add(whole, _masked_load(f, type, f.at(term, TYPES[dtype], whole), mask))
 
     def _prefetch(self, position: Value) -> None:
         f, width = self.f, self.words[Column.WIDTH]
@@ -303,3 +293,6 @@ class _Walk:
             with f.loop(0, size, _CACHE_LINE) as byte:
                 for start in its:
                     f.prefetch(f.at(start, "i8", byte))
+            with f.when(f.binary("icmp ne", f.binary("and", size, _CACHE_LINE - 1), 0)):
+                for start in its:  # such a row may reach into one more line
+                    f.prefetch(f.at(start, "i8", f.add(size, -1)))
