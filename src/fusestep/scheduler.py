@@ -1,6 +1,5 @@
 """A learning-rate scheduler that drives any float of any parameter group."""
 
-import inspect
 import warnings
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -10,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from fusestep.language.states import signature_of
 from fusestep.scheduled_values import (
     Group,
     Value,
@@ -169,7 +169,7 @@ class Scheduler(LRScheduler):
 
 @lru_cache
 def _none_by_default(optimizer_class: type) -> set[str]:
-    arguments = inspect.signature(optimizer_class).parameters
+    arguments = signature_of(optimizer_class).parameters
     return {name for name, argument in arguments.items() if argument.default is None}
 
 

@@ -14,7 +14,7 @@ from fusestep.compiler.rounding import Noise
 from fusestep.compiler.storage import Format, Split
 from fusestep.language.graph import F32, Node, select
 from fusestep.language.operations import Factories
-from fusestep.language.states import State
+from fusestep.language.states import State, signature_of
 from fusestep.language.symbolic import Symbolic
 
 TRAIN_MODE = "train_mode"  # a key of the groups, as in the schedulefree package
@@ -26,7 +26,7 @@ def has_methods(rule: type[Options]) -> bool:
     methods = [getattr(rule, name, None) for name in ("to_eval", "to_train")]
     if not all(map(inspect.isfunction, methods)):
         return False
-    arguments = (list(inspect.signature(x).parameters.values())[1:] for x in methods if x)
+    arguments = (list(signature_of(x).parameters.values())[1:] for x in methods if x)
     return all(x and x[0].default is x[0].empty for x in arguments)
 
 
@@ -36,7 +36,7 @@ def call_method(rule: Options, name: str, p: Symbolic, states: Mapping[str, Any]
             p.node, states[AVERAGE].node = states[AVERAGE].node, p.node
         return
     method = getattr(rule, name)
-    _, *wanted = inspect.signature(method).parameters.values()
+    _, *wanted = signature_of(method).parameters.values()
     names = (
         list(states) if any(x.kind == x.VAR_KEYWORD for x in wanted) else [x.name for x in wanted]
     )

@@ -10,6 +10,7 @@ from fusestep.language import advice, introspection
 from fusestep.language.graph import Node, in_order
 from fusestep.language.operations import Factories
 from fusestep.language.rule import Rule
+from fusestep.language.states import signature_of
 from fusestep.language.symbolic import Symbolic, Window
 from fusestep.language.trace import refuse
 
@@ -39,7 +40,7 @@ def call_update(
     update = getattr(rule, "update", None)
     if update is None:
         raise TypeError("a rule needs a method update(self, p, g, ...)")
-    arguments = inspect.signature(update).parameters
+    arguments = signature_of(update).parameters
     kinds = {argument.kind for argument in arguments.values()}
     by_position = inspect.Parameter.VAR_POSITIONAL in kinds and (
         inspect.Parameter.VAR_KEYWORD not in kinds

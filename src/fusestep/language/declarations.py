@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, get_origin
 
 from fusestep.language.fields import Field, declare
-from fusestep.language.states import evaluated
+from fusestep.language.states import evaluated, with_annotations
 
 Fields = Mapping[str, Field]
 
@@ -34,7 +34,8 @@ def overridden(inherited: Fields, own: Fields) -> dict[str, Field]:
 def declared_fields(cls: type) -> dict[str, Field]:
     """Those that the body of this class declares, or gives another default."""
     module = sys.modules.get(cls.__module__)
-    scope, annotations = vars(module) if module else {}, _annotations(cls)
+    scope = vars(module) if module else {}
+    annotations = with_annotations(inspect.get_annotations, cls, "format")
     inherited = {name: x for name, x in inherited_fields(cls).items() if not x.is_added}
     own = {x: its for x, its in _with_new_defaults(cls, inherited).items() if x not in annotations}
     keyword_only = False
@@ -86,12 +87,3 @@ def _with_new_defaults(cls: type, inherited: Fields) -> dict[str, Field]:
         for name, field in inherited.items()
         if name in vars(cls) and not (field.is_added or is_method(vars(cls)[name]))
     }
-
-
-def _annotations(cls: type) -> dict[str, Any]:
-    """From Python 3.14 on, they are evaluated only now, and a name may still be undefined."""
-    if sys.version_info >= (3, 14):
-        from annotationlib import Format
-
-        return inspect.get_annotations(cls, format=Format.FORWARDREF)
-    return inspect.get_annotations(cls)

@@ -69,7 +69,8 @@ def identity_tests(function: Callable[..., Any], names: Container[str]) -> Itera
     """The lines with `id(x)`, `type(x)`, or `x is y` for an outside `y`, where `x` is so named."""
 
     def is_named(x: dis.Instruction) -> bool:
-        return x.opname.startswith(("LOAD_FAST", "LOAD_DEREF")) and x.argval in names
+        name = x.argval[-1] if isinstance(x.argval, tuple) and x.argval else x.argval  # two loads
+        return ("LOAD_FAST" in x.opname or x.opname == "LOAD_DEREF") and name in names
 
     def is_outside(x: dis.Instruction) -> bool:
         return x.opname in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR") and not is_named(x)

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import inspect
 import numbers
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 import torch
 
 from fusestep.language.graph import Extent
+
+T = TypeVar("T")
 
 MAX_WINDOW = 256
 
@@ -78,11 +81,27 @@ STEP = State(per="tensor")
 TYPING_NAMES = {"Annotated": Annotated, "Tensor": torch.Tensor, "torch": torch}
 
 
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    return with_annotations(inspect.signature, function, "annotation_format")
+
+
+def with_annotations(read: Callable[..., T], owner: Any, keyword: str) -> T:
+    """From Python 3.14 on, reading evaluates them. Where that fails, they are taken as text."""
+    try:
+        return read(owner)
+    except NameError:
+        if sys.version_info >= (3, 14):
+            from annotationlib import Format
+
+            return read(owner, **{keyword: Format.STRING})
+        raise
+
+
 def declared_states(update: Callable[..., Any], inherited: Mapping[str, State]) -> dict[str, State]:
     """The arguments after `p` and `g`. `*args` or `**kwargs` stands for the parent's."""
     update = inspect.unwrap(update)
     states: dict[str, State] = {}
-    for position, argument in enumerate(inspect.signature(update).parameters.values()):
+    for position, argument in enumerate(signature_of(update).parameters.values()):
         name = argument.name
         if argument.kind in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD):
             states |= {key: state for key, state in inherited.items() if key not in states}
