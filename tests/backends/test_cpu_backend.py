@@ -14,7 +14,7 @@ import tracemalloc
 import llvmlite.binding as llvm
 import pytest
 import torch
-from build_for_sm90 import cases
+from kernel_cases import cases
 from oracle import follow, parameter, snapshot
 
 import fusestep

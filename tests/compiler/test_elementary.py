@@ -67,7 +67,9 @@ def test_log(dtype, device, count):
         any_bits(count, dtype),
         *(between(*r, count, dtype) for r in ranges),
     ]
-    assert_within(2, "log", [torch.cat(x)], device)
+    # Half a unit for each rounding: m + 1, the quotient, the series, the product, two sums, and
+    # that of the expected value.
+    assert_within(3.5, "log", [torch.cat(x)], device)
 
 
 def test_tanh(dtype, device, count):

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import pytest
 import torch
+from expressions import disagree, ulp
 from oracle import RULES, Oracle, bits, follow, parameter, snapshot
 
 import fusestep
@@ -189,12 +190,12 @@ def test_float16_with_tiny_gradients(name, fast_device):
     param = parameter(64, dtype=F16, device=fast_device)
     tiny = torch.tensor([0, 1e-5], dtype=F16, device=fast_device).repeat(32)
     optimizer, param.grad = RULES[name]([param]), tiny
-    oracle = Oracle(optimizer)
+    oracle, allowed = Oracle(optimizer), 0
     for _ in range(2):
         oracle.step()
         optimizer.step()
-    # Two roundings, each by up to the spacing of float16.
-    torch.testing.assert_close(param.double().cpu(), oracle[param], rtol=2**-9, atol=2**-23)
+        allowed += ulp(oracle[param], F16)  # each step rounds at the size that it has reached
+    assert not disagree(param.detach().cpu(), oracle[param], allowed, signed_zeros=False).any()
 
 
 def largest_update(name, options, dtype, grads, device):
