@@ -276,6 +276,29 @@ def test_the_roof_really_loads_and_stores():
     )
 
 
+def out_of_memory(*arguments, **options):
+    raise torch.OutOfMemoryError("no room")
+
+
+def test_a_roof_that_does_not_fit_costs_no_other_figure(monkeypatch):
+    monkeypatch.setattr(roof, "loop", out_of_memory)
+    rows = race(FUSED)
+    assert rows.pop("roof")["note"] == "OutOfMemoryError: no room"
+    assert all(row["seconds"] > 0 and "share_of_roof" not in row for row in rows.values())
+
+
+def test_a_trial_that_fails_costs_no_other_trial(monkeypatch):
+    take_turns = timing.take_turns
+
+    def fails_once(timed, *arguments):
+        is_rmsprop = FUSED.name not in timed and FUSESTEP.name in timed
+        return (out_of_memory if is_rmsprop else take_turns)(timed, *arguments)
+
+    monkeypatch.setattr(timing, "take_turns", fails_once)
+    report = json.loads(bench("bfloat16", "rmsprop", "--json", status=2).stdout)
+    assert [{row["status"] for row in x["rows"]} for x in report["results"]] == [{"ok"}, {"failed"}]
+
+
 def test_the_copy_roof_scales_to_the_bytes_of_the_step():
     assert roof.copy(size=4000, moved=24_000, device=CPU).factor == 3
 

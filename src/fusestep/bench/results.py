@@ -57,7 +57,7 @@ class Machine(TypedDict):
     threads: int
     system: str
     versions: dict[str, str]
-    torch_add_gb_per_s: float
+    torch_add_gb_per_s: float | None
 
 
 class Report(TypedDict):

@@ -30,14 +30,18 @@ class Trial(ABC):
     goals: Sequence[Goal] = ()
 
     def run(self, session: Session) -> list[Row]:
-        with ExitStack() as stack:
+        rows = {label: entry.row(label) for label, entry in self.entries.items()}
+        whole = Row(label=self.title, contender="", status="ok")
+        with failure_noted_in(whole), ExitStack() as stack:
             stack.callback(session.drop_tables)
             places: dict[str, sharding.Placer] = dict.fromkeys(self.entries, sharding.unsharded)
             if sharded := [label for label, x in self.entries.items() if x.work.sharded]:
                 shard = stack.enter_context(sharding.one_rank(session.device))
                 places.update(dict.fromkeys(sharded, shard))
-            rows = {label: entry.row(label) for label, entry in self.entries.items()}
             self._measure(rows, places, session)
+        for row in rows.values():
+            if row["status"] == "ok" and whole["status"] != "ok":
+                row["status"], row["note"] = "failed", whole["note"]
         return list(rows.values())
 
     @abstractmethod
@@ -91,9 +95,10 @@ class Race(Trial):
 
         limit = None
         if self.with_roof and first in timed:
-            limit, moved = _roof_of(entrants[first].optimizer, session)
             rows[ROOF] = Row(label=ROOF, contender=ROOF, status="ok")
-            timed = {ROOF: timing.Timed(limit.run), **timed}
+            with failure_noted_in(rows[ROOF]):  # its copy may not fit beside the contenders
+                limit, moved = _roof_of(entrants[first].optimizer, session)
+                timed = {ROOF: timing.Timed(limit.run), **timed}
         for label, times in timing.take_turns(timed, session.repeats, session.device).items():
             low, median, high = (
                 x * (limit.factor if limit and label == ROOF else 1) for x in times
