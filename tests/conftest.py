@@ -1,3 +1,4 @@
+import contextlib
 import importlib.util
 import os
 
@@ -13,8 +14,41 @@ import fusestep
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 
 
-@pytest.hookimpl(tryfirst=True)  # before -m looks at the marks
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--shard", default="0/1", help="I/N: every Nth selected test, from the Ith")
+
+
+@contextlib.contextmanager
+def _skipping_without_packages(config):
+    """A GPU machine may have no registry. Any other run insists on the whole `test` extra."""
+    try:
+        yield
+    except (ModuleNotFoundError, pytest.Collector.CollectError) as error:
+        cause = error if isinstance(error, ModuleNotFoundError) else error.__cause__
+        is_missing = isinstance(cause, ModuleNotFoundError) and "." not in (cause.name or ".")
+        if is_missing and config.option.markexpr.startswith("gpu"):
+            pytest.skip(f"needs {cause.name}", allow_module_level=True)
+        raise
+
+
+class _Module(pytest.Module):
+    def collect(self):
+        with _skipping_without_packages(self.config):
+            return super().collect()
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    return _Module.from_parent(parent, path=module_path)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    with _skipping_without_packages(item.config):
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
@@ -22,6 +56,9 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.gpu)  # but not skipped, since it can be interpreted
             if item.get_closest_marker("slow_interpreted") and not torch.cuda.is_available():
                 item.add_marker(pytest.mark.slow)
+    yield  # to -m and -k
+    first, stride = map(int, config.option.shard.split("/"))
+    items[:] = items[first::stride]
 
 
 def _on(backend):

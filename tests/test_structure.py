@@ -19,6 +19,7 @@ LAYERS = [
     "runtime",
     "interface",
     "rules",
+    "check",
     "bench",
     "cli",
 ]

@@ -89,24 +89,25 @@ def test_every_rule_builds_for_sm90(tmp_path):
     check_instructions(report)
 
 
-@needs_triton
+only_triton = pytest.mark.parametrize(
+    "device", [pytest.param("gpu", marks=needs_triton)], indirect=True
+)
+
+
+@only_triton
 @pytest.mark.parametrize("offset", [0, 1])
-def test_whole_tiles_aligned_or_not(offset):
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+def test_whole_tiles_aligned_or_not(device, offset):
     memory = torch.randn(2200, device=device)
     params = [
         memory[offset : offset + 2100].detach().requires_grad_(),
         parameter(1024, device=device),
     ]
-    with fusestep.backend("gpu"):
-        follow(fusestep.Lamb(params, lr=0.1), steps=2)
+    follow(fusestep.Lamb(params, lr=0.1), steps=2)
 
 
-@needs_triton
-def test_more_tensors_than_one_scalar_program_holds():
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    with fusestep.backend("gpu"):
-        follow(fusestep.Adagrad([parameter(1, device=device) for _ in range(130)], lr=0.1), steps=1)
+@only_triton
+def test_more_tensors_than_one_scalar_program_holds(device):
+    follow(fusestep.Adagrad([parameter(1, device=device) for _ in range(130)], lr=0.1), steps=1)
 
 
 class Windows(fusestep.Optimizer):
@@ -241,8 +242,8 @@ def test_under_compute_sanitizer():
         sys.executable,
         "-m",
         "pytest",
-        "-k",
-        "gpu",
+        "-m",
+        "gpu and not slow",
     ]
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     assert subprocess.run([*command, *tests], env=environment).returncode == 0

@@ -1,4 +1,4 @@
-"""The commands: `list`, `explain` and `bench`."""
+"""The commands: `list`, `explain`, `check` and `bench`."""
 
 import inspect
 import json
@@ -9,12 +9,14 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
+import torch
 import typer
 from rich.console import Console
 
-from fusestep.backends.choice import BackendName
-from fusestep.bench import results, runner, suites
+from fusestep.backends.choice import BackendName, missing_for_gpu
+from fusestep.bench import machine, results, runner, suites
 from fusestep.bench.session import Session
+from fusestep.check import families
 from fusestep.cli import arguments, chart, tables
 from fusestep.cli.describe import Sketch, state_table
 from fusestep.registry import find_or_import, optimizers
@@ -29,6 +31,7 @@ app = typer.Typer(
 
 Shape = Annotated[str, typer.Option(help="The parameter's shape: 1e8,64 or 100_000_000x64.")]
 Dtype = Annotated[str, typer.Option(help="The parameter's dtype.")]
+Device = Annotated[str | None, typer.Option(help="cpu or cuda[:N]; a GPU if any.")]
 Assignments = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="A hyper-parameter or option. Repeatable."),
@@ -97,6 +100,38 @@ def explain(
     typer.echo("\n" + program)
 
 
+@app.command()
+def check(
+    device: Device = None,
+    name: Annotated[
+        str | None, typer.Option("--rule", help="Check this one, or your own as module:Class.")
+    ] = None,
+    assignments: Assignments = None,
+) -> None:
+    """Hold each family of kernels against the rule's own math in float64, on this machine."""
+    with _errors_in_one_line():
+        place = arguments.device(device)
+        if place.type == "cuda":
+            if missing := missing_for_gpu():
+                raise ValueError(f"there are no GPU kernels to check without {missing}")
+            torch.cuda.set_device(place)
+        if name:
+            rule = find_or_import(name)
+            chosen = families.of_rule(rule, arguments.settings(rule, assignments or ()), place)
+        elif assignments:
+            raise ValueError("--set needs --rule")
+        else:
+            chosen = families.shipped(place)
+    typer.echo(f"{machine.processor(place)}, {machine.system()}")
+    typer.echo(", ".join(f"{package} {x}" for package, x in machine.versions().items()) + "\n")
+    statuses = set()
+    for title, family in chosen.items():
+        status, note = families.examine(family, place, may_refuse=bool(name))
+        typer.echo(f"{title:<19}{status:<9}{note}")
+        statuses.add(status)
+    raise typer.Exit(0 if statuses - {"refused"} == {"ok"} else 1)
+
+
 @app.command(epilog=suites.overview())
 def bench(
     names: Annotated[list[str] | None, typer.Argument(metavar="[SUITE]...")] = None,
@@ -105,7 +140,7 @@ def bench(
         typer.Option("--rule", help="For the suites of each rule; or module:Class. Repeatable."),
     ] = None,
     repeats: Annotated[int, typer.Option(help="Turns for each contender.")] = 7,
-    device: Annotated[str | None, typer.Option(help="cpu or cuda[:N]; a GPU if any.")] = None,
+    device: Device = None,
     scale: Annotated[float, typer.Option(help="Multiplies the size of every model.")] = 1.0,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
     chart_file: Annotated[

@@ -38,10 +38,9 @@ def show(report: Report, console: Console) -> None:
     machine = report["machine"]
     console.print(f"{hardware(report)}, {machine['system']}", style="bold")
     console.print(", ".join(f"{name} {version}" for name, version in machine["versions"].items()))
-    console.print(
-        f"PyTorch's own a += b moves {machine['torch_add_gb_per_s']:,.1f} GB/s. "
-        f"Times are medians of {report['repeats']} turns."
-    )
+    bandwidth = machine["torch_add_gb_per_s"]
+    addition = f"PyTorch's own a += b moves {bandwidth:,.1f} GB/s. " if bandwidth else ""
+    console.print(f"{addition}Times are medians of {report['repeats']} turns.")
     for suite, results in groupby(report["results"], key=lambda result: result["suite"]):
         if suite in ("rules", "first-step"):
             _show_together(suite, list(results), console)
@@ -59,10 +58,14 @@ def _show_alone(result: Result, console: Console) -> None:
     console.print(f"\n{result['title']}", style="bold")
     _show_rows([(row["label"], row, None) for row in result["rows"]], console)
     for target in result["targets"]:
-        value = "-" if target["value"] is None else f"{target['value']:,.6g}"
-        if target["value"] is not None and abs(target["value"]) < 100:
-            value = f"{target['value']:.3g}"
-        console.print(Text.assemble(f"  {target['name']}: {value}  ", _verdict(target)))
+        console.print(target_text(target))
+
+
+def target_text(target: Target) -> Text:
+    value = "-" if target["value"] is None else f"{target['value']:,.6g}"
+    if target["value"] is not None and abs(target["value"]) < 100:
+        value = f"{target['value']:.3g}"
+    return Text.assemble(f"  {target['name']}: {value}  ", _verdict(target))
 
 
 def _show_together(suite: str, results: list[Result], console: Console) -> None:

@@ -1,0 +1,1 @@
+"""Holds the kernels of this machine against each rule's own `update` in float64."""
