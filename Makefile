@@ -21,7 +21,7 @@ test-gpu: WORKERS = $(shell $(PYTHON) -c "import xdist" 2>/dev/null && echo -n a
 
 test-gpu: needs-gpu
 	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -m "gpu and not slow" $(WORKERS) $(ARGS)
-	$(PYTHON) -m pytest -m "gpu and slow" $(ARGS)
+	$(PYTHON) -m pytest -m "gpu and slow" $(ARGS) || test $$? = 5  # ARGS may select none
 
 gpu-report: needs-gpu
 	$(PYTHON) tests/gpu_report.py $(ARGS)

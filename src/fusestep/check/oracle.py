@@ -96,7 +96,8 @@ class _RealShape(TorchFunctionMode):
 def _start(marker: State, p: Tensor, values: Mapping[str, Any]) -> Tensor:
     if marker.weights:
         return p.clone()
-    window, start = (values[x] if isinstance(x, str) else x for x in (marker.window, marker.start))
+    window = values[marker.window] if isinstance(marker.window, str) else marker.window
+    start = values[marker.start] if isinstance(marker.start, str) else marker.start
     column = (*p.shape[:-2], 1, p.shape[-1])[-p.dim() :]
     shapes = {"element": p.shape, "row": (*p.shape[:-1], 1), "column": column}
     return p.new_full((window,) if window else shapes.get(marker.per, ()), start)
