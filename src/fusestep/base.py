@@ -29,6 +29,7 @@ from fusestep.in_backward import StepInBackward
 from fusestep.lookups import FusedLookups
 from fusestep.pitfalls import Pitfalls
 from fusestep.row_selection import Masks
+from fusestep.runtime import matrices
 from fusestep.runtime.engine import Engine, Scaling
 from fusestep.runtime.members import Member, Members
 from fusestep.runtime.preflight import Preflight
@@ -388,6 +389,8 @@ def _check_members(members: Members, first: int) -> None:
     for member in (x._replace(ordinal=first + x.ordinal) for x in members):
         if (other := seen.setdefault(id(member.param), member)) is not member:
             raise ValueError(f"{member.title}: it is listed twice, also as {other.label}")
+        if member.param.requires_grad and getattr(member.settings.rule, "_matrices_only", False):
+            matrices.check_is_matrix(member)
         if member.param.requires_grad and (sharding := Sharding.of(member.param)):
             with member.named_in_errors():
                 sharding.check()

@@ -14,9 +14,10 @@ from fusestep.backends.choice import launcher_for
 from fusestep.backends.composite import code_of
 from fusestep.backends.launcher import Launcher
 from fusestep.compiler.compilation import CompiledRule, compile_rule
-from fusestep.compiler.program import Program, Stage
+from fusestep.compiler.program import MatrixStage, Program, Stage
 from fusestep.compiler.storage import Split
 from fusestep.language.graph import Buffer, Extent, Role
+from fusestep.runtime import matrices, waves
 from fusestep.runtime.layout import Layout, layout_of
 from fusestep.runtime.members import Member, Members
 from fusestep.runtime.memory import Form
@@ -104,19 +105,23 @@ def _states_of(member: Member, layout: Layout) -> Iterator[StateInfo]:
 
 def explain(name: str, members: Members, states: States, code: bool, sparse: bool) -> str:
     checks_finite = any(settings["skip_nonfinite"] for settings in members.settings)
-    buckets: dict[tuple[CompiledRule, type[Launcher]], list[Member]] = {}
+    buckets: dict[tuple[CompiledRule, type[Launcher]], list[tuple[Member, Layout]]] = {}
     for member, layout in _layouts(members, states):
         key, form = layout.key, Form.of(local(member.param))
         key = replace(key, checks_finite=checks_finite, sparse=sparse)
         key = replace(key, grad_dtype=key.compute_dtype) if sparse else key
         device = torch.device("cpu") if form.device.type == "meta" else form.device
         launcher = launcher_for(device, None if form.is_plain else form.type)
-        buckets.setdefault((compile_rule(member.settings, key), launcher), []).append(member)
+        matrices.check(member, compiled := compile_rule(member.settings, key))
+        buckets.setdefault((compiled, launcher), []).append((member, layout))
     sections = [_section(x.program, launcher, its, code) for (x, launcher), its in buckets.items()]
     return "\n\n".join(sections) or f"{name}: no trainable parameters"
 
 
-def _section(program: Program, launcher: type[Launcher], members: list[Member], code: bool) -> str:
+def _section(
+    program: Program, launcher: type[Launcher], tensors: list[tuple[Member, Layout]], code: bool
+) -> str:
+    members, layouts = zip(*tensors, strict=True)
     first: Any = members[0]
     elements = sum(member.param.numel() for member in members)
     lines = [
@@ -125,10 +130,16 @@ def _section(program: Program, launcher: type[Launcher], members: list[Member], 
         f"back end: {launcher.name}",
         f"passes: {sum(stage.is_pass for stage in program.stages)} ({program.walk.value})",
         f"bytes moved per element: {program.bytes_per_element:g}",
-        *(f"stage {i}: {_summary(stage)}" for i, stage in enumerate(program.stages)),
     ]
-    for index in range(len(program.stages)) if code else ():
-        lines += ["", f"code of stage {index}:", code_of(launcher, program, index)]
+    if program.matrix_stages:
+        sizes = waves.bytes_of_each(layouts, program)
+        lines.append(f"scratch: {_count(max(sizes), 'byte')}, in {_count(len(sizes), 'wave')}")
+    for index, stage in enumerate(program.stages):
+        text = _function(stage, tensors) if isinstance(stage, MatrixStage) else _summary(stage)
+        lines.append(f"stage {index}: {text}")
+    for index, stage in enumerate(program.stages) if code else ():
+        if not isinstance(stage, MatrixStage):
+            lines += ["", f"code of stage {index}:", code_of(launcher, program, index)]
     return "\n".join(lines)
 
 
@@ -138,6 +149,11 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _function(stage: MatrixStage, tensors: list[tuple[Member, Layout]]) -> str:
+    flops = sum(matrices.flops(stage, member, x.compiled.stacked) for member, x in tensors)
+    return f"matrix function {stage.call.name}; {flops:,} FLOPs in products"
 
 
 def _summary(stage: Stage) -> str:

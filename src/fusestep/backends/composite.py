@@ -20,7 +20,7 @@ def build_launcher(
 ) -> Launcher:
     """A back end itself takes only scalar stages and passes."""
     parts = parts_of(program, backend.tiled_walks)
-    if len(parts.programs) == 1:
+    if len(parts.programs) == 1 and not program.matrix_stages:
         return backend(parts.programs[Extent.ELEMENT], device, shapes, scratch)
     return _Composite(backend, program, device, shapes, scratch)
 

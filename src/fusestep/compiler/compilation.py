@@ -100,10 +100,11 @@ class CompiledRule:
 
     @cached_property
     def needs_logical_order(self) -> bool:
-        """Rows and blocks follow a tensor's shape, whatever order its memory is in."""
+        """Rows, blocks and matrices follow a tensor's shape, whatever order its memory is in."""
         has_blocks = any(buffer.extent == Extent.BLOCK for buffer in self.state_buffers)
         has_rows = any(state.marker.per in ("row", "column") for state in self.states)
-        return has_blocks or has_rows or self.program.walk != Walk.FLAT
+        has_matrices = bool(self.program.matrix_stages)
+        return has_blocks or has_rows or has_matrices or self.program.walk != Walk.FLAT
 
 
 class _Traced(NamedTuple):

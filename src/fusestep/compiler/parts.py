@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from fusestep.compiler.program import Program, Stage, Walk
+from fusestep.compiler.program import MatrixStage, Program, Stage, Walk
 from fusestep.language.graph import Buffer, Extent, Node, node
 
 # What each extent is to a pass over the values of one of them.
@@ -31,13 +31,15 @@ class Parts(NamedTuple):
 def parts_of(program: Program, tiled_walks: tuple[Walk, ...]) -> Parts:
     """`tiled_walks` are those that the back end takes tile by tile."""
     tiled = program.walk in tiled_walks
-    if not tiled and all(x.extent not in _SEEN_AS for x in program.stages):
+    if not (tiled or program.matrix_stages or any(x.extent in _SEEN_AS for x in program.stages)):
         places = [[(Extent.ELEMENT, i)] for i in range(len(program.stages))]
         return Parts({Extent.ELEMENT: program}, places)
     found: dict[Extent, list[Stage]] = {Extent.ELEMENT: []}
     places = []
     for whole in program.stages:
         places.append([])
+        if isinstance(whole, MatrixStage):
+            continue
         for stage in _with_rows_apart(whole) if tiled else [whole]:
             extent = stage.extent if stage.extent in _SEEN_AS else Extent.ELEMENT
             stages = found.setdefault(extent, [])

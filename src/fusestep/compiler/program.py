@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Self
 
 from fusestep.language.graph import BLOCK, F64, Buffer, Extent, Node, Role, in_order
+from fusestep.language.matrices import MatrixCall
 
 SCRATCH = Buffer(Role.SCRATCH, "", Extent.TENSOR, F64)
 ALONG_ROWS = (Extent.COLUMN, Extent.ELEMENT)  # buffers of which a pass moves a value in each lane
@@ -95,6 +96,16 @@ class Stage:
         return replace(self, stores=stores, skip=self.skip and replacement(self.skip))
 
 
+@dataclass(frozen=True, kw_only=True)
+class MatrixStage(Stage):
+    """Replaces the matrices in a scratch buffer by a function of them. It has no kernel."""
+
+    extent: Extent = Extent.TENSOR
+    stores: tuple[Store, ...] = ()
+    call: MatrixCall
+    buffer: Buffer
+
+
 @dataclass(frozen=True, eq=False)
 class Program:
     stages: tuple[Stage, ...]
@@ -112,6 +123,17 @@ class Program:
     def extents(self) -> set[Extent]:
         """Of its buffers and of its stages."""
         return {x.extent for x in self.buffers} | {x.extent for x in self.stages}
+
+    @cached_property
+    def matrix_stages(self) -> list[MatrixStage]:
+        return [stage for stage in self.stages if isinstance(stage, MatrixStage)]
+
+    @cached_property
+    def in_waves(self) -> range:
+        """The stages during which elements lie in scratch memory, for a few tensors at a time."""
+        kept = {stage.buffer for stage in self.matrix_stages}
+        users = [i for i, stage in enumerate(self.stages) if kept.intersection(stage.buffers)]
+        return range(users[0], users[-1] + 1) if users else range(0)
 
     @property
     def bytes_per_element(self) -> float:

@@ -1,9 +1,12 @@
-"""Cuts a graph at its reductions and totals, into scalar stages and passes.
+"""Cuts a graph at its reductions, totals and matrix functions, into stages.
 
 A scalar is computed once, as early as it can be, and reaches later stages through scratch
 memory. An element is never kept: a later pass computes it again, and only the last one stores.
 Values for rows and matrices are computed again too. Those for columns would be computed again in
 every row, so a stage over the columns leaves them in scratch memory for the passes.
+
+A matrix function is the exception: a pass leaves its argument in scratch memory, and the result
+takes its place. That memory serves a few tensors at a time, so all totals come before it.
 """
 
 from __future__ import annotations
@@ -11,7 +14,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from fusestep.compiler.program import SCRATCH, Program, Stage, Store, Walk
+from fusestep.compiler.program import SCRATCH, MatrixStage, Program, Stage, Store, Walk
 from fusestep.language.graph import (
     F32,
     F64,
@@ -23,6 +26,7 @@ from fusestep.language.graph import (
     Role,
     in_order,
     load,
+    select,
     with_args,
 )
 from fusestep.language.trace import RuleError
@@ -35,8 +39,9 @@ def split(stores: Sequence[Store], totals: Mapping[Buffer, Node], skip: Node | N
     return _Splitter(stores, totals, skip).program()
 
 
-def _is_reduction(node: Node) -> bool:
-    return node.op in ("sum", "max")
+def _is_cut(node: Node) -> bool:
+    """Whether its argument is computed in one stage, and its result used in later ones."""
+    return node.op in ("sum", "max", "matrix")
 
 
 class _Splitter:
@@ -48,6 +53,7 @@ class _Splitter:
         self.nodes = in_order(roots)
         self.stages: list[list[Store]] = []
         self.extents: list[Extent] = []  # of each stage
+        self.matrix_stages: dict[int, MatrixStage] = {}
         self.skippable: set[int] = set()
         self.slots = 0
         self.terms: dict[Buffer, tuple[int, int]] = {}
@@ -64,6 +70,11 @@ class _Splitter:
                     f"too many reductions and totals that each wait for the one before; the limit "
                     f"is {MAX_CHAIN}"
                 )
+        if self._pending():
+            raise RuleError(
+                "a total cannot depend on a matrix function, whose results are kept for only a few "
+                "tensors at a time: take the total of its argument, or reduce each tensor alone"
+            )
         # Many lanes read the state of a column, and every tensor reads shared state. So these are
         # written last, in stages of their own.
         columns = [x for x in self.stores if x.buffer.extent == Extent.COLUMN]
@@ -71,7 +82,8 @@ class _Splitter:
         self._add(Extent.TENSOR, self.stores)
         # From the back, since a stage adds stores to the earlier ones whose scalars it reads.
         built = {i: self._finish(i) for i in reversed(range(len(self.stages)))}
-        used = [i for i in sorted(built) if built[i].stores]
+        built |= self.matrix_stages
+        used = [i for i in sorted(built) if built[i].stores or i in self.matrix_stages]
         terms = {total: (used.index(i), slot) for total, (i, slot) in self.terms.items()}
         return Program(tuple(built[i] for i in used), Walk.FLAT, self.slots, terms)
 
@@ -88,7 +100,10 @@ class _Splitter:
                 self.ready.add(node)
                 if node.extent <= Extent.TENSOR:
                     self.home[node] = here
-        stage = self._take([x for x in self.stores if x.buffer.extent == Extent.TENSOR])
+        # A matrix function may raise, so the tensor's scalars stay as they are until it has run.
+        waits = any(node.op == "matrix" for node in self._pending())
+        scalars = [x for x in self.stores if x.buffer.extent == Extent.TENSOR]
+        stage = [] if waits else self._take(scalars)
         ready = [x for x, term in self.totals.items() if term in self.ready and x not in self.terms]
         for total in ready:
             self.terms[total] = (here, self.slots)
@@ -97,14 +112,14 @@ class _Splitter:
         return bool(ready)
 
     def _can_compute(self, node: Node) -> bool:
-        if _is_reduction(node):
+        if _is_cut(node):
             return node in self.kept
         if node.op == "load" and node.attr[0].role == Role.TOTAL:
             return node.attr[0] in self.terms
         return self.ready.issuperset(node.args)
 
     def _pending(self) -> list[Node]:
-        return [node for node in self.nodes if _is_reduction(node) and node not in self.kept]
+        return [node for node in self.nodes if _is_cut(node) and node not in self.kept]
 
     def _folds(self, source: Extent) -> list[Store]:
         due = [x for x in self._pending() if x.attr == source and x.args[0] in self.ready]
@@ -119,11 +134,13 @@ class _Splitter:
         return len(self.stages) > before
 
     def _add_pass(self) -> bool:
-        stage = self._folds(Extent.ELEMENT)
+        calls = self._matrix_calls()
+        stage = self._folds(Extent.ELEMENT) + [self._argument(node) for node in calls]
         written = (Extent.ROW, Extent.BLOCK, Extent.ELEMENT)
         elements = [x for x in self.stores if x.buffer.extent in written]
         needed = [*(store.value for store in elements), *([self.skip] if self.skip else [])]
         is_last = bool(elements) and not self._pending() and self.ready.issuperset(needed)
+        is_last &= not calls
         if is_last:
             stage += self._take(elements)
         if not stage:
@@ -133,7 +150,22 @@ class _Splitter:
         here = self._add(Extent.ELEMENT, stage)
         if is_last:
             self.skippable.add(here)
+        for node in calls:
+            matrix_stage = MatrixStage(call=node.attr, buffer=self.kept[node].attr[0])
+            self.matrix_stages[self._add(matrix_stage.extent, [])] = matrix_stage
         return True
+
+    def _matrix_calls(self) -> list[Node]:
+        """Those whose arguments the next pass can write."""
+        if len(self.terms) < len(self.totals):
+            return []
+        return [x for x in self._pending() if x.op == "matrix" and x.args[0] in self.ready]
+
+    def _argument(self, call: Node) -> Store:
+        """A skipped step gives the function zeros, since a NaN might make it raise."""
+        (buffer, _), (value,) = self._scratch_for(call), call.args
+        self.kept[call] = load(buffer)
+        return Store(buffer, select(self.skip, 0, value) if self.skip else value)
 
     def _take(self, stores: list[Store]) -> list[Store]:
         taken = [store for store in stores if store.value in self.ready]
@@ -166,7 +198,7 @@ class _Splitter:
             if node.extent == Extent.COLUMN and stage.is_pass:
                 return node.op != "load"
             is_scalar = node.extent <= Extent.TENSOR
-            return _is_reduction(node) or (is_scalar and self.home.get(node, index) != index)
+            return _is_cut(node) or (is_scalar and self.home.get(node, index) != index)
 
         new: dict[Node, Node] = {}
         for node in in_order(stage.roots, stop=is_earlier):

@@ -27,7 +27,7 @@ NO_READS = "keep it a tensor: use torch functions or ** 0.5 in place of math, fl
 _INSTEAD = {
     "view reshape flatten unsqueeze squeeze t T": NO_SHAPES,
     "item tolist numpy": NO_READS,
-    "matmul mm": "a rule cannot multiply matrices",
+    "matmul mm bmm": "a rule cannot multiply matrices, except in a @fusestep.matrix_function",
     "grad": "the gradient is the argument after p",
     "is_sparse is_complex is_cuda": "the same rule serves every layout, dtype and device",
     "floor floordiv floor_divide": "write x - x % 1 for the floor of x",

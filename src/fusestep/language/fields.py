@@ -15,6 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fusestep.language.unions import Forms
+
 ORDERED = "low <= high"  # marks a pair of bounds in an `Annotated`
 OVERSHOOT = 0.5  # how far past a bound that it may reach a float may be set during a run
 
@@ -93,7 +95,7 @@ class _Unfit(Exception):
 class Part:
     """A field's single value, or one member of its tuple."""
 
-    kind: type | tuple[Any, ...]  # a tuple lists the choices
+    kind: type | Forms | tuple[Any, ...]  # a tuple lists the choices
     range: Range
     optional: bool
 
@@ -116,6 +118,9 @@ class Part:
         elif isinstance(self.kind, tuple):
             if not isinstance(value, Tensor) and value in self.kind:
                 return self.kind[self.kind.index(value)]
+        elif isinstance(self.kind, Forms):
+            if (clean := self.kind.clean(value)) is not None:
+                return clean
         elif self.kind is bool:  # a string would be true whatever it says
             is_scalar = isinstance(value, Tensor) and value.numel() == 1
             if value is None or is_scalar or (isinstance(value, numbers.Real) and value == value):
@@ -130,6 +135,8 @@ class Part:
     def __str__(self) -> str:
         if isinstance(self.kind, tuple):
             text = "one of " + ", ".join(map(repr, self.kind))
+        elif isinstance(self.kind, Forms):
+            text = str(self.kind)
         else:
             nouns = {
                 float: "a finite number" if self.range.finite else "a number",
@@ -215,6 +222,8 @@ def _part(name: str, annotation: Any, usual: Range) -> Part:
     kind, marks, optional = _unwrap(annotation)
     if get_origin(kind) is Literal:
         return Part(get_args(kind), Range(), optional)
+    if forms := Forms.of(kind):
+        return Part(forms, Range(), optional)
     if kind not in (float, int, bool, str, torch.dtype):
         raise TypeError(
             f"field {name!r} has the type {annotation!r}; a field is a float, int, bool, str or "

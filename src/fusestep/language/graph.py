@@ -17,6 +17,7 @@
 | `cast`, `bitcast` | another type for the same value, or for the same bits |
 | `block_max` | the greatest of a block's non-negative numbers |
 | `sum`, `max` | reductions of values of the extent in `attr`; `compiler.stages` cuts them out |
+| `matrix` | the result of the matrix function in `attr`; likewise cut out, and run by the runtime |
 
 Values of int16, and masks made from them, meet other types only through a cast to or from int32,
 so a back end may keep them in another order.

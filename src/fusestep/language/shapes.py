@@ -85,7 +85,7 @@ def _axis(dim: Any) -> Axes:
 
 def _real_axis(dim: int) -> Axes:
     trace = current_trace()
-    ndim = trace.ask("ndim")
+    ndim = trace.ndim
     if not -ndim <= dim < ndim:
         raise ValueError(f"a tensor of rank {ndim} has no dimension {dim}: test p.ndim first")
     return axes_of_dims(ndim, trace.stacked)[dim]
@@ -131,7 +131,7 @@ def _dim(x: Any) -> int:
     if isinstance(x, Window):
         return 1
     _shaped_like_p(x)
-    return int(current_trace().ask("ndim"))
+    return current_trace().ndim
 
 
 @operation("size", WHOLE)

@@ -56,6 +56,7 @@ class Trace:
     totals: dict[Buffer, Node] = field(default_factory=dict)
     reduces_tensor: bool = False
     reduces_rows: bool = False
+    has_matrix_function: bool = False
     flattens_last_dim: bool = False  # says dim=-1, which on a higher rank spans more than that
     _refusal: tuple[Exception, str] | None = None
     _calls: Counter[str] = field(default_factory=Counter)
@@ -63,6 +64,11 @@ class Trace:
 
     def ask(self, trait: str) -> Any:
         return self.asked.setdefault(trait, self.traits[trait])
+
+    @property
+    def ndim(self) -> int:
+        """A vector that reaches a matrix function is refused later, where its name is known."""
+        return max(int(self.ask("ndim")), 2 * self.has_matrix_function)
 
     def in_memory(self, extent: Extent) -> Extent:
         """In a stack of 1 by 1 matrices, each element is a row, a column and a matrix."""

@@ -156,11 +156,14 @@ class Launch:
     def _columns(self, tensors: list[Tensor]) -> list[list[Tensor]]:
         return [tensors[i : i + self._count] for i in range(0, len(tensors), self._count)]
 
+    def _memory_for_copies(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8, device=self.key.device)
+
     def _load_copies(self, columns: list[list[Tensor]]) -> None:
         needs = [self.bucket.assignments[row].copies for row in self._rows]
         sizes = [sum(_padded(form) for _, form in copies) for copies in needs]
         size = max(sum(sizes[wave]) for wave, _ in self._waves)
-        memory = torch.empty(size, dtype=torch.uint8, device=self.key.device)
+        memory = self._memory_for_copies(size)
         self._copies = []
         for wave, launcher in self._waves:
             copies, offset = [], 0

@@ -12,9 +12,11 @@ from torch import Tensor
 
 from fusestep.backends.launcher import Call
 from fusestep.compiler.options import NONFINITE, SQUARED_NORMS
+from fusestep.compiler.program import MatrixStage
 from fusestep.language.graph import F64, Buffer, Extent, Role
 from fusestep.runtime import shards
 from fusestep.runtime.launch import Launch
+from fusestep.runtime.waves import Wave
 
 _SERIAL_SUM = 1 << 14  # terms: PyTorch divides a longer sum among however many threads it has
 
@@ -26,7 +28,10 @@ class Lockstep:
     """Works out the order of stages and collectives once, and gives it again for every step."""
 
     def __init__(self, launches: Sequence[Launch], home: torch.device, group: Any | None) -> None:
-        self._launches, self._home, self._group = launches, home, group
+        # A matrix function may raise, so those go first, while the least has changed.
+        self._launches = sorted(launches, key=lambda launch: not isinstance(launch, Wave))
+        self._home, self._group = home, group
+        self._updated: list[Launch] = []  # in the order in which they write their parameters
         self.totals: dict[Total, Tensor] = {}
         self.has_folds = any(x.bucket.has_folds for x in launches)
         self._order: list[Callable[[], list[Call]]] = []
@@ -62,15 +67,30 @@ class Lockstep:
                 writes_shared = any(buffer.extent == Extent.SHARED for buffer in stage.writes)
                 if self._pending.intersection(totals) or (writes_shared and not to_the_end):
                     break
-                index = self._next[launch]
-                self._order.append(partial(launch.calls, index))
-                self._next[launch] += 1
-                if launch.key.is_sharded and (found := launch.partials(index)):
+                index, in_waves = self._next[launch], launch.program.in_waves
+                # Waves share their scratch memory, so one that has begun never waits for others.
+                if index in in_waves and self._pending:
+                    break
+                self._add_stage(launch, index)
+                found = launch.partials(index) if launch.key.is_sharded else []
+                if found and index in in_waves[:-1]:
+                    self._then(partial(shards.complete, found))
+                elif found:
                     partials += found
                     break
         if partials:
             self._then(partial(shards.complete, partials))
         return len(self._order) > before
+
+    def _add_stage(self, launch: Launch, index: int) -> None:
+        stage = launch.program.stages[index]
+        if isinstance(launch, Wave) and isinstance(stage, MatrixStage):
+            self._order.append(partial(launch.function_calls, stage, tuple(self._updated)))
+        else:
+            self._order.append(partial(launch.calls, index))
+        if any(buffer.role == Role.PARAM for buffer in stage.writes):
+            self._updated.append(launch)
+        self._next[launch] += 1
 
     def _add_totals(self) -> bool:
         ready = sorted(filter(self._has_all_terms, self._pending))

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from fusestep.backends.cpu.overlap import Ranges
 from fusestep.compiler.compilation import CompiledRule
 from fusestep.compiler.options import SQUARED_NORMS
-from fusestep.runtime import refusals
+from fusestep.runtime import matrices, refusals
 from fusestep.runtime.guard import Expectations, Guard
 from fusestep.runtime.layout import layout_of
 from fusestep.runtime.members import Member, Members
@@ -76,6 +76,7 @@ class Preflight:
         with member.named_in_errors():
             member.check()
         layout = layout_of(member.param, member.settings, draft.found(member))
+        matrices.check(member, layout.compiled)
         if any(total.name not in SQUARED_NORMS for total in layout.compiled.program.terms):
             raise ValueError(
                 f"{member.settings.rule.__name__} cannot step inside backward, since its "

@@ -10,7 +10,7 @@ from fusestep.compiler.compilation import CompiledRule
 from fusestep.compiler.program import Program
 from fusestep.compiler.settings import Settings, slot_of
 from fusestep.language.graph import INPUTS, Buffer, Role, in_order
-from fusestep.runtime import shards
+from fusestep.runtime import matrices, shards
 from fusestep.runtime.members import Member
 from fusestep.runtime.plan import BucketKey
 
@@ -18,6 +18,7 @@ from fusestep.runtime.plan import BucketKey
 def check_reach(member: Member, key: BucketKey, group: Any | None) -> None:
     """Refuses reductions that would miss some elements, or count some twice."""
     program, rule = key.compiled.program, member.settings.rule.__name__
+    matrices.check(member, key.compiled)
     sums_over_group = group is not None and program.terms
     if sums_over_group and any(shards.shares_ranks(group, x) for _, x in key.groups):
         raise ValueError(

@@ -20,6 +20,7 @@ from fusestep.runtime.members import Member, Members
 from fusestep.runtime.memory import Form, check_backed, share_elements
 from fusestep.runtime.plan import Plan
 from fusestep.runtime.state import States
+from fusestep.runtime.waves import Scratch, Wave, divided
 
 
 class _Operand(NamedTuple):
@@ -48,7 +49,7 @@ class Run:
     ) -> None:
         self.plan, self.ordinals = plan, ordinals
         active = np.array(ordinals, np.int64)
-        subsets = plan.subsets(active)
+        subsets = [wave for subset in plan.subsets(active) for wave in divided(*subset)]
         self.inputs = {bucket.key.device: inputs_on(bucket.key.device) for bucket, *_ in subsets}
         self.home = next((x for x in self.inputs if x.type != "cpu"), torch.device("cpu"))
 
@@ -57,12 +58,15 @@ class Run:
         self._addresses, is_written = np.zeros_like(spans), np.ones(len(spans), bool)
         self._checked = b""  # the addresses that are known to be apart, and are attached
         self.launches: list[Launch] = []
-        start = 0
+        start, scratch = 0, {device: Scratch(device) for device in self.inputs}
         for bucket, positions, rows in subsets:
             end, inputs = start + len(bucket.operands) * len(rows), self.inputs[bucket.key.device]
             addresses = self._addresses[start:end]
+            arguments = bucket, active[positions], positions, rows, addresses, inputs.matrix
             self.launches.append(
-                Launch(bucket, active[positions], positions, rows, addresses, inputs.matrix)
+                Wave(scratch[bucket.key.device], *arguments)
+                if bucket.program.matrix_stages
+                else Launch(*arguments)
             )
             is_written[end - len(rows) : end] = bucket.operands[-1].role != Role.GRAD
             start = end
