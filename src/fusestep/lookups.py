@@ -23,7 +23,7 @@ class FusedLookups:
         bags = (x for x in modules if isinstance(x, nn.EmbeddingBag) and x.sparse)
         self.modules = [x for x in bags if id(x.weight) in own and not isinstance(x, _FusedBag)]
         for module in self.modules:
-            module.__class__ = with_forward(type(module), _FusedBag)
+            replace_forward(module, _FusedBag)
 
     def remove(self) -> None:
         """Gradients that already wait are still applied by the next step."""
@@ -39,9 +39,13 @@ class FusedLookups:
         self.remove()
 
 
+def replace_forward(module: Any, replacement: type) -> None:
+    """The replacement stands in for PyTorch's class, below any subclass of the user's."""
+    module.__class__ = _subclass(getattr(module, "plain_class", module.__class__), replacement)
+
+
 @functools.cache
-def with_forward(plain: type, replacement: type) -> type:
-    """A subclass in which the replacement stands in for PyTorch's class, below the user's."""
+def _subclass(plain: type, replacement: type) -> type:
     bases = (replacement,) if issubclass(replacement, plain) else (plain, replacement)
     return type(plain.__name__, bases, {"plain_class": plain, "__module__": plain.__module__})
 

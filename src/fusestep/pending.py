@@ -6,21 +6,26 @@ import operator
 import weakref
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from fusestep import torch_private
 from fusestep.backends.launcher import Entries
 from fusestep.runtime.engine import Scaling
 from fusestep.runtime.members import Members
-from fusestep.runtime.shards import Sharding, local
+from fusestep.runtime.shards import local
 from fusestep.runtime.sparse import Gradient, Rows, of_coo
 
-_waiting: Any = WeakIdKeyDictionary()  # for each weight, the `Rows` of each backward call
+
+class _Waiting(NamedTuple):
+    weight: weakref.ref[Tensor]  # which removes this when the weight goes
+    parts: list[Rows]  # one for each lookup
+
+
+_waiting: dict[int, _Waiting] = {}  # by the weight's id
 _optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
@@ -37,39 +42,40 @@ def hand_over(weight: Tensor, entries: Entries, context: Any) -> bool:
     own_hooks = sum(x._is_in_backward for x in takers)
     if not takers or torch_private.count_gradient_hooks(weight) > own_hooks:
         return False
-    _waiting.setdefault(weight, []).append(Rows.of(weight, entries))
+    key = id(weight)
+    new = _Waiting(weakref.ref(weight, lambda _: _waiting.pop(key, None)), [])
+    _waiting.setdefault(key, new).parts.append(Rows.of(weight, entries))
     return True
 
 
 def takers_of(weight: Tensor) -> list[Any]:
-    return [x for x in list(_optimizers.values()) if _has(x, weight)]
+    return [x for x in map(operator.call, _optimizers.valuerefs()) if _has(x, weight)]
 
 
-def _has(optimizer: torch.optim.Optimizer, weight: Tensor) -> bool:
+def _has(optimizer: torch.optim.Optimizer | None, weight: Tensor) -> bool:
     groups = getattr(optimizer, "param_groups", ())
     return any(any(map(operator.is_, x["params"], repeat(weight))) for x in groups)
 
 
 def waits_for(param: Tensor) -> bool:
-    return param in _waiting
+    return id(param) in _waiting
 
 
 def among(params: Iterable[Tensor]) -> list[tuple[int, Tensor]]:
     """Those for which something waits, with their positions."""
-    known = set(map(id, _waiting.keys())) if len(_waiting) else ()
-    return [(i, x) for i, x in enumerate(params) if id(x) in known] if known else []
+    return [(i, x) for i, x in enumerate(params) if id(x) in _waiting] if _waiting else []
 
 
 def clear(params: Iterable[Tensor]) -> None:
     for _, param in among(params):
-        del _waiting[param]
+        _waiting.pop(id(param), None)
 
 
 def gradients(members: Members) -> list[Any]:
     """Each parameter's `.grad`, together with what waits for it."""
     grads: list[Any] = members.gradients()
     for ordinal, param in among(members.params):
-        parts = _waiting[param]
+        parts = _waiting[id(param)].parts
         if len(parts) == 1 and grads[ordinal] is None:
             grads[ordinal] = parts[0]
             continue
@@ -121,10 +127,9 @@ def with_overflows(optimizer: torch.optim.Optimizer, members: Members, scaling: 
             "fused lookups. Leave that call out: scaler.step(optimizer) unscales, and "
             "max_grad_norm clips"
         )
-    flags, groups = [], {}
-    for _, param in found:
-        flags += [~_is_finite(x.entries).to(scaling.grad_scale.device) for x in _waiting[param]]
-        groups |= {x: None for _, x in sharding.groups} if (sharding := Sharding.of(param)) else {}
+    parts = [x for _, param in found for x in _waiting[id(param)].parts]
+    flags = [~_is_finite(x.entries).to(scaling.grad_scale.device) for x in parts]
+    groups = dict.fromkeys(group for x in parts if x.sharding for _, group in x.sharding.groups)
     overflow = torch.stack(flags).any().float()
     for group in groups:
         dist.all_reduce(overflow, dist.ReduceOp.MAX, group)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fusestep import pending
-from fusestep.backends.launcher import Entries
+from fusestep.backends.launcher import Call, Entries
 from fusestep.compiler.storage import LOW_BITS, Blocks, Coding, state_format
 from fusestep.language.graph import F32, Extent
 from fusestep.runtime.atomic import run_atomically
@@ -84,7 +84,10 @@ def select_rows(
         check_backed(param, "it")
         select = partial(_selected, index=_checked_index(index, param), append=int(append))
     entry = _selected_state(member, draft, select) if draft.found(member) else {}
-    calls = [partial(param.set_, select(param, 0)), partial(setattr, param, "grad", None)]
+    calls: list[Call] = [
+        partial(param.set_, select(param, 0)),
+        partial(setattr, param, "grad", None),
+    ]
     if entry:
         calls += [partial(states[param].clear), partial(states[param].update, entry)]
     run_atomically([*calls, partial(pending.clear, [param])])

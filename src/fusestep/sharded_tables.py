@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fusestep import pending, torch_private
 from fusestep.backends.launcher import Entries
-from fusestep.lookups import with_forward
+from fusestep.lookups import replace_forward
 from fusestep.runtime.shards import Sharding, is_sharded, local
 
 Table = TypeVar("Table", nn.Embedding, nn.EmbeddingBag)
@@ -27,12 +27,11 @@ def shard_table(module: Table, mesh: Any) -> Table:
     from torch.distributed.tensor import Shard, distribute_tensor
 
     _check(module, mesh)
-    weight = distribute_tensor(module.weight.detach(), mesh, [Shard(0)])
+    weight: Tensor = distribute_tensor(module.weight.detach(), mesh, [Shard(0)])
     if (shard := local(weight)).untyped_storage().nbytes() > shard.nbytes:
         weight = weight.clone()  # a view would keep more than this rank's rows alive
     module.weight = nn.Parameter(weight, module.weight.requires_grad)
-    sharded = _ShardedEmbedding if isinstance(module, nn.Embedding) else _ShardedBag
-    module.__class__ = with_forward(getattr(module, "plain_class", type(module)), sharded)
+    replace_forward(module, _ShardedEmbedding if isinstance(module, nn.Embedding) else _ShardedBag)
     return module
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import cycle
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,12 +16,10 @@ from fusestep.bench.check import WrongResult
 from fusestep.bench.entrant import failure_noted_in
 from fusestep.bench.results import OURS, Row
 from fusestep.bench.session import Session
+from fusestep.bench.setup import Setup
 from fusestep.bench.trials import Trial
 from fusestep.rules.adagrad import RowwiseAdagrad
 from fusestep.rules.adam import Adam
-
-if TYPE_CHECKING:
-    from fusestep.bench.suites import Setup
 
 FBGEMM, PLAIN, DENSE = "FBGEMM", f"{OURS}, plain lookups", f"{OURS}, every row"
 _LR, _EPS = 0.01, 1e-8
@@ -49,13 +47,11 @@ class _Turns(Trial):
     builders: Mapping[str, Callable[[torch.device], Trainer]] = field(default_factory=dict)
     elements: int = 0
 
-    def run(self, session: Session) -> list[Row]:
-        rows = {
+    def _rows(self) -> dict[str, Row]:
+        return {
             x: Row(label=x, contender=x.partition(",")[0], status="ok", elements=self.elements)
             for x in self.builders
         }
-        self._measure(rows, {}, session)
-        return list(rows.values())
 
     def _measure(self, rows: dict[str, Row], places: Mapping[str, Any], session: Session) -> None:
         timed = {}
@@ -184,7 +180,7 @@ class _Masks(_Turns):
         _require(trainer.weights, [-_LR * _masks(100, share, device)[0, :, None]] * len(_SPLATS))
 
 
-def tables(setup: "Setup") -> Iterator[Trial]:
+def tables(setup: Setup) -> Iterator[Trial]:
     """26 tables with fused lookups against FBGEMM, and Adam under a mask of rows"""
     rows = [setup.scaled(round(10 ** (3 + i / 10))) for i in range(26)]
     batch, bound = setup.scaled(2048), setup.by_device(1.25, None)

@@ -30,7 +30,7 @@ class Trial(ABC):
     goals: Sequence[Goal] = ()
 
     def run(self, session: Session) -> list[Row]:
-        rows = {label: entry.row(label) for label, entry in self.entries.items()}
+        rows = self._rows()
         whole = Row(label=self.title, contender="", status="ok")
         with failure_noted_in(whole), ExitStack() as stack:
             stack.callback(session.drop_tables)
@@ -43,6 +43,9 @@ class Trial(ABC):
             if row["status"] == "ok" and whole["status"] != "ok":
                 row["status"], row["note"] = "failed", whole["note"]
         return list(rows.values())
+
+    def _rows(self) -> dict[str, Row]:
+        return {label: entry.row(label) for label, entry in self.entries.items()}
 
     @abstractmethod
     def _measure(

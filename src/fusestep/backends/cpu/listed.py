@@ -81,7 +81,7 @@ class _ListedPass(Pass):
         self, program: Program, stage: Stage, target: Target, f: Function, traits: Traits
     ) -> None:
         """Narrow rows take short vectors, unless that would change the order of a sum."""
-        extents = {x.extent for x in (*stage.nodes, *stage.buffers)}
+        extents = {x.extent for x in stage.nodes} | {x.extent for x in stage.buffers}
         has_folds = any(x.fold for x in stage.stores)
         self.is_elementwise = not (has_folds or extents & {Extent.ROW, Extent.BLOCK})
         self.is_narrow = self.is_elementwise and 0 < (traits.width or 0) < _NARROW
@@ -278,9 +278,9 @@ class _Walk:
     def _prefetch(self, position: Value) -> None:
         f, width = self.f, self.words[Column.WIDTH]
         ahead = f.least(f.add(position, _AHEAD), f.add(self.listed[Listed.LENGTH], -1))
-        row, bases = f.read(self.words[Column.IDS], ahead), {}
-        for one in self.passes:
-            bases |= {x: its for x, its in one.bases.items() if x.role in (Role.PARAM, Role.STATE)}
+        row = f.read(self.words[Column.IDS], ahead)
+        pairs = (pair for one in self.passes for pair in one.bases.items())
+        bases = {x: its for x, its in pairs if x.role in (Role.PARAM, Role.STATE)}
         starts = {self.dtype.itemsize: [self._values_at(ahead)]}
         for buffer, base in bases.items():
             if buffer.extent == Extent.ROW:
