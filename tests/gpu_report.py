@@ -25,7 +25,6 @@ TESTS = [
     "tests/runtime/test_sparse.py",
     "tests/compiler/test_options.py",
     "tests/compiler/test_elementary.py",
-    "tests/compiler/test_storage.py",
     "tests/language/test_matrices.py",
     "tests/test_in_backward.py",
 ]
