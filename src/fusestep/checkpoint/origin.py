@@ -84,6 +84,8 @@ def _lacking(rule: type[Options], theirs: Mapping[str, Any]) -> dict[str, Any]:
     lacks, foreign = sorted(own - theirs.keys()), sorted(keys - rule._fields.keys())
     writers = tuple(x for x, its in arguments.items() if its == keys)
     is_another = bool(writers) and not issubclass(rule, writers)
+    if writers and not is_another:  # the namesake, beside which a rule may take more keywords
+        lacks = [key for key in lacks if not rule._fields[key].keyword_only]
     if lacks and (is_another or foreign or any(rule._fields[key].default for key in lacks)):
         raise ValueError(f"another optimizer wrote it: its groups have no {lacks}")
     if foreign and is_another:
