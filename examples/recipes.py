@@ -32,8 +32,11 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "Lars": {"lr": 10.0, "weight_decay": 1e-5},
     "Lion": {"lr": 1e-3},
     "Momentum": {"lr": 0.2, "momentum": 0.9},
+    "Muon": {"lr": 8e-3, "betas": (0.9, 0.99)},
+    "MuonAdamW": {"lr": 8e-3, "betas": (0.9, 0.99)},
     "NAdam": {"lr": 5e-3},
     "Nesterov": {"lr": 0.2, "momentum": 0.9},
+    "NorMuon": {"lr": 8e-3, "betas": (0.9, 0.99)},
     "OnlineYogi": {"lr": 3e-4, "initial_v": 1e-20},
     "ProximalAdagrad": {"lr": 3e-2, "initial_accumulator": 1e-4},
     "ProximalYogi": {"lr": 3e-3, "eps": 1e-5, "initial_v": 1e-9},
@@ -50,6 +53,9 @@ SETTINGS: dict[str, dict[str, Any]] = {
 
 # These recompute each weight in proportion to the rate, so a schedule would rescale the model.
 CONSTANT_RATE = ("FTRL", "OnlineYogi")
+
+# These take only hidden matrices, so `MuonAdamW` gives the other parameters to AdamW.
+MATRIX_RULES = {"Muon": "Muon", "MuonAdamW": "Muon", "NorMuon": "NorMuon"}
 
 
 def rule_named(name: str) -> str:
@@ -69,14 +75,21 @@ def schedule(optimizer: torch.optim.Optimizer, steps: int) -> fusestep.Scheduler
 
 
 def torch_counterpart(rule: str) -> str:
-    """The namesake in `torch.optim` if there is one that takes dense gradients, or else AdamW."""
-    return rule if hasattr(torch.optim, rule) and rule != "SparseAdam" else "AdamW"
+    """The namesake in `torch.optim` if there is one that takes all of a model, or else AdamW."""
+    return rule if hasattr(torch.optim, rule) and rule not in ("SparseAdam", "Muon") else "AdamW"
 
 
 def fusestep_optimizer(
     name: str, params: Iterable[nn.Parameter], **settings: Any
 ) -> torch.optim.Optimizer:
     return fusestep.create(name, params, max_grad_norm=MAX_GRAD_NORM, **settings)
+
+
+def for_model(name: str, model: nn.Module, **settings: Any) -> torch.optim.Optimizer:
+    if name not in MATRIX_RULES:
+        return fusestep_optimizer(name, model.parameters(), **settings)
+    rule = getattr(fusestep, MATRIX_RULES[name])
+    return fusestep.MuonAdamW(model, rule=rule, max_grad_norm=MAX_GRAD_NORM, **settings)
 
 
 def torch_optimizer(

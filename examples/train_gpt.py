@@ -11,6 +11,7 @@ import recipes
 import torch
 import torch.distributed as dist
 import training
+import tuning
 import typer
 from corpus import TextOption
 from matplotlib.figure import Figure
@@ -44,17 +45,18 @@ def compare(
     rank = 0 if mesh is None else mesh.get_rank()
     console, corpus = Console(quiet=rank > 0), gpt.byte_corpus(text, device)
     held_out, results = corpus.held_out_batches(gpt.HELD_OUT_BATCHES), []
-    for build, name in (
-        (recipes.fusestep_optimizer, rule),
-        (recipes.torch_optimizer, recipes.torch_counterpart(rule)),
-    ):
+    for is_ours, name in ((True, rule), (False, recipes.torch_counterpart(rule))):
         model = gpt.GPT(seed=0).to(device)
         if mesh is not None:
             for module in (*model.blocks, model):
                 fully_shard(module, mesh=mesh, reshard_after_forward=True)
-        optimizer = build(name, model.parameters(), **recipes.SETTINGS[name])
-        label, size = recipes.label(optimizer), sum(p.numel() for p in model.parameters())
-        console.print(f"{label} on {size:,} parameters: {recipes.SETTINGS[name]}")
+        settings, size = recipes.SETTINGS[name], sum(p.numel() for p in model.parameters())
+        if is_ours:
+            optimizer, label = recipes.for_model(name, model, **settings), f"fusestep.{name}"
+        else:
+            optimizer = recipes.torch_optimizer(name, model.parameters(), **settings)
+            label = recipes.label(optimizer)
+        console.print(f"{label} on {size:,} parameters: {settings}")
 
         before = training.evaluate(model, held_out)
         scheduler, batches = recipes.schedule(optimizer, steps), corpus.training_batches(seed=rank)
@@ -78,8 +80,16 @@ def main(
     device: training.DeviceOption = "cpu",
     fsdp: Annotated[bool, typer.Option("--fsdp", help="Shard over torchrun's processes.")] = False,
     plot: Annotated[Path, typer.Option(dir_okay=False)] = Path("out/train_gpt.png"),
+    tune: Annotated[
+        bool, typer.Option("--tune", help="Compare with AdamW instead, at several rates.")
+    ] = False,
 ) -> None:
     """Train a small GPT with fusestep, and again with torch.optim."""
+    if tune and fsdp:
+        raise typer.BadParameter("it runs in one process, without --fsdp", param_hint="--tune")
+    if tune:
+        Console().print(tuning.beside_adamw(optimizer, steps, gpt.byte_corpus(text, device)))
+        return
     with all_ranks(device) if fsdp else nullcontext() as mesh:
         compare(optimizer, text, steps, torch.device(device.type) if fsdp else device, mesh, plot)
 
