@@ -19,13 +19,19 @@ MAX_GRAD_NORM = 1.0
 SETTINGS: dict[str, dict[str, Any]] = {
     "AdaBelief": {"lr": 3e-3},
     "Adadelta": {"lr": 3.0},
+    "Adafactor": {"lr": 1e-1},
+    "AdafactorHF": {"lr": 5e-3, "relative_step": False, "scale_parameter": False},
     "Adagrad": {"lr": 2e-2},
     "Adam": {"lr": 3e-3, "betas": (0.9, 0.99)},
     "Adamax": {"lr": 1e-2},
     "AdamW": {"lr": 3e-3, "betas": (0.9, 0.99), "weight_decay": 0.1},
+    "AdamWScheduleFree": {"lr": 1e-2, "betas": (0.9, 0.99), "warmup_steps": 10},
+    "Adan": {"lr": 1e-2},
     "AdEMAMix": {"lr": 3e-3},
+    "Adopt": {"lr": 2e-3, "betas": (0.9, 0.99)},
     "ASGD": {"lr": 0.5},
     "BoundedAdagrad": {"lr": 3e-2, "initial_accumulator": 1e-4},
+    "CAME": {"lr": 5e-4},
     "FTRL": {"lr": 1e-2, "initial_accumulator": 1e-12},
     "GlobalYellowFin": {"lr": 1.0},
     "Lamb": {"lr": 2e-2},
@@ -38,6 +44,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "Nesterov": {"lr": 0.2, "momentum": 0.9},
     "NorMuon": {"lr": 8e-3, "betas": (0.9, 0.99)},
     "OnlineYogi": {"lr": 3e-4, "initial_v": 1e-20},
+    "Prodigy": {"lr": 1.0, "d0": 1e-4, "betas": (0.9, 0.99)},
     "ProximalAdagrad": {"lr": 3e-2, "initial_accumulator": 1e-4},
     "ProximalYogi": {"lr": 3e-3, "eps": 1e-5, "initial_v": 1e-9},
     "RAdam": {"lr": 1e-2, "betas": (0.9, 0.99)},
@@ -47,12 +54,14 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "RowwiseAdagrad": {"lr": 2e-2},
     "Rprop": {"lr": 1e-3, "step_sizes": (1e-4, 2e-3)},
     "SGD": {"lr": 0.2, "momentum": 0.9},
+    "SGDScheduleFree": {"lr": 1.0, "warmup_steps": 10},
     "SparseAdam": {"lr": 5e-3},
     "YellowFin": {"lr": 1.0, "eps": 1e-2},
 }
 
-# These recompute each weight in proportion to the rate, so a schedule would rescale the model.
-CONSTANT_RATE = ("FTRL", "OnlineYogi")
+# The first two recompute each weight in proportion to the rate, so a schedule would rescale the
+# model. The others average their weights in place of a schedule.
+CONSTANT_RATE = ("FTRL", "OnlineYogi", "AdamWScheduleFree", "SGDScheduleFree")
 
 # These take only hidden matrices, so `MuonAdamW` gives the other parameters to AdamW.
 MATRIX_RULES = {"Muon": "Muon", "MuonAdamW": "Muon", "NorMuon": "NorMuon"}

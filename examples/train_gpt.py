@@ -61,6 +61,8 @@ def compare(
         before = training.evaluate(model, held_out)
         scheduler, batches = recipes.schedule(optimizer, steps), corpus.training_batches(seed=rank)
         run = training.train(label, model, scheduler, batches, steps, console)
+        if is_ours:
+            optimizer.eval()  # the averaged weights, if the rule has any
         results.append((run, before, training.evaluate(model, held_out)))
 
     if rank == 0:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from statistics import fmean, median
 from typing import Annotated
@@ -52,6 +53,23 @@ def evaluate(model: Model, batches: Iterable[Tensor]) -> float:
     return fmean(model(batch).item() for batch in batches)
 
 
+def step(
+    run: Run, model: Model, optimizer: torch.optim.Optimizer, batch: Tensor, in_backward: bool
+) -> None:
+    start = clock(batch.device)
+    optimizer.zero_grad()
+    loss = model(batch)
+    with optimizer.step_in_backward() if in_backward else nullcontext():
+        loss.backward()
+    before_update = clock(batch.device)
+    optimizer.step()  # after a step inside backward, this does nothing
+    end = clock(batch.device)
+
+    run.losses.append(loss.item())
+    run.step_seconds.append(end - start)
+    run.optimizer_seconds.append(end - before_update)
+
+
 def train(
     name: str,
     model: Model,
@@ -59,24 +77,15 @@ def train(
     batches: Iterable[Tensor],
     steps: int,
     console: Console,
+    in_backward: bool = False,
 ) -> Run:
     run, optimizer = Run(name), scheduler.optimizer
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     with Progress(*columns, console=console) as progress:
         task = progress.add_task(name, total=steps)
         for _, batch in zip(range(steps), batches, strict=False):
-            start = clock(batch.device)
-            optimizer.zero_grad()
-            loss = model(batch)
-            loss.backward()
-            before_update = clock(batch.device)
-            optimizer.step()
-            end = clock(batch.device)
+            step(run, model, optimizer, batch, in_backward)
             scheduler.step()
-
-            run.losses.append(loss.item())
-            run.step_seconds.append(end - start)
-            run.optimizer_seconds.append(end - before_update)
             progress.update(task, advance=1, description=f"{name}, loss {run.losses[-1]:.3f}")
     return run
 

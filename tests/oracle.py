@@ -173,4 +173,6 @@ def bits(tensor):
     return flat.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().tobytes()
 
 
-RULES = fusestep.optimizers()
+EVERY_RULE = fusestep.optimizers()
+MATRIX_RULES = {name: x for name, x in EVERY_RULE.items() if issubclass(x, fusestep.Muon)}
+RULES = {name: x for name, x in EVERY_RULE.items() if name not in MATRIX_RULES}  # for any shape

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from oracle import RULES
+from oracle import EVERY_RULE
 
 from fusestep.compiler.options import Options
 
@@ -32,5 +32,5 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_rule_and_option_is_in_its_table():
-    assert [x for x in RULES if f"| `{x}` |" not in PAGES[ROOT / "docs/rules.md"]] == []
+    assert [x for x in EVERY_RULE if f"| `{x}` |" not in PAGES[ROOT / "docs/rules.md"]] == []
     assert [x for x in Options._fields if f"`{x}`" not in PAGES[ROOT / "docs/options.md"]] == []

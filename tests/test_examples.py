@@ -163,6 +163,13 @@ def test_fine_tuning_learns_as_torch_does(tiny_model, two_topics):
     assert_both_learn_alike(output, drop=0.1)
 
 
+def test_fine_tuning_inside_backward_has_the_same_loss(tiny_model, two_topics):
+    output = run("finetune_hf", "--model", tiny_model, "--text", two_topics, "--in-backward")
+    separate, inside = numbers_in(output).values()
+    assert separate[:2] == inside[:2]
+    assert 0 < inside[3] <= separate[3]
+
+
 @pytest.mark.parametrize("script", SCRIPTS)
 @pytest.mark.parametrize(
     ("content", "complaint"),

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import pytest
 import torch
-from oracle import RULES, parameter, snapshot
+from oracle import EVERY_RULE, parameter, snapshot
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -68,20 +68,23 @@ def both_ways(build, steps=3, loss=Net.forward, **net):
     return results
 
 
-@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize("name", EVERY_RULE)
 def test_every_rule_has_the_same_bits_also_after_a_resume(name, fast_device):
     model = Net(torch.bfloat16, fast_device, bias="Muon" not in name)
-    optimizer = RULES[name](model.parameters(), **COMPACT)
+    optimizer = EVERY_RULE[name](model.parameters(), **COMPACT)
     if name in WITH_A_TOTAL:
         with pytest.raises(ValueError, match=r"total needs every gradient first: call step\(\)"):
             inside(optimizer, lambda: model(0))
         assert len(optimizer.state) == 0
         return
     twin = copy.deepcopy(model)
-    reference = RULES[name](twin.parameters(), **COMPACT)
+    reference = EVERY_RULE[name](twin.parameters(), **COMPACT)
     for step in range(4):
         if step == 2:
-            saved, optimizer = optimizer.state_dict(), RULES[name](model.parameters(), **COMPACT)
+            saved, optimizer = (
+                optimizer.state_dict(),
+                EVERY_RULE[name](model.parameters(), **COMPACT),
+            )
             optimizer.load_state_dict(saved)
         inside(optimizer, lambda: model(step))  # noqa: B023
         separately(reference, lambda: twin(step))  # noqa: B023

@@ -10,11 +10,12 @@ import random
 import pytest
 import torch
 from checkpoints.runs import params_of, through_file
+from oracle import RULES
 from torch.testing import assert_close
 
 import fusestep
 
-NAMESAKES = [name for name in fusestep.optimizers() if hasattr(torch.optim, name)]
+NAMESAKES = [name for name in RULES if hasattr(torch.optim, name)]
 FIELDS = {
     "SGD": {"momentum": 0.8, "dampening": 0.25},
     "RMSprop": {"momentum": 0.5, "centered": True},

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 import torch
-from oracle import RULES
+from oracle import EVERY_RULE
 
 import fusestep
 from fusestep import torch_private
@@ -53,7 +53,7 @@ def test_shipped_rules_use_nothing_that_users_cannot_import():
 
 
 def test_back_ends_know_no_rule_option_or_format():
-    words = [*RULES, "max_grad_norm", "master_bits", "state_dtype", "compiler.storage"]
+    words = [*EVERY_RULE, "max_grad_norm", "master_bits", "state_dtype", "compiler.storage"]
     for path in (SOURCE / "backends").rglob("*.py"):
         assert not re.findall(rf"\b({'|'.join(words)})\b", path.read_text(encoding="utf-8")), path
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from checkpoints.runs import copies, parameters, params_of, through_file, train, wave
+from oracle import RULES
 from safetensors.torch import load as from_safetensors
 from safetensors.torch import save as to_safetensors
 from torch import nn
@@ -17,7 +18,7 @@ from torch.testing import assert_close
 import fusestep
 
 EXACT = {"rtol": 0, "atol": 0}
-DENSE = [x for x in fusestep.optimizers() if hasattr(torch.optim, x) and x != "SparseAdam"]
+DENSE = [x for x in RULES if hasattr(torch.optim, x) and x != "SparseAdam"]
 FIELDS = {"SGD": {"momentum": 0.9}, "Adagrad": {"initial_accumulator_value": 0.5}}
 every_namesake = pytest.mark.parametrize("name", DENSE)
 
@@ -159,7 +160,7 @@ def test_a_state_dict_aliases_the_state_and_a_stashed_tensor_rate_keeps_its_valu
 
 
 @pytest.mark.parametrize("options", [{}, {"state_dtype": "int8", "master_bits": 24}], ids=str)
-@pytest.mark.parametrize("name", fusestep.optimizers())
+@pytest.mark.parametrize("name", RULES)
 def test_saving_before_the_first_step_leaves_no_trace(name, options):
     params = parameters(torch.bfloat16 if options else torch.float32, [(64, 64), (3,)])
     optimizer = fusestep.create(name, params, **options)

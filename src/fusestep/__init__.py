@@ -20,9 +20,11 @@ from fusestep.language.fields import (
     Range,
     WarnOnChange,
 )
+from fusestep.language.matrices import matrix_function
 from fusestep.language.reductions import total
 from fusestep.language.states import MAX_WINDOW, State
 from fusestep.language.trace import RuleError
+from fusestep.newton_schulz import orthogonalize
 from fusestep.optimizer import Optimizer
 from fusestep.registry import create, optimizers
 from fusestep.registry import missing_attribute as _missing_attribute
@@ -34,6 +36,8 @@ from fusestep.rules.factored import CAME, Adafactor, AdafactorHF
 from fusestep.rules.layerwise import Lamb, Lars
 from fusestep.rules.markers import CenteredSquares, Squares, Weights, Wide
 from fusestep.rules.momentum import SGD, Momentum, Nesterov
+from fusestep.rules.muon import Muon, NorMuon
+from fusestep.rules.muon_adamw import MuonAdamW
 from fusestep.rules.prodigy import Prodigy
 from fusestep.rules.proximal import FTRL, OnlineYogi, ProximalAdagrad, ProximalYogi
 from fusestep.rules.rmsprop import Adadelta, RMSprop, RMSpropMX, RMSpropTF
@@ -41,6 +45,7 @@ from fusestep.rules.schedule_free import AdamWScheduleFree, SGDScheduleFree
 from fusestep.rules.signs import Lion, Rprop
 from fusestep.rules.yellowfin import GlobalYellowFin, YellowFin
 from fusestep.scheduler import Scheduler
+from fusestep.sharded_tables import shard_table
 from fusestep.trainer import for_trainer
 
 __all__ = [
@@ -73,9 +78,12 @@ __all__ = [
     "Lars",
     "Lion",
     "Momentum",
+    "Muon",
+    "MuonAdamW",
     "NAdam",
     "Nesterov",
     "NonNegative",
+    "NorMuon",
     "OnlineYogi",
     "Optimizer",
     "Positive",
@@ -103,9 +111,12 @@ __all__ = [
     "create",
     "for_trainer",
     "functional",
+    "matrix_function",
     "optimizers",
+    "orthogonalize",
     "param_groups",
     "schedules",
+    "shard_table",
     "total",
 ]
 

@@ -16,7 +16,7 @@ from torch.optim.optimizer import ParamsT
 
 from fusestep.optimizer import Optimizer
 
-_ONLY_IN_TORCH = ("Muon", "LBFGS")
+_ONLY_IN_TORCH = ("LBFGS",)
 # These names always mean the shipped rule. A user's class wins over any later one.
 _FIRST_RELEASE = """
     ASGD AdEMAMix AdaBelief Adadelta Adagrad Adam AdamW Adamax BoundedAdagrad FTRL GlobalYellowFin
@@ -39,7 +39,7 @@ def optimizers() -> dict[str, type[Optimizer]]:
 
 
 def only_in_torch(name: str) -> str | None:
-    """The refusal for an optimizer of `torch.optim` that is no element-wise rule."""
+    """The refusal for an optimizer of `torch.optim` that cannot be written as a rule."""
     for known in _ONLY_IN_TORCH:
         if name.lower() == known.lower():
             return f"{known} is not in fusestep: use torch.optim.{known}"

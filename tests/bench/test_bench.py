@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from oracle import RULES
 from typer.testing import CliRunner
 
 import fusestep
@@ -80,7 +81,7 @@ def test_all_rules_are_planned_for_each_device(device, model):
     works = [trial.entries["fusestep"].work for suite, trial in planned if suite == "rules"]
     assert {work.model.name for work in works} == {model}
     kinds = {(work.rule, work.dtype, work.max_grad_norm) for work in works}
-    assert len(kinds) == 4 * len(fusestep.optimizers())
+    assert len(kinds) == 4 * len(RULES)
     assert len({(suite, trial.title) for suite, trial in planned}) == len(planned)
 
 
@@ -153,7 +154,7 @@ def test_the_check_catches_a_wrong_contender(contender, work):
         check(contender, work, CPU)
 
 
-@pytest.mark.parametrize("rule", fusestep.optimizers().values())
+@pytest.mark.parametrize("rule", RULES.values())
 def test_the_check_passes_every_rule(rule):
     work = replace(ADAMW, rule=rule, dtype=torch.bfloat16, max_grad_norm=1.0)
     assert not check(FUSESTEP, work, CPU).spoils_gradients

@@ -12,6 +12,7 @@ import fusestep
 
 FOLDER = Path(__file__).parent / "format-1"
 BEFORE, AFTER = range(5), range(5, 8)
+MATRICES = ((3, 5), (6, 2, 2))
 BLOCKED = ((32, 130),)  # large enough for int8 state, with a short block in each row
 
 # Arguments that bring out every state of a rule.
@@ -27,6 +28,7 @@ ALL_STATES = {
 
 # File name: the rule, the parameters' dtype and shapes, and the storage options.
 CASES = {name: (name, torch.float32, SHAPES, {}) for name in fusestep.optimizers()} | {
+    **{name: (name, torch.float32, MATRICES, {}) for name in ("Muon", "NorMuon")},
     "AdamW-int8": ("AdamW", torch.float32, BLOCKED, {"state_dtype": torch.int8}),
     "AdamW-bfloat16": ("AdamW", torch.bfloat16, SHAPES, {}),
     "AdamW-bfloat16-master24": ("AdamW", torch.bfloat16, SHAPES, {"master_bits": 24}),

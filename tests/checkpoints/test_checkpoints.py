@@ -10,8 +10,9 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from checkpoints.record import ALL_STATES, BLOCKED
+from checkpoints.record import ALL_STATES, BLOCKED, MATRICES
 from checkpoints.runs import SHAPES, copies, parameters, params_of, through_file, train
+from oracle import MATRIX_RULES, RULES
 from torch import nn
 from torch.testing import assert_close
 
@@ -30,6 +31,10 @@ MIXED_SHAPES = (*BLOCKED, (4100,), (7,))
 
 def build(name, params, **options):
     return fusestep.create(name, params, **ALL_STATES.get(name, {}), **options)
+
+
+def model_for(name, dtype=torch.float32, device="cpu"):
+    return parameters(dtype, MATRICES if name in MATRIX_RULES else SHAPES, device)
 
 
 def resumed(optimizer, **options):
@@ -58,7 +63,7 @@ def addresses(optimizer):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @every_rule
 def test_resuming_is_bit_identical(name, dtype, fast_device):
-    optimizer = train(build(name, parameters(dtype, device=fast_device), seed=7), range(10))
+    optimizer = train(build(name, model_for(name, dtype, fast_device), seed=7), range(10))
     successors = [
         resumed(optimizer),
         copy.deepcopy(optimizer),
@@ -77,10 +82,10 @@ def test_resuming_is_bit_identical_on_every_back_end(name, device):
 
 @every_rule
 def test_a_default_dtype_of_bfloat16_changes_nothing(name):
-    unbroken = snapshot(train(build(name, parameters()), range(8)))
+    unbroken = snapshot(train(build(name, model_for(name)), range(8)))
     torch.set_default_dtype(torch.bfloat16)
     try:
-        successor = train(resumed(train(build(name, parameters()), range(4))), range(4, 8))
+        successor = train(resumed(train(build(name, model_for(name)), range(4))), range(4, 8))
     finally:
         torch.set_default_dtype(torch.float32)
     assert_identical(successor, unbroken)
@@ -88,7 +93,7 @@ def test_a_default_dtype_of_bfloat16_changes_nothing(name):
 
 @every_rule
 def test_counts_go_on_past_the_integers_of_float32(name):
-    optimizer = train(build(name, parameters()), range(2))
+    optimizer = train(build(name, model_for(name)), range(2))
     saved = through_file(optimizer.state_dict())
     counts = saved["state"][0].keys() & {"step", "tuner_step"}
     for entry in saved["state"].values():
@@ -102,7 +107,7 @@ def test_counts_go_on_past_the_integers_of_float32(name):
 
 @every_rule
 def test_a_round_trip_before_the_first_step_changes_nothing(name):
-    plain, tripped = build(name, parameters()), build(name, parameters())
+    plain, tripped = build(name, model_for(name)), build(name, model_for(name))
     tripped.load_state_dict(tripped.state_dict())
     for optimizer in (plain, tripped):
         optimizer.param_groups[0]["lr"] /= 2  # as a scheduler made later does
@@ -111,7 +116,7 @@ def test_a_round_trip_before_the_first_step_changes_nothing(name):
 
 @every_rule
 def test_loading_rewinds_and_after_a_capture_in_place(name):
-    optimizer = build(name, parameters())
+    optimizer = build(name, model_for(name))
     at_start = through_file(optimizer.state_dict())
     weights = copies(optimizer)
     first_run = snapshot(train(optimizer, range(3)))
@@ -126,7 +131,7 @@ def test_loading_rewinds_and_after_a_capture_in_place(name):
 
 @every_rule
 def test_loading_shares_no_memory_with_the_checkpoint(name):
-    source = train(build(name, parameters()), range(2))
+    source = train(build(name, model_for(name)), range(2))
     before, successor = snapshot(source), build(name, copies(source))
     successor.load_state_dict(source.state_dict())
     train(successor, [2])
@@ -333,16 +338,16 @@ def of_rule(rule):
     return saved_by(rule, named(parameters()))
 
 
-@every_rule
+@pytest.mark.parametrize("name", RULES)
 def test_misfits_are_refused_and_the_run_goes_on(name):
     def saved(params=None):
         return saved_by(name, params or named(parameters()))
 
     optimizer = train(build(name, named(parameters())), range(3))
     untouched = copy.deepcopy(optimizer)
-    for other in sorted(fusestep.optimizers().keys() - {name, "AdamW" * (name == "Adam")}):
+    for other in sorted(RULES.keys() - {name, "AdamW" * (name == "Adam")}):
         cause = f"another optimizer, {other}, wrote it"
-        if isinstance(optimizer, fusestep.optimizers()[other]):  # a parent's is judged on content
+        if isinstance(optimizer, RULES[other]):  # a parent's is judged on content
             cause = "it has decoupled_weight_decay=False|'weight': state 'sum' has shape"
         assert_refused(optimizer, of_rule(other), cause)
     newer = saved()

@@ -113,7 +113,7 @@ def test_settings_as_people_type_them():
     ("words", "cause"),
     [
         ("explain adamv", "did you mean Adam"),
-        ("explain muon", "use torch.optim.Muon"),
+        ("explain lbfgs", "use torch.optim.LBFGS"),
         ("explain [/bold]", "'[/bold]'"),
         ("explain adam --shape 1.5,3", "not a shape"),
         ("explain adam --shape -1", "not a shape"),

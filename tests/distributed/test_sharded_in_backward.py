@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from ranks import on_ranks
 from torch import nn
-from twins import EXACT, RULES, TIGHT, assert_same_params, fsdp, mlp, train
+from twins import EXACT, TIGHT, assert_same_params, fsdp, mlp, train
 
 import fusestep
 from fusestep import in_backward
@@ -27,7 +27,9 @@ def train_inside(model, optimizer, steps, share=slice(None), **options):
     return stepped
 
 
-@pytest.mark.parametrize("rule", sorted(set(RULES) - {"GlobalYellowFin", "Prodigy"}))
+@pytest.mark.parametrize(
+    "rule", sorted(fusestep.optimizers().keys() - {"GlobalYellowFin", "Prodigy"})
+)
 @on_ranks(2)
 def test_fsdp2_has_the_bits_of_the_separate_step(rule):
     model = mlp(torch.bfloat16)

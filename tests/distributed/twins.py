@@ -4,6 +4,7 @@ import functools
 import importlib.util
 from contextlib import contextmanager
 
+import oracle
 import pytest
 import torch
 import torch.distributed as dist
@@ -15,9 +16,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import fusestep
-
-RULES = list(fusestep.optimizers())
+RULES = list(oracle.RULES)  # test_sharded_muon.py has the others
 
 interpreted = pytest.mark.skipif(
     torch.cuda.is_available() or not importlib.util.find_spec("triton"),

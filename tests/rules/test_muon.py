@@ -12,7 +12,7 @@ from torch import nn
 
 import fusestep
 from fusestep import in_backward
-from fusestep.orthogonalize import orthogonalize
+from fusestep.newton_schulz import orthogonalize
 from fusestep.rules.muon import Muon, NorMuon
 from fusestep.runtime import matrices
 

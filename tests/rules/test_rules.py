@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from oracle import RULES, Oracle, follow, parameter, snapshot
+from oracle import EVERY_RULE, RULES, Oracle, follow, parameter, snapshot
 
 import fusestep
 
@@ -54,9 +54,9 @@ def test_matches_its_oracle_closely_in_float64(name, options, fast_device):
     follow(RULES[name]([param], **options), steps=25, tolerance=1e-11)
 
 
-@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize("name", EVERY_RULE)
 def test_docstring_gives_equations_a_source_and_advice(name):
-    text = " ".join(RULES[name].__doc__.split())
+    text = " ".join(EVERY_RULE[name].__doc__.split())
     assert "←" in text
     assert "(19" in text or "(20" in text
     assert "Use it" in text
@@ -65,7 +65,7 @@ def test_docstring_gives_equations_a_source_and_advice(name):
 def test_the_registry_has_every_exported_rule_in_any_case():
     classes = [getattr(fusestep, name) for name in fusestep.__all__]
     exported = {x for x in classes if isinstance(x, type) and issubclass(x, fusestep.Optimizer)}
-    assert set(RULES.values()) == exported - {fusestep.Optimizer}
+    assert set(EVERY_RULE.values()) == exported - {fusestep.Optimizer}
     assert type(fusestep.create("proximalYOGI", [parameter(2)])) is fusestep.ProximalYogi
 
 

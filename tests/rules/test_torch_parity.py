@@ -6,12 +6,13 @@ import itertools
 import pytest
 import torch
 from checkpoints.runs import copies, parameters, params_of, through_file, train
+from oracle import RULES
 from torch.testing import assert_close
 
 import fusestep
 
-NAMESAKES = [name for name in fusestep.optimizers() if hasattr(torch.optim, name)]
-ONLY_IN_TORCH = ["Muon", "LBFGS"]
+NAMESAKES = [name for name in RULES if hasattr(torch.optim, name)]  # test_muon.py has the last
+ONLY_IN_TORCH = ["LBFGS"]
 ONLY_REAL = {"SparseAdam", "Adafactor"}  # in torch.optim
 SWITCHES = {"foreach", "fused", "capturable", "differentiable"}
 
@@ -82,7 +83,7 @@ def _float64_scalars():
 def test_every_optimizer_of_torch_is_here_or_refused():
     classes = {name: x for name, x in vars(torch.optim).items() if inspect.isclass(x)}
     theirs = {name for name, x in classes.items() if issubclass(x, torch.optim.Optimizer)}
-    assert theirs - {"Optimizer"} == {*NAMESAKES, *ONLY_IN_TORCH}
+    assert theirs - {"Optimizer"} == {*NAMESAKES, "Muon", *ONLY_IN_TORCH}
 
 
 @pytest.mark.parametrize("name", NAMESAKES)

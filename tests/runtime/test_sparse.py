@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from oracle import RULES, Oracle, bits, parameter, snapshot
+from oracle import EVERY_RULE, Oracle, bits, parameter, snapshot
 from torch import nn
 
 import fusestep
@@ -14,7 +14,7 @@ from fusestep.runtime import launch
 COASTING = ("Momentum", "YellowFin", "GlobalYellowFin", "Lamb", "Lars", "Prodigy")
 COASTING += ("AdamWScheduleFree", "SGDScheduleFree")
 DENSE_ONLY = ("Adafactor", "AdafactorHF", "CAME", "Muon", "NorMuon")
-every_rule = pytest.mark.parametrize("name", [x for x in RULES if x not in DENSE_ONLY])
+every_rule = pytest.mark.parametrize("name", [x for x in EVERY_RULE if x not in DENSE_ONLY])
 
 
 def rows(param, ids, values=None):
@@ -43,7 +43,9 @@ def test_every_rule_on_rows(name, device):
     start = param.detach().clone()
     lazy = name not in COASTING
     visible = {"d0": 0.1} if name == "Prodigy" else {}
-    oracle = follow_rows(RULES[name]([param], **visible), param, [[3, 3, 7, 3], [7, 0]], lazy, 1e-6)
+    oracle = follow_rows(
+        EVERY_RULE[name]([param], **visible), param, [[3, 3, 7, 3], [7, 0]], lazy, 1e-6
+    )
     moved = oracle[param] - start.cpu()
     torch.testing.assert_close(
         (param - start).double().cpu(), moved, rtol=0, atol=0.02 * moved.abs().max()
@@ -55,16 +57,16 @@ def test_every_rule_on_rows(name, device):
 @every_rule
 def test_every_rule_without_laziness_sees_zero_gradients(name, fast_device):
     param = parameter(40, 17, dtype=torch.float64, device=fast_device)
-    optimizer = RULES[name]([param], lazy=False, decoupled_decay=0.1, max_grad_norm=2)
+    optimizer = EVERY_RULE[name]([param], lazy=False, decoupled_decay=0.1, max_grad_norm=2)
     follow_rows(optimizer, param, [[3, 3, 39], [], [0, 5, 3]], lazy=False, tolerance=1e-11)
 
 
-@pytest.mark.parametrize("name", [x for x in DENSE_ONLY if x in RULES])
+@pytest.mark.parametrize("name", DENSE_ONLY)
 def test_the_other_rules_refuse_rows(name):
     param = parameter(9, 5)
     param.grad = rows(param, [3])
     with pytest.raises(ValueError, match="sparse gradient"):
-        RULES[name]([param]).step()
+        EVERY_RULE[name]([param]).step()
 
 
 @pytest.mark.parametrize("width", [1, 3, 64, 1000])
@@ -139,7 +141,7 @@ def test_kernels_for_one_width_give_the_same_bits(name, options, monkeypatch):
         params = [parameter(300, width) for width in (3, 40, 3)]
         for param in params:
             param.grad = rows(param, (torch.rand(2000) ** 9 * 300).long())
-        (optimizer := RULES[name](params, **options)).step()
+        (optimizer := EVERY_RULE[name](params, **options)).step()
         results.append(snapshot(optimizer))
     assert results[0] == results[1]
 
@@ -245,7 +247,7 @@ def test_a_table_that_is_dense_on_some_steps(device):
 def test_two_sparse_dimensions(name, shape, device):
     param = parameter(*shape, device=device)
     batches = [[[4, 0, 4, 4], [1, 3, 1, 2]], [[2], [0]]]
-    follow_rows(RULES[name]([param], lr=0.1), param, batches, lazy=False)
+    follow_rows(EVERY_RULE[name]([param], lr=0.1), param, batches, lazy=False)
 
 
 def two_tables(device, bad_id):
@@ -302,7 +304,7 @@ def test_other_sparse_layouts_are_refused_by_name():
 )
 def test_options_that_cannot_go_together_are_refused_at_construction(name, options, reason):
     with pytest.raises(ValueError, match=reason):
-        RULES[name]([parameter(4, 4)], **options)
+        EVERY_RULE[name]([parameter(4, 4)], **options)
 
 
 def test_work_and_memory_depend_on_the_ids_alone():

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fusestep.bench import arithmetic, contenders, goals, in_backward, models
+from fusestep.bench import arithmetic, contenders, goals, in_backward, models, muon, tables
 from fusestep.bench.contenders import DEFAULT, FOREACH, FUSED, FUSESTEP, Contender, Work
 from fusestep.bench.entrant import Entry
 from fusestep.bench.repeated_update import RepeatedUpdate
@@ -19,6 +19,7 @@ from fusestep.optimizer import Optimizer
 from fusestep.registry import optimizers
 from fusestep.reports import dtype_name
 from fusestep.rules.adam import AdamW, SparseAdam
+from fusestep.rules.muon import Muon
 from fusestep.rules.rmsprop import RMSprop
 
 HEADLINE = ("adamw", "rmsprop", "clipping", "bfloat16", "sparse", "memory", "first-step")
@@ -254,6 +255,8 @@ SUITES: dict[str, Callable[[Setup], Iterable[Trial]]] = {
     "growth": _growth,
     "sharded": _sharded,
     "in-backward": in_backward.suite,
+    "muon": muon.suite,
+    "tables": tables.suite,
     "peers": _peers,
     "references": _references,
     "compiled": _compiled,
@@ -283,6 +286,8 @@ def trials(
     by_rule = ("rules", "first-step")
     if rules and names and not set(names) & {*by_rule, "arithmetic"}:
         raise ValueError(f"--rule applies only to the suites {', '.join(by_rule)} and arithmetic")
-    setup = Setup(session, rules or (optimizers() if names else {"AdamW": AdamW}))
+    # Matrix products bound the others, not memory: they have the `muon` suite.
+    shipped = {name: x for name, x in optimizers().items() if not issubclass(x, Muon)}
+    setup = Setup(session, rules or (shipped if names else {"AdamW": AdamW}))
     names = names or (by_rule if rules else HEADLINE)
     return [(name, trial) for name in names for trial in SUITES[name](setup)]

@@ -180,7 +180,7 @@ class _Masks(_Turns):
         _require(trainer.weights, [-_LR * _masks(100, share, device)[0, :, None]] * len(_SPLATS))
 
 
-def tables(setup: Setup) -> Iterator[Trial]:
+def suite(setup: Setup) -> Iterator[Trial]:
     """26 tables with fused lookups against FBGEMM, and Adam under a mask of rows"""
     rows = [setup.scaled(round(10 ** (3 + i / 10))) for i in range(26)]
     batch, bound = setup.scaled(2048), setup.by_device(1.25, None)

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from fusestep.language.fields import Decay, Float, Range
 from fusestep.language.states import State
+from fusestep.newton_schulz import orthogonalize
 from fusestep.optimizer import Optimizer
-from fusestep.orthogonalize import orthogonalize
 from fusestep.rules.cautious import decay_cautiously
 
 Triple = tuple[float, float, float]
