@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fusestep.backends.choice import backend
 from fusestep.check.oracle import Oracle, widened
+from fusestep.compiler.compilation import CompiledRule
 from fusestep.optimizer import Optimizer
 
 Shape = tuple[int, ...]
@@ -28,7 +29,7 @@ class Comparison:
     options: Mapping[str, Any] = field(default_factory=dict)
     shapes: tuple[Shape, ...] = (MATRIX, STACK, VECTOR)
     dtype: torch.dtype = torch.float32
-    tolerance: float = 1e-4  # as a share of a tensor's largest update
+    tolerance: float | None = None  # as a share of a tensor's largest update
     sparse: bool = False
     captured: bool = False
 
@@ -48,9 +49,10 @@ class Comparison:
                 if self.captured and count == 1:
                     step = _captured(step)
                 step()
-                oracle.step(grads, self.sparse and _is_lazy(optimizer))
-        errors = map(self._share, start, map(widened, optimizer.master_weights()), oracle.weights)
-        return float(torch.stack(list(errors)).max())  # which keeps a NaN
+                oracle.step(grads, self.sparse and _compiled(optimizer).lazy)
+        tolerance = self.tolerance or _usual_tolerance(optimizer, device)
+        each = zip(start, map(widened, optimizer.master_weights()), oracle.weights, strict=True)
+        return float(torch.stack([self._share(*x, tolerance) for x in each]).max())  # keeps a NaN
 
     def _gradient(
         self, shape: Shape, size: float, generator: torch.Generator, optimizer: Optimizer
@@ -64,11 +66,11 @@ class Comparison:
         grad = torch.sparse_coo_tensor(ids, values, shape, check_invariants=True)
         return grad if optimizer.param_groups[0]["sum_duplicates"] else grad.coalesce()
 
-    def _share(self, start: Tensor, actual: Tensor, expected: Tensor) -> Tensor:
+    def _share(self, start: Tensor, actual: Tensor, expected: Tensor, tolerance: float) -> Tensor:
         bits = self.options.get("master_bits")
         spacing = 2.0 ** (9 - bits) if bits else torch.finfo(self.dtype).eps
         rounding = len(_GRADIENT_SIZES) * spacing * torch.maximum(start.abs(), expected.abs())
-        allowed = self.tolerance * (expected - start).abs().max() + rounding
+        allowed = tolerance * (expected - start).abs().max() + rounding
         return torch.where(actual == expected, 0, (actual - expected).abs() / allowed).max()
 
 
@@ -90,6 +92,13 @@ def _captured(step: Callable[[], object]) -> Callable[[], object]:
     return graph.replay
 
 
-def _is_lazy(optimizer: Optimizer) -> bool:
+def _usual_tolerance(optimizer: Optimizer, device: torch.device) -> float:
+    """Chains of matrix products magnify rounding, and on a GPU they are in bfloat16 by default."""
+    if not _compiled(optimizer).program.matrix_stages:
+        return 1e-4
+    return 0.1 if device.type == "cuda" else 1e-3
+
+
+def _compiled(optimizer: Optimizer) -> CompiledRule:
     assert optimizer._engine.plan
-    return optimizer._engine.plan.buckets[0].key.compiled.lazy
+    return optimizer._engine.plan.buckets[0].key.compiled

@@ -14,6 +14,7 @@ from fusestep.rules.adagrad import RowwiseAdagrad
 from fusestep.rules.adam import AdamW, SparseAdam
 from fusestep.rules.factored import Adafactor
 from fusestep.rules.layerwise import Lamb
+from fusestep.rules.muon import Muon
 from fusestep.rules.yellowfin import GlobalYellowFin
 
 Families = dict[str, list[Comparison]]
@@ -29,6 +30,7 @@ class Finding(NamedTuple):
 def shipped(device: torch.device) -> Families:
     narrow = Comparison(AdamW, {"lr": 0.1}, dtype=torch.bfloat16, tolerance=0.02)
     int8 = {"lr": 0.1, "state_dtype": torch.int8, "master_bits": 24}
+    matrices = (96, 64), (96, 64), (45, 130), STACK  # two of a shape, to be batched
     families = {
         "dense": [Comparison(AdamW), Comparison(AdamW, dtype=torch.float64, tolerance=1e-10)],
         "row reductions": [Comparison(RowwiseAdagrad)],
@@ -42,6 +44,10 @@ def shipped(device: torch.device) -> Families:
             narrow,
             replace(narrow, dtype=torch.float16),
             replace(narrow, options=int8, tolerance=0.05),
+        ],
+        "matrices": [
+            Comparison(Muon, shapes=matrices),
+            Comparison(Muon, {"ns_dtype": torch.float32}, matrices, tolerance=1e-3),
         ],
         _GRAPH: [Comparison(AdamW, {"max_grad_norm": 1.0}, captured=True)],
     }
