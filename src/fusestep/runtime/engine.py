@@ -51,6 +51,7 @@ class Engine:
         self.state_owner, self.outcome = StateOwner(), Outcome()
         self.was_captured = False  # a CUDA graph holds the addresses of the state
         self.plan: Plan | None = None
+        self._planner: Planner  # of that plan
         self.run: Run | None = None  # the last one
         self._settings: list[Settings] = []
         self._placeholders: list[Tensor] = []
