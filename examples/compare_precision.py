@@ -1,4 +1,4 @@
-"""Trains the small GPT with AdamW in each storage format, and compares the loss with float32's.
+"""Trains the small GPT in each storage format, and compares the loss with float32's.
 
 Weights and gradients are stored as the format says, but the forward and backward passes compute in
 float32. So the optimizer's storage is all that differs, and no bfloat16 hardware is needed.
@@ -46,12 +46,12 @@ class Trial:
 
 
 def run_trial(
-    name: str, seed: int, corpus: Corpus, steps: int, lr: float, console: Console
+    rule: str, name: str, seed: int, corpus: Corpus, steps: int, lr: float, console: Console
 ) -> Trial:
     dtype, options = FORMATS[name]
     model = gpt.GPT(seed).to(corpus.device, dtype)
-    settings = recipes.SETTINGS["AdamW"] | options | {"lr": lr, "seed": seed}
-    optimizer = recipes.fusestep_optimizer("AdamW", model.parameters(), **settings)
+    settings = recipes.SETTINGS[rule] | options | {"lr": lr, "seed": seed}
+    optimizer = recipes.for_model(rule, model, **settings)
 
     def in_float32(batch: Tensor) -> Tensor:
         weights = {key: weight.float() for key, weight in model.named_parameters()}
@@ -59,6 +59,7 @@ def run_trial(
 
     scheduler, batches = recipes.schedule(optimizer, steps), corpus.training_batches(seed)
     run = training.train(f"{name}, seed {seed}", in_float32, scheduler, batches, steps, console)
+    optimizer.eval()  # the averaged weights, if the rule has any
     loss = training.evaluate(in_float32, corpus.held_out_batches(gpt.HELD_OUT_BATCHES))
     state_bytes = optimizer.state_spec().bytes / sum(p.numel() for p in model.parameters())
     return Trial(run.losses, loss, 2 * dtype.itemsize + state_bytes)
@@ -108,19 +109,23 @@ def main(
     steps: training.StepsOption = gpt.STEPS,
     seeds: Annotated[int, typer.Option(min=1, help="Runs of each format.")] = 3,
     lr: Annotated[
-        float, typer.Option(min=1e-9, max=1, help="The peak of the schedule.")
-    ] = recipes.SETTINGS["AdamW"]["lr"],
+        float | None, typer.Option(min=1e-9, max=1, help="The peak of the schedule.")
+    ] = None,
+    optimizer: recipes.RuleOption = "AdamW",
     device: training.DeviceOption = "cpu",
     plot: Annotated[Path, typer.Option(dir_okay=False)] = Path("out/precision.png"),
 ) -> None:
     """Compare the loss that each storage format reaches with float32's."""
     console, corpus = Console(), gpt.byte_corpus(text, device)
+    lr = lr or recipes.SETTINGS[optimizer]["lr"]
     results = {
-        name: [run_trial(name, seed, corpus, steps, lr, console) for seed in range(seeds)]
+        name: [
+            run_trial(optimizer, name, seed, corpus, steps, lr, console) for seed in range(seeds)
+        ]
         for name in FORMATS
     }
     console.print(tabulate(results))
-    plots.save(draw(results, f"AdamW on a small GPT, peak rate {lr:g}"), plot, console)
+    plots.save(draw(results, f"{optimizer} on a small GPT, peak rate {lr:g}"), plot, console)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 import typer
@@ -72,6 +72,11 @@ def rule_named(name: str) -> str:
         if rule.lower() == name.lower():
             return rule
     raise typer.BadParameter(f"{name!r} is not one of {', '.join(SETTINGS)}")
+
+
+RuleOption = Annotated[
+    str, typer.Option(parser=rule_named, metavar="NAME", help="Any shipped rule.")
+]
 
 
 def schedule(optimizer: torch.optim.Optimizer, steps: int) -> fusestep.Scheduler:

@@ -74,9 +74,7 @@ def compare(
 
 
 def main(
-    optimizer: Annotated[
-        str, typer.Option(parser=recipes.rule_named, metavar="NAME", help="Any shipped rule.")
-    ] = "AdamW",
+    optimizer: recipes.RuleOption = "AdamW",
     text: TextOption = None,
     steps: training.StepsOption = gpt.STEPS,
     device: training.DeviceOption = "cpu",

@@ -52,6 +52,14 @@ def test_every_rule_with_uneven_and_empty_shards(rule):
     compare(fsdp, rule, max_grad_norm=0.1)
 
 
+@on_ranks(3)
+def test_prodigy_estimates_one_distance_on_three_uneven_ranks():
+    _, optimizer, reference = compare(fsdp, "Prodigy", d0=1e-3, d_coef=10)
+    assert reference.d > 1e-3
+    assert_close(optimizer.d, reference.d, **TIGHT)
+    assert_same_on_all_ranks([optimizer.d])
+
+
 @pytest.mark.parametrize("rule", ["Lamb", "YellowFin", "GlobalYellowFin", "RowwiseAdagrad"])
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 @on_ranks(4)

@@ -137,7 +137,7 @@ class Trace:
         return load(buffer)
 
     def call_site(self) -> str:
-        """A name for this call that is the same in every variant of the rule and on every rank."""
+        """A name for this call that is the same in every trace of the rule and on every rank."""
         places = []
         frame = inspect.currentframe()
         while frame and not frame.f_code.co_filename.startswith(_COMPILER):

@@ -21,7 +21,7 @@ from fusestep.backends.transfer import on_device, upload
 from fusestep.compiler.program import Program, Walk
 from fusestep.language.graph import BLOCK, F64, I32, I64
 
-# Without flushing, or fusing more than the graph asks for, all variants of a rule round alike.
+# Without flushing, or fusing more than the graph asks for, a rule rounds alike under any options.
 OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
 if torch.version.hip is None:
     OPTIONS["enable_reflect_ftz"] = False
