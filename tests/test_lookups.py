@@ -53,26 +53,36 @@ def test_every_rule_has_the_bits_of_plain_lookups(name):
         twins.step(rtol=0, atol=0)
 
 
+FORMS = {
+    "matrix": (IDS.view(3, 3).t(), None),
+    "offsets": (IDS, torch.tensor([0, 0, 2, 2, 6, 9])),
+    "last offset": (IDS.int(), torch.tensor([0, 2, 9, 9]).int()),
+}
+
+
 @pytest.mark.parametrize("mode", ["sum", "mean", "weighted"])
 @pytest.mark.parametrize("padding", [None, 3])
-def test_bags_of_every_form(mode, padding, device):
+@pytest.mark.parametrize("form", FORMS)
+def test_bags_of_every_form(form, mode, padding, fast_device):
     options = {"mode": mode.replace("weighted", "sum"), "padding_idx": padding}
-    twins = Twins(device=device, **options)
-    for ids, offsets, has_end in (
-        (IDS.view(3, 3).t(), None, False),
-        (IDS, torch.tensor([0, 0, 2, 2, 6, 9]), False),
-        (IDS.int(), torch.tensor([0, 2, 9, 9]).int(), True),
-    ):
-        twins.plain.include_last_offset = twins.fused.include_last_offset = has_end
-        twins.backward(ids, offsets, torch.randn(ids.shape) if mode == "weighted" else None)
-        twins.step()
+    twins = Twins(device=fast_device, include_last_offset=form == "last offset", **options)
+    ids, offsets = FORMS[form]
+    twins.backward(ids, offsets, torch.randn(ids.shape) if mode == "weighted" else None)
+    twins.step()
+
+
+def test_long_weighted_runs_with_padding(device):
+    twins, ids = Twins(device=device, padding_idx=2), IDS.repeat(12)
+    twins.backward(ids, torch.arange(0, 108, 5), torch.randn(108))
+    twins.backward(IDS, torch.tensor([0, 4]))
+    twins.step()
 
 
 @pytest.mark.parametrize(("width", "dtype"), [(1, "float32"), (1000, "float64"), (64, "bfloat16")])
 def test_widths_and_dtypes(width, dtype, fast_device):
     twins = Twins(device=fast_device, width=width, dtype=getattr(torch, dtype))
     for ids in ([3, 3, 3, 7], [3, 2, 1, 0]):
-        twins.backward(torch.tensor([ids]))
+        twins.backward(torch.tensor(ids), torch.tensor([0]))
         twins.step()
 
 
@@ -87,21 +97,23 @@ def test_no_ids_and_only_padding():
 
 
 def test_one_id_many_times_is_accurate_and_repeatable(fast_device):
-    ids, grad = torch.full((25_000, 4), 2), torch.rand(25_000, 19)
+    ids, grad = torch.full((100_000,), 2), torch.rand(25_000, 19)
     results, threads = set(), torch.get_num_threads()
     for count in (3, threads):
         torch.set_num_threads(count)
         bag = nn.EmbeddingBag.from_pretrained(torch.zeros(5, 19), False, mode="sum", sparse=True)
         optimizer = fusestep.SGD(bag.to(fast_device).parameters(), lr=1)
         with optimizer.fuse_lookups(bag):
-            bag(ids.to(fast_device)).backward(grad.to(fast_device))
+            starts = torch.arange(0, len(ids), 4, device=fast_device)
+            bag(ids.to(fast_device), starts).backward(grad.to(fast_device))
         optimizer.step()
         results.add(bits(bag.weight))
     assert_close(bag.weight[2].double().cpu(), -4 * grad.double().sum(0), rtol=1e-6, atol=0)
     assert len(results) == 1
 
 
-def test_accumulation_and_global_clipping_beside_dense_layers(device):
+def test_accumulation_and_global_clipping_beside_dense_layers(fast_device):
+    device = fast_device
     plain = nn.Sequential(nn.EmbeddingBag(9, 5, sparse=True), nn.Linear(5, 2)).to(device)
     fused, norms = copy.deepcopy(plain), []
     for model, batches in ((plain, [IDS.view(3, 3)]), (fused, IDS.view(3, 1, 3))):
@@ -246,3 +258,24 @@ def test_backward_and_step_write_no_row_for_each_id():
         twins.optimizer.step()
     allocated = sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
     assert allocated < ids.numel() * 256 * 4 / 8
+
+
+@pytest.mark.gpu
+def test_backward_and_masked_steps_never_sync():
+    twins = Twins(fusestep.RowwiseAdagrad, {"max_grad_norm": 1}, "cuda", mode="mean", padding_idx=0)
+    points = torch.zeros(9, 3, device="cuda", requires_grad=True)
+    optimizer, points.grad = fusestep.SGD([points], lr=1), torch.ones_like(points)
+    inputs, mask = (IDS.repeat(9).cuda(), torch.tensor([0, 2, 50]).cuda()), (IDS > 2).cuda()
+    for mode in ("default", "error"):
+        for _ in range(2):
+            twins.plain(*inputs).sin().sum().backward()
+        loss = sum(twins.fused(*inputs).sin().sum() for _ in range(2))
+        torch.cuda.set_sync_debug_mode(mode)
+        try:
+            loss.backward()
+            twins.optimizer.step()
+            optimizer.step(rows=mask)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        twins.step()
+    assert torch.equal(points[:, 0], -2.0 * mask)

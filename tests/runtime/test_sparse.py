@@ -97,6 +97,18 @@ def test_runs_that_cross_the_levels_of_the_sum(device):
     assert torch.equal(param, -param.grad.to_dense())
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_runs_of_several_tables_that_end_around_a_span(dtype, device):
+    runs = [[32, 32, 1, 31, 33], [], [31, 2, 62, 1], [3], [0, 65]]
+    params = [torch.zeros(5, x, dtype=dtype, device=device) for x in (32, 2, 70, 32, 1)]
+    for param, counts in zip(params, runs, strict=True):
+        ids = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts).long()).flip(0)
+        param.grad = rows(param, ids, torch.randint(-3, 4, (len(ids), param.shape[1])).to(dtype))
+    params[3].grad = params[3].grad.cpu().coalesce().to(device)
+    fusestep.SGD(params, lr=1).step()
+    assert all(torch.equal(x, -x.grad.to_dense()) for x in params)
+
+
 def test_one_id_many_times_is_accurate_and_repeatable_at_any_thread_count(fast_device):
     ids = torch.cat([torch.full((100_000,), 2), torch.randint(50, (5000,))])[
         torch.randperm(105_000)

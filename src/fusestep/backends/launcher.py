@@ -58,15 +58,6 @@ class Entries(NamedTuple):
         return self.ids, values if self.weights is None else values * self.weights[:, None]
 
 
-class Listing(NamedTuple):
-    """The rows of a sparse gradient. A pass ignores ids that are not rows of the tensor."""
-
-    ids: Tensor  # sorted
-    sources: Tensor  # for each id, where its gradient is, in the back end's own terms
-    zero: int  # the source of a row of zeros
-    memory: tuple[Tensor, ...]  # what the sources point into
-
-
 class Launcher(ABC):
     """Building one compiles its kernels, and nothing is written before its calls are made.
 

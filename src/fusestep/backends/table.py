@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -13,10 +13,10 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from fusestep.backends.launcher import Call, Entries, Launcher, Listing, Shapes
+from fusestep.backends.launcher import Call, Entries, Launcher, Shapes
 from fusestep.backends.tiling import Sizes, Tile, Tiling, offsets_for
 from fusestep.compiler.program import Program, Stage, Store, Walk
-from fusestep.language.graph import F64, Buffer, Extent, Role, load
+from fusestep.language.graph import F32, F64, Buffer, Extent, Role, load
 
 FAN_IN = 32  # duplicates are summed as a tree, which keeps a long run accurate
 
@@ -30,7 +30,6 @@ class Column(IntEnum):
     ROWS = 3
     WIDTH = 4
     IDS = 5
-    SOURCES = 6
     PLACES = 6  # for each id, its row of values
 
 
@@ -42,6 +41,17 @@ class Listed(IntEnum):
     WEIGHTS = 2  # for each id, or 0 if there are none
     EVERY_ROW = 3  # whether the units to walk are all rows, and not the entries
     IS_DENSE = 4  # whether each id comes once, and has the row of values with its own number
+    SUMS = 5  # of long runs of one id, where a back end makes them before the pass; or 0
+
+
+class Sorted(NamedTuple):
+    """For each tensor: its number of entries, and the addresses of their columns."""
+
+    lengths: Sizes
+    ids: Sizes
+    places: Sizes
+    weights: Sizes  # 0 where there are none
+    memory: object
 
 
 def _folds_in_parts(program: Program) -> list[Store]:
@@ -64,6 +74,11 @@ def tile_column(program: Program, word: int) -> int:
 def row_length(program: Program) -> int:
     words = len(Tile) + len(_folds_in_parts(program)) if program.walk == Walk.TILES else 0
     return tile_column(program, len(Listed) if program.walk.is_sparse else words)
+
+
+def own_dtype(program: Program) -> torch.dtype:
+    """In which a sparse gradient is summed."""
+    return next((x.dtype for x in program.buffers if x.role == Role.GRAD), F32)
 
 
 def in_one_dtype(gradients: Sequence[Entries], takes_half: bool = True) -> Sequence[Entries]:
@@ -102,6 +117,7 @@ class TableLauncher(Launcher):
     ) -> None:
         self.words = np.zeros((len(shapes), row_length(program)), np.int64)
         self.changed = True
+        self._memory_in_use: object = None  # that the words point into, during a sparse step
         self._folds = [stage.folds(Extent.TENSOR) for stage in program.stages]
         self._columns = {buffer: i for i, buffer in enumerate(program.buffers, len(Column))}
         self._parts: dict[Buffer, _Parts] = {}
@@ -180,40 +196,21 @@ class TableLauncher(Launcher):
                 calls += parts.combiner.calls(0)
         return calls
 
-    def _list(self, ids: Sizes, places: Sizes, words: Mapping[Listed, ArrayLike]) -> Sizes:
-        """Takes the addresses of sorted entries. Returns the number of units in each tensor."""
-        self.words[:, Column.IDS], self.words[:, Column.PLACES] = ids, places
-        listed = self.words[:, tile_column(self.program, 0) :]
-        for word in Listed:
-            listed[:, word] = words[word]
-        every_row, rows = listed[:, Listed.EVERY_ROW], self.words[:, Column.ROWS]
-        self._divide(units := np.where(every_row, rows, listed[:, Listed.LENGTH]))
+    def _list(
+        self, gradients: Sequence[Entries], found: Sorted, every_row: bool, sums: ArrayLike = 0
+    ) -> Sizes:
+        """Returns the number of units in each tensor."""
+        self.words[:, Column.IDS], self.words[:, Column.PLACES] = found.ids, found.places
+        listed = self.words[:, tile_column(self.program, 0) :].T
+        listed[Listed.LENGTH], listed[Listed.WEIGHTS] = found.lengths, found.weights
+        listed[Listed.VALUES] = [x.values.data_ptr() for x in gradients]
+        listed[Listed.IS_DENSE] = [x.is_mask for x in gradients]
+        listed[Listed.EVERY_ROW], listed[Listed.SUMS] = every_row, sums
+        self._divide(units := self.words[:, Column.ROWS] if every_row else found.lengths)
         return units
 
-    def attach_entries(self, gradients: Sequence[Entries], every_row: bool) -> Sizes:
-        summed, listings = self.program.walk == Walk.SUMMED_ROWS, []
-        for entries, rows in zip(gradients, self.words[:, Column.ROWS].tolist(), strict=True):
-            ids, values = entries.one_by_one()
-            listing = self.gather(values.to(entries.sum_dtype), *ids.sort(stable=True), summed)
-            listings.append(
-                _with_all_rows(listing, rows, summed) if every_row and rows else listing
-            )
-        self._listings = listings
-        self.words[:, Column.IDS] = [listing.ids.data_ptr() for listing in listings]
-        self.words[:, Column.SOURCES] = [listing.sources.data_ptr() for listing in listings]
-        self._divide(counts := np.array([len(listing.ids) for listing in listings]))
-        return counts
-
-    def gather(self, values: Tensor, ids: Tensor, order: Tensor, summed: bool) -> Listing:
-        count, width = values.shape
-        sources = (order * (width * values.itemsize)).add_(values.data_ptr())
-        sums = values.new_empty(count + 1 if summed else 1, width)
-        zero = sums[-1].zero_().data_ptr()
-        stride = 1
-        while summed and stride < count:
-            self._sum_level(ids, sources, sums, stride)
-            stride *= FAN_IN
-        return Listing(ids, sources, zero, (values, sums))
+    def release(self) -> None:
+        self._memory_in_use = None
 
     @abstractmethod
     def _spans_of(self, rows: NDArray[np.int64], widths: NDArray[np.int64]) -> ArrayLike:
@@ -230,23 +227,3 @@ class TableLauncher(Launcher):
     @abstractmethod
     def _allocate(self) -> None:
         """Makes the map from chunk to tensor, and room for each chunk's partial results."""
-
-    def _sum_level(self, ids: Tensor, sources: Tensor, sums: Tensor, stride: int) -> None:
-        """One level of the tree, which works in spans of `stride * FAN_IN` positions.
-
-        Within a span, the first position k of each id adds the later multiples of `stride` that
-        have its id. If there are any, the sum goes to `sums[k]`, and `sources[k]` points there.
-        """
-        raise NotImplementedError
-
-
-def _with_all_rows(listing: Listing, rows: int, summed: bool) -> Listing:
-    """Adds the rows that are not named, each with the one row of zeros as its gradient."""
-    ids, sources = listing.ids.clamp(0, rows - 1), listing.sources
-    every = torch.arange(rows, device=ids.device)
-    zeros = torch.full_like(every, listing.zero)
-    if summed:
-        first = torch.searchsorted(ids, ids)
-        return listing._replace(ids=every, sources=zeros.scatter_(0, ids, sources[first]))
-    ids, order = torch.cat([every.scatter_(0, ids, rows), ids]).sort(stable=True)
-    return listing._replace(ids=ids, sources=torch.cat([zeros, sources])[order])

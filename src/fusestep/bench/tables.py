@@ -56,7 +56,7 @@ class _Turns(Trial):
     def _measure(self, rows: dict[str, Row], places: Mapping[str, Any], session: Session) -> None:
         timed = {}
         for label, build in self.builders.items():
-            if label == FBGEMM and not importlib.util.find_spec("fbgemm_gpu"):
+            if label == FBGEMM and not _has_fbgemm():
                 rows[label]["status"], rows[label]["note"] = (
                     "skipped",
                     "fbgemm_gpu is not installed",
@@ -110,6 +110,10 @@ def _ours(tables: Tables, device: torch.device, is_fused: bool = True) -> Traine
         optimizer.zero_grad()
 
     return Trainer(list(bags.parameters()), step)
+
+
+def _has_fbgemm() -> bool:
+    return importlib.util.find_spec("fbgemm_gpu") is not None
 
 
 def _fbgemm(tables: Tables, device: torch.device) -> Trainer:
@@ -189,7 +193,7 @@ def suite(setup: Setup) -> Iterator[Trial]:
             f"lookup, backward and row-wise Adagrad, 26 tables of width {width}, "
             f"{26 * batch * _BAG:,} skewed ids",
             {},
-            [goals.speedup(FBGEMM, at_least=bound), goals.speedup(PLAIN)],
+            [*[goals.speedup(FBGEMM, at_least=bound)] * _has_fbgemm(), goals.speedup(PLAIN)],
             {x: partial(build, Tables(rows, width, batch)) for x, build in _TRAINERS.items()},
             sum(rows) * width,
         )

@@ -24,15 +24,19 @@ class Rows(NamedTuple):
     """
 
     entries: Entries
-    form: Form  # of this rank's part
+    height: int  # of this rank's part of the tensor
     sharding: Sharding | None
     out_of_range: Tensor | None = None  # of ids that came with a COO tensor
 
     @classmethod
     def of(cls, param: Tensor, entries: Entries) -> Rows:
-        values, shape = entries.values, (local(param).shape[0], *entries.values.shape[1:])
-        form = Form(Tensor, values.dtype, values.device, shape, (), False, 1, entries.is_mask)
-        return cls(entries, form, Sharding.of(param))
+        return cls(entries, local(param).shape[0], Sharding.of(param))
+
+    @property
+    def form(self) -> Form:
+        values, is_masked = self.entries.values, self.entries.is_mask
+        shape = (self.height, *values.shape[1:])
+        return Form(Tensor, values.dtype, values.device, shape, sparse_dims=1, is_masked=is_masked)
 
     @property
     def is_sparse(self) -> bool:
@@ -40,7 +44,7 @@ class Rows(NamedTuple):
 
     @property
     def device(self) -> torch.device:
-        return self.form.device
+        return self.entries.values.device
 
 
 Gradient = Tensor | Rows

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -17,10 +17,18 @@ from fusestep.backends.cpu.listed import Traits
 from fusestep.backends.cpu.shares import Shares
 from fusestep.backends.cpu.sums import Room
 from fusestep.backends.launcher import Call, Entries, Shapes
-from fusestep.backends.table import FAN_IN, Column, Listed, TableLauncher, in_one_dtype
+from fusestep.backends.table import (
+    FAN_IN,
+    Column,
+    Listed,
+    TableLauncher,
+    in_one_dtype,
+    own_dtype,
+    tile_column,
+)
 from fusestep.backends.tiling import LEAST_BAND, Sizes, Tiling
 from fusestep.compiler.program import Program, Store, Walk
-from fusestep.language.graph import F32, Extent, Role
+from fusestep.language.graph import Extent
 
 _WORTH_A_THREAD = 1 << 15  # elements
 _COST_OF_A_CHUNK = 256  # as so many more elements
@@ -35,9 +43,12 @@ def _source(program: Program, index: int, traits: Traits | None, target: jit.Tar
     """Empty for a pass that runs inside the next."""
     if not (program.walk.is_sparse and program.stages[index].is_pass):
         return kernels.source(program, program.stages[index], target)
-    own = next((x.dtype for x in program.buffers if x.role == Role.GRAD), F32)
     passes = listed.passes_at(program, index)
-    return listed.source(program, passes, traits or Traits(own), target) if passes else ""
+    return (
+        listed.source(program, passes, traits or Traits(own_dtype(program)), target)
+        if passes
+        else ""
+    )
 
 
 @functools.lru_cache(256)
@@ -57,9 +68,7 @@ class CpuLauncher(TableLauncher):
         self, program: Program, device: torch.device, shapes: Shapes, scratch: Tensor | None = None
     ) -> None:
         self._kernels = [] if program.walk.is_sparse else [_stage_kernels(program, jit.host())]
-        self._gradients: object = None
         self._room = np.zeros(len(Room), np.int64)
-        self._sums: Tensor | None = None
         self._jobs = np.zeros((len(program.stages), len(Job)), np.int64)
         self._jobs[:, Job.TENSORS] = len(shapes)
         self._jobs[:, Job.BACKWARDS] = list(map(program.runs_backwards, range(len(self._jobs))))
@@ -128,43 +137,33 @@ class CpuLauncher(TableLauncher):
         target = jit.host()
         gradients = in_one_dtype(gradients, takes_half=target.converts_half)
         found = sorting.sort(gradients, self.words[:, Column.ROWS])
-        self._gradients = gradients, found
-        words: dict[Listed, ArrayLike] = {
-            Listed.LENGTH: found.lengths,
-            Listed.VALUES: [x.values.data_ptr() for x in gradients],
-            Listed.WEIGHTS: found.weights,
-            Listed.EVERY_ROW: every_row,
-            Listed.IS_DENSE: [x.is_mask for x in gradients],
-        }
-        units = self._list(found.ids, found.places, words)
-        traits = self._traits(gradients[0].values.dtype, words, int(units.sum()))
+        units = self._list(gradients, found, every_row)
+        traits = self._traits(gradients[0].values.dtype, int(units.sum()))
         self._kernels = [_stage_kernels(self.program, target, its) for its in traits]
-        self._make_room(int(found.lengths.max()), gradients[0].sum_dtype)
+        room = self._make_room(int(found.lengths.max()), gradients[0].sum_dtype)
+        self._memory_in_use = gradients, found, room
         return units
 
-    def _traits(
-        self, dtype: torch.dtype, words: Mapping[Listed, ArrayLike], units: int
-    ) -> list[Traits]:
+    def _traits(self, dtype: torch.dtype, units: int) -> list[Traits]:
         """Much work gets a kernel for each width, which is quicker but takes longer to compile."""
         widths = sorted(set(self.words[:, Column.WIDTH].tolist()))
         if units < _WORTH_COMPILING or len(widths) > _MOST_WIDTHS:
             return [Traits(dtype)]
+        words = self.words[:, tile_column(self.program, 0) :].T
         switches = (Listed.WEIGHTS, Listed.EVERY_ROW, Listed.IS_DENSE)
-        zeros = tuple(x for x in switches if not np.any(words[x]))
-        are_masks = bool(np.all(words[Listed.IS_DENSE])) and Listed.EVERY_ROW in zeros
+        zeros = tuple(x for x in switches if not words[x].any())
+        are_masks = bool(words[Listed.IS_DENSE].all()) and Listed.EVERY_ROW in zeros
         return [Traits(dtype, width, zeros, are_masks) for width in widths]
 
-    def _make_room(self, longest: int, dtype: torch.dtype) -> None:
+    def _make_room(self, longest: int, dtype: torch.dtype) -> Tensor:
         threads, levels = jit.threads_for(self._threads), 1
         while FAN_IN**levels < longest:
             levels += 1
-        width = int(self.words[:, Column.WIDTH].max()) + _ROW_PADDING & -_ROW_PADDING
-        self._sums = torch.zeros(2 + threads * levels, width, dtype=dtype, device="cpu")
-        self._sums[1] = -0.0
-        self._room[:] = 0, threads, width * dtype.itemsize, levels, self._sums.data_ptr()
-
-    def release(self) -> None:
-        self._gradients = self._sums = None
+        width = (int(self.words[:, Column.WIDTH].max()) + _ROW_PADDING) & -_ROW_PADDING
+        sums = torch.zeros(2 + threads * levels, width, dtype=dtype, device="cpu")
+        sums[1] = -0.0
+        self._room[:] = 0, threads, width * dtype.itemsize, levels, sums.data_ptr()
+        return sums
 
     @classmethod
     def code(cls, program: Program, index: int) -> str:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +14,7 @@ from fusestep.backends.cpu import jit
 from fusestep.backends.cpu.ir import Function, Value
 from fusestep.backends.cpu.shares import Shares, claimed_chunks
 from fusestep.backends.launcher import Entries
+from fusestep.backends.table import Sorted
 from fusestep.backends.tiling import Sizes, offsets_for
 
 _MOST_DIGIT_BITS = 11  # whose counters stay in the nearest cache
@@ -36,16 +36,6 @@ class _Word(IntEnum):
     SORTED_IDS = 8
     SORTED_PLACES = 9
     SORTED_WEIGHTS = 10
-
-
-class Sorted(NamedTuple):
-    """For each tensor: its number of entries, and the addresses of their columns."""
-
-    lengths: Sizes
-    ids: Sizes
-    places: Sizes
-    weights: Sizes  # 0 where there are none
-    memory: object
 
 
 def sort(gradients: Sequence[Entries], rows: Sizes) -> Sorted:

@@ -9,7 +9,7 @@ filling the device.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from fusestep.backends.gpu.vectors import vectorized
@@ -25,7 +25,7 @@ _FEW_LINES = 8
 MAX_FUNCTIONS = 300  # elementary ones in a stage: Triton spells each out, and would take minutes
 
 
-class _Strip(NamedTuple):
+class Strip(NamedTuple):
     """The blocks of each row that a program takes, as names or expressions of the kernel."""
 
     first: str = "blocks * 0"
@@ -34,13 +34,17 @@ class _Strip(NamedTuple):
     results: str = "0"  # where its partial results for the rows start
 
 
-def source(program: Program, stage: Stage) -> str:
+def source(
+    program: Program, stage: Stage, own_pass: Callable[[Program, Stage], Pass] | None = None
+) -> str:
     if (calls := function_calls(stage)) > MAX_FUNCTIONS:
         raise ValueError(
             f"a stage of the rule calls exp, log, pow, tanh and their kin {calls} times; on a GPU "
             f"the limit is {MAX_FUNCTIONS}"
         )
-    writer, stage = (_Pass, stage) if stage.is_pass else (_ScalarStage, vectorized(stage))
+    writer, stage = (
+        (own_pass or Pass, stage) if stage.is_pass else (_ScalarStage, vectorized(stage))
+    )
     return writer(program, expanded(stage, ["rough_sqrt"])).source()
 
 
@@ -88,11 +92,14 @@ class _ScalarStage(Writer):
         return self.text()
 
 
-class _Pass(Writer):
-    def source(self) -> str:
-        stage = self.stage
+class Pass(Writer):
+    def __init__(self, program: Program, stage: Stage) -> None:
+        super().__init__(program, stage)
         self.elements = [x for x in stage.buffers if x.extent in ALONG_ROWS]
         self.folds = stage.folds(Extent.TENSOR)
+
+    def source(self) -> str:
+        stage = self.stage
         with self.block("def kernel(table, owners, partials, BACKWARDS: tl.constexpr)"):
             self.line("chunk = tl.program_id(0).to(tl.int64)")
             with self.block("if BACKWARDS"):
@@ -112,21 +119,18 @@ class _Pass(Writer):
             )
             if stage.skip:
                 self.line(f"count = tl.where({self.names[stage.skip]}, 0, count)")
-            walks = {Walk.FLAT: self._flat, Walk.TILES: self._tiles}
-            walks.get(self.program.walk, self._listed_rows)()
+            self._walk()
         return self.text()
 
-    def _pointer(self, buffer: Buffer, aligned: bool = False, address: str | None = None) -> str:
-        pointer = (
-            f"{address or self.addresses[buffer]}.to(tl.pointer_type({type_of(buffer.dtype)}))"
-        )
-        return f"tl.multiple_of({pointer}, {'[16, 16]' if address else 16})" if aligned else pointer
+    def _walk(self) -> None:
+        (self._flat if self.program.walk == Walk.FLAT else self._tiles)()
 
-    def _is_listed(self, buffer: Buffer) -> bool:
-        return buffer.role == Role.GRAD and self.program.walk.is_sparse
+    def _pointer(self, buffer: Buffer, aligned: bool = False) -> str:
+        pointer = f"{self.addresses[buffer]}.to(tl.pointer_type({type_of(buffer.dtype)}))"
+        return f"tl.multiple_of({pointer}, 16)" if aligned else pointer
 
     def _all_aligned(self) -> str:
-        addresses = [self.addresses[x] for x in self.elements if not self._is_listed(x)]
+        addresses = [self.addresses[x] for x in self.elements]
         return f"(({' | '.join([*addresses, 'chunk * 0'])}) % 16 == 0)"
 
     def _branches(self, is_whole: str, lines_left: str | None) -> Iterator[tuple[bool, str]]:
@@ -190,7 +194,7 @@ class _Pass(Writer):
                 # Once even without rows, to leave the columns' neutral results.
                 with self.block(f"while ({done} == 0) | ({done} < lines)"):
                     line = row = self.let(f"{done} + {numbers}")
-                    strip = _Strip("left + 0", "right", None, "which_strip * rows")
+                    strip = Strip("left + 0", "right", None, "which_strip * rows")
                     if can_fan_out(self.program):
                         row = self.let(f"{line}.to(tl.int32) // fan.to(tl.int32)")
                         turn = self.let(f"{line} - {row} * fan")
@@ -202,28 +206,7 @@ class _Pass(Writer):
                     self.line(f"{done} += {self.height}")
                 self.line(f"{matrix} += 1")
 
-    def _listed_rows(self) -> None:
-        self.line(f"start = (chunk - first) * {LINES}")
-        self.line(f"blocks = tl.cdiv(width, {BLOCK})")
-        self.line("listed = ids.to(tl.pointer_type(tl.int64))")
-        for whole, line in self._branches(f"(width % {BLOCK} == 0)", "count - start"):
-            position = self.let(f"start + {line}")
-            active = self.let(f"{position} < count")
-            row = self.let(f"tl.load(listed + {position}, {active}, other=-1)")
-            before = f"tl.load(listed + {position} - 1, {active} & ({position} > 0), other=-1)"
-            # The first position of an id does all the work of that row.
-            self.line(f"{active} &= ({row} != {before}) & ({row} >= 0) & ({row} < rows)")
-            if self.program.walk != Walk.EACH_ENTRY:
-                self._row(whole, row, position, active, _Strip())
-                continue
-            with self.block(f"while tl.max({active}.to(tl.int32)) > 0"):
-                self._row(whole, row, position, active, _Strip())
-                self.line("tl.debug_barrier()")
-                self.line(f"{position} += 1")
-                self.line(f"{active} &= {position} < count")
-                self.line(f"{active} &= tl.load(listed + {position}, {active}, other=-1) == {row}")
-
-    def _row(self, whole: bool, row: str, position: str, active: str, strip: _Strip) -> None:
+    def _row(self, whole: bool, row: str, position: str, active: str, strip: Strip) -> None:
         """Goes along the rows, a block at a time."""
 
         def place(buffer: Buffer) -> str:
@@ -238,10 +221,7 @@ class _Pass(Writer):
                 if buffer in self.stage.writes:
                     matrix = f"which_band * matrices + {self.matrix}"
                 return f"{self._pointer(buffer, whole)} + {first_of(f'({matrix})')}"
-            if not self._is_listed(buffer):
-                return f"{self._pointer(buffer, whole)} + {first}"
-            source = f"sources.to(tl.pointer_type(tl.int64)) + {position}"
-            return self._pointer(buffer, whole, f"tl.load({source}, {active}, other=0)")
+            return f"{self._pointer(buffer, whole)} + {first}"
 
         self.compute((Extent.ROW,), lambda x: f"tl.load({place(x.attr[0])}, {active}, other=0)")
         self.running |= {x: self._neutral(x) for x in self.stage.folds(Extent.ROW)}
@@ -253,7 +233,7 @@ class _Pass(Writer):
             if strip.turn:
                 block = self.let(f"{counter} + {strip.turn}")
                 lines = self.let(f"{active} & ({block} < {strip.end})")
-            column = self.let(f"{block} * {BLOCK} + lane")
+            self.column = column = self.let(f"{block} * {BLOCK} + lane")
             mask = lines if whole else self.let(f"{lines} & ({column} < width)")
             places = {x: self.let(f"{start} + {column}") for x, start in starts.items()}
             self._tile(places, mask, lines, f"{first} + {column}", f"{row} * blocks + {block}")
@@ -295,8 +275,8 @@ class _Pass(Writer):
             if node.op == "block_max":
                 return f"tl.max({self._term(node.args[0], 0, mask)}, 1)[:, None]"
             buffer = node.attr[0]
-            masking = "" if masks[buffer] == "None" else f", {masks[buffer]}, other=0"
-            return f"tl.load({places[buffer]}{masking}).to({type_of(node.dtype)})"
+            loaded = self._load(buffer, places.get(buffer), masks.get(buffer, mask))
+            return f"{loaded}.to({type_of(node.dtype)})"
 
         self.compute((Extent.BLOCK, Extent.ELEMENT), special)
         if self.stage.plain_stores(Extent.BLOCK):
@@ -308,6 +288,10 @@ class _Pass(Writer):
             term = self._term(_squared(store) or store.value, store.neutral, mask)
             term = f"line_squares({term})" if _squared(store) else term
             self.line(f"{name} = combine({store.fold!r}, {name}, {term})")
+
+    def _load(self, buffer: Buffer, place: str | None, mask: str) -> str:
+        """A buffer has no place if it is not among the `elements`."""
+        return f"tl.load({place})" if mask == "None" else f"tl.load({place}, {mask}, other=0)"
 
     def _term(self, node: Node, neutral: float, mask: str) -> str:
         """A whole tile of the node, neutral where the mask is off."""

@@ -5,19 +5,23 @@ from __future__ import annotations
 import functools
 import hashlib
 import linecache
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 import triton
+import triton.language as tl
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from fusestep.backends.gpu import kernels, library
-from fusestep.backends.launcher import Call, Listing, Shapes
-from fusestep.backends.table import FAN_IN, TableLauncher
-from fusestep.backends.tiling import LEAST_BAND, Sizes, Tiling, pieces
-from fusestep.backends.transfer import on_device, upload
+from fusestep.backends.gpu import kernels, library, sorting, sums
+from fusestep.backends.gpu.listed import ListedPass
+from fusestep.backends.gpu.writer import type_of
+from fusestep.backends.launcher import Call, Entries, Shapes
+from fusestep.backends.table import FAN_IN, Column, Sorted, TableLauncher, in_one_dtype, own_dtype
+from fusestep.backends.tiling import LEAST_BAND, Sizes, Tiling, offsets_for, pieces
+from fusestep.backends.transfer import is_capturing, keep_for_replays, on_device, upload
 from fusestep.compiler.program import Program, Walk
 from fusestep.language.graph import BLOCK, F64, I32, I64
 
@@ -40,9 +44,17 @@ def jitted(source: str) -> Any:
     return triton.jit(scope["kernel"], do_not_specialize=["tensors"])
 
 
+def _source(program: Program, index: int, values: torch.dtype | None) -> str:
+    """`values` is the dtype of a sparse gradient's entries, if that is not the program's own."""
+    listed = functools.partial(ListedPass, values=values or own_dtype(program))
+    return kernels.source(
+        program, program.stages[index], listed if program.walk.is_sparse else None
+    )
+
+
 @functools.lru_cache(256)
-def _stage_kernels(program: Program) -> list[Any]:
-    return [jitted(kernels.source(program, stage)) for stage in program.stages]
+def _stage_kernels(program: Program, values: torch.dtype | None = None) -> list[Any]:
+    return [jitted(_source(program, i, values)) for i in range(len(program.stages))]
 
 
 def check_device(device: torch.device) -> None:
@@ -61,12 +73,18 @@ class GpuLauncher(TableLauncher):
         self, program: Program, device: torch.device, shapes: Shapes, scratch: Tensor | None = None
     ) -> None:
         check_device(device)
-        self._kernels = _stage_kernels(program)
+        self._kernels: list[Any] = []
         super().__init__(program, device, shapes, scratch)
         self._table = torch.empty(self.words.shape, dtype=I64, device=device)
-        if not library.INTERPRETED:  # a failure to compile or load must come before the first write
-            for index in range(len(program.stages)):
-                self._stage(index, load_only=True)
+        if not program.walk.is_sparse:
+            self._use(_stage_kernels(program))
+
+    def _use(self, stage_kernels: list[Any]) -> None:
+        """A failure to compile or load must come before the first write."""
+        if stage_kernels is not self._kernels:
+            for index, kernel in enumerate(() if library.INTERPRETED else stage_kernels):
+                self._stage(kernel, index, load_only=True)
+            self._kernels = stage_kernels
 
     def _spans_of(self, rows: NDArray[np.int64], widths: NDArray[np.int64]) -> ArrayLike:
         return kernels.LINES * BLOCK if self.program.walk == Walk.FLAT else kernels.LINES
@@ -93,11 +111,11 @@ class GpuLauncher(TableLauncher):
         if self.changed:
             upload(self.words, self._table)
             self.changed = False
-        return [functools.partial(self._stage, index, load_only=False)]
+        return [functools.partial(self._stage, self._kernels[index], index, load_only=False)]
 
-    def _stage(self, index: int, load_only: bool) -> None:
+    def _stage(self, kernel: Any, index: int, load_only: bool) -> None:
         launch = functools.partial(self._launch, load_only=load_only)
-        stages, kernel, tensors = self.program.stages, self._kernels[index], len(self.shapes)
+        stages, tensors = self.program.stages, len(self.shapes)
         if not stages[index].is_pass:
             launch(kernel, -(-tensors // library.TENSORS.value), self._table, tensors)
             return
@@ -116,14 +134,38 @@ class GpuLauncher(TableLauncher):
                 store.fold,
             )
 
-    def gather(self, values: Tensor, ids: Tensor, order: Tensor, summed: bool) -> Listing:
-        """The kernels take it for granted that listed rows are aligned if their width allows."""
-        aligned = values.clone() if values.data_ptr() % 16 else values
-        return super().gather(aligned, ids, order, summed)
+    def attach_entries(self, gradients: Sequence[Entries], every_row: bool) -> Sizes:
+        gradients = in_one_dtype(gradients)
+        found = sorting.sort(gradients, self.words[:, Column.ROWS])
+        addresses, memory = self._sum_long_runs(gradients, found)
+        units = self._list(gradients, found, every_row, addresses)
+        self._memory_in_use = gradients, found, memory
+        if is_capturing():  # nobody else holds the gradients of fused lookups
+            keep_for_replays(gradients, self)
+        self._use(_stage_kernels(self.program, gradients[0].values.dtype))
+        return units
 
-    def _sum_level(self, ids: Tensor, sources: Tensor, sums: Tensor, stride: int) -> None:
-        sizes = (len(ids), sums.shape[1], stride, FAN_IN, kernels.LINES)
-        self._launch(library.sum_level, -(-len(ids) // kernels.LINES), ids, sources, sums, *sizes)
+    def _sum_long_runs(
+        self, gradients: Sequence[Entries], found: Sorted
+    ) -> tuple[Sizes, Tensor | None]:
+        """Returns the address of each tensor's sums, or 0 if it needs none, and their memory."""
+        has_runs = [not (x.is_mask or x.is_coalesced) and len(x.ids) > FAN_IN for x in gradients]
+        spans, widths = pieces(found.lengths, FAN_IN) * has_runs, self.words[:, Column.WIDTH]
+        if self.program.walk != Walk.SUMMED_ROWS or not spans.any():
+            return spans * 0, None
+        dtypes = gradients[0].values.dtype, gradients[0].sum_dtype
+        offsets, size = offsets_for(2 * spans * widths)
+        memory = torch.empty(size, dtype=dtypes[1], device=self.device)
+        addresses = (memory.data_ptr() + memory.itemsize * offsets) * has_runs
+        values = [x.values.data_ptr() for x in gradients]
+        words = [spans.cumsum() - spans, found.lengths, widths, *found[1:4], values, addresses]
+        tasks = on_device(np.stack(words, 1), self.device)
+        owners = on_device(np.repeat(np.arange(len(spans)), spans), self.device)
+        types, stride = [getattr(tl, type_of(x).removeprefix("tl.")) for x in dtypes], 0
+        while stride < spans.max():
+            self._launch(sums.sum_level, 2 * len(owners), tasks, owners, stride, *types)
+            stride = max(stride * FAN_IN, 1)
+        return addresses, memory
 
     def _launch(self, kernel: Any, programs: int, *args: Any, load_only: bool = False) -> None:
         if library.INTERPRETED:
@@ -137,4 +179,4 @@ class GpuLauncher(TableLauncher):
 
     @classmethod
     def code(cls, program: Program, index: int) -> str:
-        return kernels.source(program, program.stages[index])
+        return _source(program, index, None)

@@ -110,34 +110,32 @@ def fold_partials(partials, folds, which, spans, scratch, slot, slots, KIND: tl.
     tl.store(scratch + tensor * slots + slot, fold(KIND, running, None))
 
 
-@triton.jit(do_not_specialize=["count", "width", "stride"])
-def sum_level(ids, sources, sums, count, width, stride, FAN_IN: tl.constexpr, LINES: tl.constexpr):
-    """One level of `TableLauncher.gather`'s tree, with one position on each line."""
-    position = tl.program_id(0).to(tl.int64) * LINES + tl.arange(0, LINES)[:, None]
-    span = stride.to(tl.int64) * FAN_IN
-    inside = position < count
-    id = tl.load(ids + position, inside, other=0)
-    may_follow = inside & (position % span != 0)
-    follows = may_follow & (tl.load(ids + position - 1, may_follow, other=0) == id)
-    members = (position // stride + 1 + tl.arange(0, FAN_IN)[None, :]) * stride
-    possible = inside & (follows == 0) & (members < count) & (members // span == position // span)
-    found = possible & (tl.load(ids + members, possible, other=0) == id)
-    many = tl.sum(found.to(tl.int32), 1)[:, None]
-    most = tl.max(many)
-    if most > 0:
-        own = tl.load(sources + position, many > 0, other=0).to(sums.dtype)
-        target = sums + position * width
-        start = 0
-        while start < width:
-            column = start + tl.arange(0, 64)[None, :]
-            sum = tl.load(own + column, (many > 0) & (column < width), other=0.0)
-            i = 0
-            while i < most:
-                member = (position // stride + 1 + i) * stride
-                row = tl.load(sources + member, i < many, other=0).to(sums.dtype)
-                sum += tl.load(row + column, (i < many) & (column < width), other=0.0)
-                i += 1
-            tl.store(target + column, sum, (many > 0) & (column < width))
-            start += 64
-        tl.debug_barrier()  # every thread has read the old source
-        tl.store(sources + position, target.to(tl.int64), many > 0)
+@triton.jit
+def widened(x):
+    """A sparse gradient's values, of which bfloat16 comes as bits."""
+    if x.dtype == tl.int16:
+        result = (x.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    elif x.dtype == tl.float16:
+        result = x.to(tl.float32)
+    else:
+        result = x
+    return result
+
+
+@triton.jit
+def id_at(ids, length, position, mask):
+    return tl.load(ids + position, mask & (position >= 0) & (position < length), other=-1)
+
+
+@triton.jit
+def search(ids, length, wanted):
+    """For each wanted id, how many of the sorted ones are smaller."""
+    position, step = wanted * 0, tl.minimum(length, 1)
+    while (step > 0) & (2 * step <= length):
+        step *= 2
+    while step > 0:
+        inside = position + step <= length
+        is_before = inside & (tl.load(ids + position + step - 1, inside, other=0) < wanted)
+        position = tl.where(is_before, position + step, position)
+        step //= 2
+    return position
