@@ -9,6 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import fusestep
+from fusestep.backends.cpu import jit
 
 NEEDS_ALL_ROWS = ("Lamb", "Lars", "YellowFin", "GlobalYellowFin")
 
@@ -59,6 +60,18 @@ def test_masked_rows_get_the_bits_of_a_dense_step(dtype, widths, storage, is_lar
     fusestep.AdamW(masked, **storage).step(rows=mask)
     for found, whole, start in zip(masked, wholes, starts, strict=True):
         assert bits(found) == bits(torch.where(mask[:, None], whole, start))
+
+
+@pytest.mark.skipif("+avx2" not in jit.host().features, reason="runs AVX2 code")
+@pytest.mark.parametrize("features", ["+f16c,+avx2", "+f16c,-avx2"])
+def test_narrow_rows_on_processors_with_fewer_masked_moves(features, monkeypatch):
+    target = jit.host()._replace(cpu="x86-64", features=features)
+    monkeypatch.setattr(jit, "host", lambda: target)
+    monkeypatch.setattr("fusestep.backends.cpu.launcher._WORTH_COMPILING", 0)
+    param, mask = torch.zeros(999, 3, requires_grad=True), torch.rand(999) < 0.3
+    param.grad = torch.randn_like(param)
+    fusestep.SGD([param], lr=1, momentum=0.5, state_dtype=torch.bfloat16).step(rows=mask)
+    assert torch.equal(param, -param.grad * mask[:, None])
 
 
 def test_a_dict_masks_some_parameters_and_steps_the_others_whole():

@@ -18,7 +18,7 @@ from kernel_cases import cases
 from oracle import follow, parameter, snapshot
 
 import fusestep
-from fusestep.backends.cpu import jit, kernels
+from fusestep.backends.cpu import jit, launcher
 
 OTHER_TARGETS = [
     jit.Target("x86_64-unknown-linux-gnu", "haswell", "+f16c,+avx2"),
@@ -44,12 +44,13 @@ def test_kernels_for_other_processors_call_only_the_c_library(target):
     called = set()
     for _, *case in cases(everything=False):
         program = stepped(*case)._engine.plan.buckets[0].program
-        for stage in program.stages:
+        sources = [launcher._source(program, i, None, target) for i in range(len(program.stages))]
+        for source in filter(None, sources):
             machine = target.machine()
-            module = jit.optimized(kernels.source(program, stage, target), machine)
+            module = jit.optimized(source, machine)
             code = re.sub(r'"[^"]*"', "", machine.emit_assembly(module))
             called |= set(
-                re.findall(r"(?:movabsq\s+\$|call\w*\s+|bl\s+|:got:|:abs_g\w+:)([a-z_]\w+)", code)
+                re.findall(r"(?:movabsq\s+\$|call\w*\s+|\sbl\s+|:got:|:abs_g\w+:)([a-z_]\w+)", code)
             )
     assert (
         {"memcpy", "pow"}
