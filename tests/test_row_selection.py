@@ -22,6 +22,7 @@ def stepped(optimizer, steps=2):
     return optimizer
 
 
+@pytest.mark.slow_interpreted
 @pytest.mark.parametrize("name", ["RowwiseAdagrad", "Momentum"])
 def test_only_masked_rows_are_read_or_written(name, device):
     params = [parameter(40, *x, device=device) for x in ((), (3,), (15, 3), (32,))]
@@ -72,6 +73,14 @@ def test_narrow_rows_on_processors_with_fewer_masked_moves(features, monkeypatch
     param.grad = torch.randn_like(param)
     fusestep.SGD([param], lr=1, momentum=0.5, state_dtype=torch.bfloat16).step(rows=mask)
     assert torch.equal(param, -param.grad * mask[:, None])
+
+
+def test_gradients_without_memory_of_their_own():
+    a, b, c = (torch.ones(2, requires_grad=True) for _ in range(3))
+    a.grad, b.grad = torch.ones(1).expand(2), a.detach()
+    c.sgn().sum().backward()
+    fusestep.SGD([a, b, c], lr=0.5).step(rows=torch.tensor([False, True]))
+    assert [x.tolist() for x in (a, b, c)] == [[1, 0.5], [1, 0.5], [1, 1]]
 
 
 def test_a_dict_masks_some_parameters_and_steps_the_others_whole():

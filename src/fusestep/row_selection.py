@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusestep import pending
+from fusestep import pending, torch_private
 from fusestep.backends.launcher import Call, Entries
 from fusestep.compiler.storage import LOW_BITS, Blocks, Coding, state_format
 from fusestep.language.graph import F32, Extent
@@ -19,8 +20,8 @@ from fusestep.runtime.atomic import run_atomically
 from fusestep.runtime.conversion import Converter, transcode
 from fusestep.runtime.layout import Layout, layout_of
 from fusestep.runtime.members import Member, Members
-from fusestep.runtime.memory import Form, check_backed
-from fusestep.runtime.shards import Sharding, is_sharded, local
+from fusestep.runtime.memory import Form, check_backed, share_elements
+from fusestep.runtime.shards import Sharding, is_sharded, local, local_shards
 from fusestep.runtime.sparse import Rows
 from fusestep.runtime.state import Entry, States, Transaction
 
@@ -35,15 +36,30 @@ def masked(members: Members, grads: Sequence[Any], masks: Masks) -> list[Any]:
             raise ValueError("rows= has a key that is not one of this optimizer's parameters")
     else:
         own = dict.fromkeys(map(id, members.params), masks)
-    result = list(grads)
+    result, written = list(grads), _by_storage(members.params)
     for ordinal, param in enumerate(members.params[: members.count]):
         if grads[ordinal] is not None and id(param) in own:
             with members[ordinal].named_in_errors():
-                result[ordinal] = _under_mask(members[ordinal], grads[ordinal], own[id(param)])
+                values, mask = _checked(members[ordinal], grads[ordinal], own[id(param)])
+            # A run looks for overlap only among its operands, and this gradient is none.
+            neighbours = written.get(values.untyped_storage().data_ptr(), ())
+            values = (
+                values.clone() if any(share_elements(values, x) for x in neighbours) else values
+            )
+            result[ordinal] = Rows.of(param, Entries(mask, values))
     return result
 
 
-def _under_mask(member: Member, grad: Any, mask: Any) -> Rows:
+def _by_storage(params: Sequence[Tensor]) -> dict[int, list[Tensor]]:
+    found = defaultdict(list)
+    for x in local_shards(params):
+        if type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided:
+            found[x.untyped_storage().data_ptr()].append(x)
+    return found
+
+
+def _checked(member: Member, grad: Any, mask: Any) -> tuple[Tensor, Tensor]:
+    """This rank's part of the gradient and of the mask."""
     param, sharding = member.param, Sharding.of(member.param)
     if not (isinstance(mask, Tensor) and mask.dtype == torch.bool and not mask.is_sparse):
         found = mask.dtype if isinstance(mask, Tensor) else type(mask).__name__
@@ -65,7 +81,7 @@ def _under_mask(member: Member, grad: Any, mask: Any) -> Rows:
         raise ValueError("rows= cannot read a gradient or mask that is of a tensor subclass")
     check_backed(values, "its gradient")
     check_backed(mask, "its mask")
-    return Rows.of(param, Entries(mask, values))
+    return values.clone() if torch_private.is_zero_tensor(values) else values, mask
 
 
 def select_rows(

@@ -23,7 +23,6 @@ from twins import (
 )
 
 import fusestep
-from fusestep.sharded_tables import shard_table
 
 
 class Model(nn.Module):
@@ -56,7 +55,7 @@ def models(head=None):
     twin = Model().double()
     model = copy.deepcopy(twin)
     for table in model.tables:
-        shard_table(table, line())
+        fusestep.shard_table(table, line())
     if head == "ddp":
         model.head = nn.parallel.DistributedDataParallel(model.head)
     else:
@@ -126,7 +125,7 @@ def test_saved_on_three_ranks_it_goes_on_on_two(tmp_path):
 
 @on_ranks(3)
 def test_a_bad_id_on_one_rank_is_an_error_on_all():
-    table = shard_table(nn.Embedding(10, 2, sparse=True), line())
+    table = fusestep.shard_table(nn.Embedding(10, 2, sparse=True), line())
     for bad, error, reason in (
         (10, IndexError, "rank 1 looks up the id 10, out of range"),
         (-1, IndexError, "rank 1 looks up the id -1, out of range"),
@@ -139,7 +138,7 @@ def test_a_bad_id_on_one_rank_is_an_error_on_all():
 
 @on_ranks(3)
 def test_only_named_rows_move_and_an_overflow_skips_on_every_rank():
-    table = shard_table(nn.EmbeddingBag(9, 4, sparse=True, dtype=torch.bfloat16), line())
+    table = fusestep.shard_table(nn.EmbeddingBag(9, 4, sparse=True, dtype=torch.bfloat16), line())
     optimizer, scaler = fusestep.SGD(table.parameters(), lr=3), torch.amp.GradScaler("cpu", 4.0)
     nn.init.zeros_(table.weight)
     for factor in (torch.inf if dist.get_rank() == 0 else 1, 1):
@@ -153,14 +152,14 @@ def test_only_named_rows_move_and_an_overflow_skips_on_every_rank():
 
 @on_ranks(3)
 def test_another_optimizer_gets_a_dense_gradient():
-    table = shard_table(nn.Embedding(5, 2, sparse=True), line())
+    table = fusestep.shard_table(nn.Embedding(5, 2, sparse=True), line())
     table(torch.tensor([4, dist.get_rank()])).sum().mul(3).backward()
     assert whole(table.weight.grad)[:, 0].tolist() == [1, 1, 1, 0, 3]
 
 
 @on_ranks(3)
 def test_a_table_built_on_the_meta_device_is_never_whole():
-    table = shard_table(nn.Embedding(12, 2, padding_idx=7, device="meta"), line())
+    table = fusestep.shard_table(nn.Embedding(12, 2, padding_idx=7, device="meta"), line())
     table.to_empty(device="cpu").reset_parameters()
     assert table.weight.to_local().untyped_storage().nbytes() == 4 * 2 * 4
     assert len((weight := whole(table.weight)).unique(dim=0)) == 12
@@ -171,14 +170,14 @@ def test_a_table_built_on_the_meta_device_is_never_whole():
 def test_what_cannot_be_sharded_is_refused():
     table = nn.Embedding(5, 2)
     with pytest.raises(TypeError, match="got Linear"):
-        shard_table(nn.Linear(2, 2), line())
+        fusestep.shard_table(nn.Linear(2, 2), line())
     with pytest.raises(ValueError, match="max_norm"):
-        shard_table(nn.Embedding(5, 2, max_norm=1), line())
+        fusestep.shard_table(nn.Embedding(5, 2, max_norm=1), line())
     with pytest.raises(ValueError, match="one-dimensional DeviceMesh"):
-        shard_table(table, dist.group.WORLD)
+        fusestep.shard_table(table, dist.group.WORLD)
     optimizer = fusestep.SGD(table.parameters())
     with pytest.raises(ValueError, match="call it first"):
-        shard_table(table, line())
+        fusestep.shard_table(table, line())
     assert table.weight is optimizer.param_groups[0]["params"][0]
 
 

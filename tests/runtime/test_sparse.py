@@ -97,6 +97,7 @@ def test_runs_that_cross_the_levels_of_the_sum(device):
     assert torch.equal(param, -param.grad.to_dense())
 
 
+@pytest.mark.slow_interpreted
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_runs_of_several_tables_that_end_around_a_span(dtype, device):
     runs = [[32, 32, 1, 31, 33], [], [31, 2, 62, 1], [3], [0, 65]]
