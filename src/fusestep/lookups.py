@@ -21,7 +21,8 @@ class FusedLookups:
             raise TypeError(f"fuse_lookups takes a module, got {type(model).__name__}")
         own, modules = set(map(id, params)), list(model.modules())
         bags = (x for x in modules if isinstance(x, nn.EmbeddingBag) and x.sparse)
-        self.modules = [x for x in bags if id(x.weight) in own and not isinstance(x, _FusedBag)]
+        plain = (x for x in bags if not hasattr(x, "plain_class"))  # neither fused nor sharded yet
+        self.modules = [x for x in plain if id(x.weight) in own]
         for module in self.modules:
             replace_forward(module, _FusedBag)
 

@@ -65,7 +65,9 @@ def models(head=None):
 
 def optimizer_of(model, rule="RowwiseAdagrad", **options):
     tables = fusestep.create(rule, model.tables.parameters(), lr=0.1)
-    return fusestep.Combined(tables, fusestep.AdamW(model.head.parameters()), **options)
+    optimizer = fusestep.Combined(tables, fusestep.AdamW(model.head.parameters()), **options)
+    optimizer.fuse_lookups(model)  # which leaves sharded tables as they are
+    return optimizer
 
 
 def batch(step):
@@ -148,6 +150,15 @@ def test_only_named_rows_move_and_an_overflow_skips_on_every_rank():
         scaler.update()
     assert (scaler.get_scale(), optimizer.skipped_steps) == (2, 1)
     assert_close(whole(table.weight)[:, 0], torch.tensor([-1] * 3 + [0] * 6).bfloat16())
+
+
+@on_ranks(3)
+def test_inside_backward_it_has_the_bits_of_a_separate_step():
+    inside, separate = (models()[0] for _ in range(2))
+    train(separate, optimizer_of(separate), [0], True)
+    with optimizer_of(inside).step_in_backward():
+        (inside(own_part(batch(0))) * dist.get_world_size()).backward()
+    assert_same_params(inside.parameters(), separate.parameters(), rtol=0, atol=0)
 
 
 @on_ranks(3)
