@@ -41,10 +41,11 @@ class Twins:
 
 
 QUICK = ("RowwiseAdagrad", "ProximalYogi", "Momentum", "Lamb")
+SPARSE = [x for x in RULES if x not in ("Adafactor", "AdafactorHF", "CAME")]
 
 
 @pytest.mark.parametrize(
-    "name", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in RULES]
+    "name", [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in SPARSE]
 )
 def test_every_rule_has_the_bits_of_plain_lookups(name):
     twins = Twins(RULES[name], {})

@@ -55,7 +55,6 @@ class Engine:
         self.run: Run | None = None  # the last one
         self._settings: list[Settings] = []
         self._placeholders: list[Tensor] = []
-        self._planner: Planner  # of the plan, once there is one
         self._has_remote_ids = self._is_stepping = False
 
     def members(self, groups: Groups) -> Members:
