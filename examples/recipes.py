@@ -25,7 +25,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "Adam": {"lr": 3e-3, "betas": (0.9, 0.99)},
     "Adamax": {"lr": 1e-2},
     "AdamW": {"lr": 3e-3, "betas": (0.9, 0.99), "weight_decay": 0.1},
-    "AdamWScheduleFree": {"lr": 1e-2, "betas": (0.9, 0.99), "warmup_steps": 10},
+    "AdamWScheduleFree": {"lr": 5e-3, "betas": (0.9, 0.99), "warmup_steps": 50},
     "Adan": {"lr": 1e-2},
     "AdEMAMix": {"lr": 3e-3},
     "Adopt": {"lr": 2e-3, "betas": (0.9, 0.99)},
@@ -54,7 +54,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "RowwiseAdagrad": {"lr": 2e-2},
     "Rprop": {"lr": 1e-3, "step_sizes": (1e-4, 2e-3)},
     "SGD": {"lr": 0.2, "momentum": 0.9},
-    "SGDScheduleFree": {"lr": 1.0, "warmup_steps": 10},
+    "SGDScheduleFree": {"lr": 1.0, "warmup_steps": 50},
     "SparseAdam": {"lr": 5e-3},
     "YellowFin": {"lr": 1.0, "eps": 1e-2},
 }

@@ -1,5 +1,6 @@
 """The optimizer's class and keywords for Hugging Face's `Trainer`, from its own arguments."""
 
+import inspect
 import warnings
 from collections.abc import Mapping
 from typing import Any, Protocol
@@ -55,7 +56,8 @@ def for_trainer(
         )
 
     # Trainer sets up its own Adafactor in this way, since the rule would otherwise choose the rate.
-    absolute = _ABSOLUTE_RATE if rule._fields.keys() >= _ABSOLUTE_RATE.keys() else {}
+    arguments = inspect.signature(rule).parameters
+    absolute = _ABSOLUTE_RATE if arguments.keys() >= _ABSOLUTE_RATE.keys() else {}
     keywords = {"lr": training_arguments.learning_rate} | absolute | options
     defaults = _checked_defaults(rule, keywords)
     _check_weight_decay(rule, defaults, options, training_arguments.weight_decay)
