@@ -317,3 +317,20 @@ def test_a_bad_option_leaves_the_parts_as_they_were(options, cause):
 def test_there_must_be_a_part():
     with pytest.raises(TypeError, match="at least one optimizer"):
         Combined()
+
+
+def test_a_refused_group_keeps_none_of_the_parts_defaults():
+    matrix, vector = parameters(shapes=[(3, 5), (7,)])
+    combined = Combined(fusestep.Muon([matrix], lr=0.02), AdamW([vector], lr=1e-4))
+    group = {"params": parameters(shapes=[(2,)])}
+    with pytest.raises(ValueError, match="needs a real matrix"):
+        combined.add_param_group(group, part=0)
+    combined.add_param_group(group, part=1)
+    assert (len(combined.param_groups), group["lr"], group["eps"]) == (3, 1e-4, 1e-8)
+
+
+def test_a_group_that_names_no_rule_is_refused():
+    combined = Combined(*parts_of(Adam, Adam))
+    combined.param_groups.append({**combined.defaults, "params": parameters()})
+    with pytest.raises(ValueError, match="a group lacks 'fusestep:part'"):
+        train(combined, [0])

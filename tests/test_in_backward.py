@@ -249,3 +249,49 @@ def test_no_step_inside_the_block_and_none_with_a_step_of_its_own():
             inside(optimizer, call)
     with pytest.raises(ValueError, match=r"has a step\(\) of its own"):
         inside(Logging([parameter(2)]), None)
+
+
+def test_zero_grad_inside_the_block_cancels_no_update():
+    model, twin = Net(), Net()
+    optimizer, reference = (fusestep.AdamW(x.parameters()) for x in (model, twin))
+    with optimizer.step_in_backward():
+        optimizer.zero_grad()
+        model(0).backward()
+        assert all(param.grad is None for param in model.parameters())
+        optimizer.zero_grad()
+        model.zero_grad()
+    separately(reference, lambda: twin(0))
+    assert snapshot(optimizer) == snapshot(reference)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda optimizer: optimizer.load_state_dict(optimizer.state_dict()),
+        lambda optimizer: optimizer.add_param_group({"params": [parameter(2)]}),
+        lambda optimizer: optimizer.load_master_weights([torch.zeros(3)]),
+    ],
+)
+def test_what_was_read_on_entry_cannot_change_inside_the_block(change):
+    optimizer = fusestep.AdamW([parameter(3)])
+    with pytest.raises(RuntimeError, match="inside step_in_backward"), optimizer.step_in_backward():
+        change(optimizer)
+
+
+def test_a_group_can_be_removed_between_blocks():
+    kept, removed = parameter(2), parameter(2)
+    optimizer = fusestep.AdamW([{"params": [kept]}, {"params": [removed]}])
+    for step in range(4):
+        del optimizer.param_groups[1 if step == 3 else 2 :]
+        inside(optimizer, kept.sum)
+    assert optimizer.state[kept]["step"] == 4
+
+
+def test_a_fused_lookup_after_the_tables_own_update_is_a_second_gradient():
+    wide, table = nn.Linear(1024, 8), nn.EmbeddingBag(10, 8, sparse=True)
+    optimizer = fusestep.SGD([*wide.parameters(), table.weight])
+    optimizer.fuse_lookups(table)
+    hidden = wide(torch.ones(1, 1024)) + table(torch.tensor([[1, 2]]))
+    loss = checkpoint(lambda x: x @ table.weight.T, hidden, use_reentrant=True).sum
+    with pytest.raises(RuntimeError, match="parameter 2 got a second gradient"):
+        inside(optimizer, loss)

@@ -280,3 +280,29 @@ def test_backward_and_masked_steps_never_sync():
             torch.cuda.set_sync_debug_mode("default")
         twins.step()
     assert torch.equal(points[:, 0], -2.0 * mask)
+
+
+def test_writes_to_the_table_between_a_lookup_and_its_backward_do_no_harm():
+    twins = Twins(max_norm=1.0)
+    for model, optimizer in zip(twins.models, (twins.reference, twins.optimizer), strict=True):
+        for loss in [model(ids[None]).sin().sum() for ids in (IDS[:4], IDS[4:])]:
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_close(twins.fused.weight, twins.plain.weight)
+
+
+def test_a_table_frozen_after_its_lookup_stays():
+    twins = Twins()
+    loss, before = twins.fused(IDS[None]).sum(), bits(twins.fused.weight)
+    twins.fused.requires_grad_(False)
+    loss.backward()
+    twins.optimizer.step()
+    assert bits(twins.fused.weight) == before
+
+
+def test_lookups_that_no_step_takes_get_a_warning(monkeypatch):
+    monkeypatch.setattr("fusestep.pending._SUSPICIOUS", 2)
+    (twins := Twins()).backward(IDS[None])
+    with pytest.warns(UserWarning, match="2 fused lookups of a table wait for a step of Adagrad"):
+        twins.backward(IDS[None])

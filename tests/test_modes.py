@@ -174,3 +174,25 @@ def test_a_checkpoint_without_a_mode_ends_eval_mode():
     optimizer.eval()
     optimizer.load_state_dict(train(torch.optim.AdamW(parameters()), [0]).state_dict())
     train(optimizer, [1])
+
+
+def test_ema_decay_cannot_be_turned_off_in_eval_mode():
+    optimizer = train(fusestep.SGD(parameters(), ema_decay=0.9), range(2))
+    optimizer.eval()
+    optimizer.param_groups[0]["ema_decay"] = None
+    with pytest.raises(ValueError, match="group 0 lost its ema_decay in eval mode"):
+        optimizer.train()
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("SGD", {"ema_decay": 0.9}), ("SGDScheduleFree", {})]
+)
+def test_the_mode_follows_parameters_into_other_groups(name, options):
+    named = list(zip("abc", parameters(), strict=True))
+    optimizer = train(RULES[name](named, lr=0.1, **options), range(3))
+    training_weights = copies(optimizer)
+    optimizer.eval()
+    regrouped = RULES[name]([{"params": [x]} for x in named], lr=0.1, **options)
+    assert regrouped.load_state_dict(optimizer.state_dict(), strict=False) == {}
+    regrouped.train()
+    assert_close(params_of(regrouped), training_weights)

@@ -138,7 +138,8 @@ def test_selected_rows_go_on_as_they_would_have_and_new_ones_start(name, shape, 
     optimizer = stepped(RULES[name]([param], rounding="nearest", **options))
     twin = copy.deepcopy(optimizer)
     (old,), index = twin.param_groups[0]["params"], torch.randint(130, (150,))
-    optimizer.select_rows(param, index, append=130)
+    new_rows = param.new_zeros(130, *shape[1:])
+    optimizer.select_rows(param, index, append=new_rows if "ema_decay" in options else 130)
     assert param.grad is None
     assert param.shape == (280, *shape[1:])
     assert not param[150:].any()
@@ -199,3 +200,23 @@ def test_a_wrong_index_changes_nothing(index, append, reason):
         optimizer.select_rows(param, index, append)
     assert snapshot(optimizer) == before
     assert param.grad is not None
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("AdamWScheduleFree", {}), ("SGD", {"ema_decay": 0.9}), ("Prodigy", {})]
+)
+def test_state_that_holds_weights_starts_from_the_appended_rows(name, options):
+    optimizer = stepped(RULES[name]([param := parameter(2, 3)], **options))
+    with pytest.raises(ValueError, match="give append= the rows themselves"):
+        optimizer.select_rows(param, [0, 1], append=1)
+    optimizer.select_rows(param, [1, 0], append=torch.full((1, 3), 5.0))
+    param.grad = torch.zeros_like(param)
+    optimizer.step()
+    optimizer.eval()
+    assert_close(param[2], torch.full((3,), 5.0))
+
+
+def test_bytes_are_a_mask_as_in_indexing():
+    param = nn.Parameter(torch.arange(4.0))
+    fusestep.Adam([param]).select_rows(param, torch.tensor([1, 0, 1, 1], dtype=torch.uint8))
+    assert param.tolist() == [0, 2, 3]

@@ -610,3 +610,31 @@ def test_another_rules_checkpoint_is_refused_without_strict_too():
         fusestep.Adam(parameters()).load_state_dict(
             fusestep.Lion(parameters()).state_dict(), strict=False
         )
+
+
+def test_a_subclass_may_have_its_own_grad_norm():
+    def program(library):
+        class Counting(library.AdamW):
+            def step(self):
+                self.skipped_steps = getattr(self, "skipped_steps", 0) + 1
+                self.grad_norm = params_of(self)[0].grad.norm()
+                super().step()
+
+        optimizer = train(Counting(parameters()), range(2))
+        return [optimizer.grad_norm, torch.as_tensor(optimizer.skipped_steps)]
+
+    assert_same_with_both(program)
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+def test_a_frozen_parameter_may_be_listed_twice():
+    def program(library):
+        frozen, (trained, *_) = torch.ones(2), parameters()
+        optimizer = library.AdamW([frozen, trained, frozen])
+        for _ in range(2):
+            trained.grad = torch.ones_like(trained)
+            optimizer.step()
+            optimizer.load_state_dict(optimizer.state_dict())
+        return [frozen, trained]
+
+    assert_same_with_both(program)

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum, auto
-from typing import Any, ClassVar, Literal, overload
+from typing import Any, ClassVar, Generic, Literal, TypeVar, cast, overload
 
 import torch
 from torch import Tensor
@@ -22,7 +22,8 @@ from fusestep import (
     torch_private,
 )
 from fusestep.checkpoint import loading, saving
-from fusestep.compiler.compilation import CacheKey, compile_rule
+from fusestep.compiler.cache import compile_rule
+from fusestep.compiler.compiled import CacheKey
 from fusestep.compiler.modes import TRAIN_MODE
 from fusestep.compiler.settings import Part, Settings
 from fusestep.in_backward import StepInBackward
@@ -32,8 +33,10 @@ from fusestep.row_selection import Masks
 from fusestep.runtime import matrices
 from fusestep.runtime.engine import Engine, Scaling
 from fusestep.runtime.members import Member, Members
-from fusestep.runtime.preflight import Preflight
+from fusestep.runtime.preflight import Preflight, refuse_options
 from fusestep.runtime.shards import Sharding
+
+T = TypeVar("T")
 
 
 class States(defaultdict[Tensor, Any]):
@@ -52,10 +55,19 @@ class States(defaultdict[Tensor, Any]):
         return super().__missing__(param)
 
 
+class _Reading(Generic[T]):
+    """A property that gives way to an attribute, which a subclass may have under that name."""
+
+    def __init__(self, read: Callable[[Any], T]) -> None:
+        self._read, self.__doc__ = read, read.__doc__
+
+    def __get__(self, optimizer: object, owner: type | None = None) -> T:
+        return cast(T, self) if optimizer is None else self._read(optimizer)
+
+
 class _Phase(Enum):
     BETWEEN_STEPS = auto()
     IN_CLOSURE = auto()
-    IN_BACKWARD = auto()
     STEPPED_IN_BACKWARD = auto()  # so a `step()` without gradients is that same step
 
 
@@ -66,6 +78,7 @@ class BaseOptimizer(torch.optim.Optimizer):
         self._engine, self._pitfalls = Engine(parts, process_group), Pitfalls()
         self._preflight: Preflight | None = None
         self._phase = _Phase.BETWEEN_STEPS
+        self._block: StepInBackward | None = None
         pending.register(self)
 
     def _keep_state_in(self, states: Any) -> None:
@@ -89,13 +102,17 @@ class BaseOptimizer(torch.optim.Optimizer):
         return values | ({TRAIN_MODE: group.get(TRAIN_MODE, True)} if modes.has_modes(part) else {})
 
     def _add_group(self, group: dict[str, Any], index: int) -> None:
+        self._refuse_inside_block("add_param_group()")
         part, values = self._engine.parts[index], self._checked(group, index)
-        first = sum(len(x["params"]) for x in self.param_groups)
-        torch.optim.Optimizer.add_param_group(self, group)
+        first, given = sum(len(x["params"]) for x in self.param_groups), set(group)
+        count = len(self.param_groups)
         try:
+            torch.optim.Optimizer.add_param_group(self, group)
             _check_members(Members([group], [Settings(part, values)]), first)
         except ValueError:
-            self.param_groups.pop()
+            del self.param_groups[count:]
+            for key in group.keys() - given - {"param_names"}:  # defaults that PyTorch filled in
+                del group[key]
             raise
         group |= values
         part.options_given |= saving.options_set_in(part, group)
@@ -107,7 +124,7 @@ class BaseOptimizer(torch.optim.Optimizer):
     def step(
         self, closure: Callable[[], float] | None = None, *, rows: Masks | None = None
     ) -> float | None:
-        """Update every parameter that has a gradient. A step that raises has changed nothing.
+        """Update every parameter that has a gradient. A step that is refused has changed nothing.
 
         With `rows`, a boolean mask or a dict of one for each parameter, other rows are left alone.
         """
@@ -122,7 +139,7 @@ class BaseOptimizer(torch.optim.Optimizer):
                     modes.refuse_eval_mode(engine.parts, self.param_groups)
                     members = engine.members(self.param_groups)
                     self._pitfalls.warn(members, engine.plan)
-                    grads = self._gradients(members)
+                    grads = pending.gradients(members)
                     grads = grads if rows is None else row_selection.masked(members, grads, rows)
                     scaling = pending.with_overflows(self, members, scaling)
                     engine.step(members, grads, self.state, scaling)
@@ -142,13 +159,12 @@ class BaseOptimizer(torch.optim.Optimizer):
             if self._phase == _Phase.IN_CLOSURE:
                 self._phase = _Phase.BETWEEN_STEPS
 
-    def _gradients(self, members: Members) -> list[Any]:
-        return pending.gradients(members)
-
     def _params(self) -> Iterator[Tensor]:
         return (param for group in self.param_groups for param in group["params"])
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        if self._block and self._block.has_begun:  # which applies the gradients, and frees them
+            return
         super().zero_grad(set_to_none)
         pending.clear(self._params())
 
@@ -160,11 +176,13 @@ class BaseOptimizer(torch.optim.Optimizer):
         """
         return FusedLookups(model, self._params())
 
-    def select_rows(self, param: Tensor, index: Tensor | Sequence[int], append: int = 0) -> None:
-        """Makes a parameter and its state `param[index]`, and then `append` new rows.
+    def select_rows(
+        self, param: Tensor, index: Tensor | Sequence[int], append: Tensor | int = 0
+    ) -> None:
+        """Makes a parameter and its state `param[index]`, followed by the rows in `append`.
 
-        Those have zero weights, and state at its start value. The `Parameter` stays the same
-        object, and loses its gradient.
+        A number gives that many rows of zeros. Their state is at its start value. The `Parameter`
+        stays the same object, and loses its gradient.
         """
         self._refuse_inside_block("select_rows()")
         with self._engine.lock, torch.inference_mode(False), torch.no_grad():
@@ -174,13 +192,13 @@ class BaseOptimizer(torch.optim.Optimizer):
 
     @property
     def _is_in_backward(self) -> bool:
-        return self._phase is _Phase.IN_BACKWARD
+        return self._block is not None
 
     def _is_already_taken(self) -> bool:
         if self._phase is not _Phase.STEPPED_IN_BACKWARD:
             return False
         self._phase, members = _Phase.BETWEEN_STEPS, self._members()
-        return all(grad is None for grad in self._gradients(members)[: members.count])
+        return all(grad is None for grad in pending.gradients(members)[: members.count])
 
     def _refuse_inside_block(self, what: str) -> None:
         if self._is_in_backward:
@@ -204,14 +222,15 @@ class BaseOptimizer(torch.optim.Optimizer):
                 hook(self, (self,), {})
             step = self._begin_in_backward(local)
         try:
-            self._phase = _Phase.IN_BACKWARD
+            self._block, self._phase = step, _Phase.BETWEEN_STEPS
             with step.hooked():
                 yield
-            step.finish(self._gradients)
+            step.finish()
         except BaseException as error:
-            self._phase = _Phase.BETWEEN_STEPS
             error.add_note(step.progress())
             raise
+        finally:
+            self._block = None
         self._phase = _Phase.STEPPED_IN_BACKWARD
         torch_private.tell_schedulers(self)
         for hook in torch_private.step_hooks(self, "post") if has_own_hooks else ():
@@ -226,8 +245,8 @@ class BaseOptimizer(torch.optim.Optimizer):
         with (engine := self._engine).lock:
             modes.refuse_eval_mode(engine.parts, self.param_groups)
             members = self._members()
-            self._pitfalls.warn(members, self._preflight)
-            planner = engine.planner_for(members, Scaling())
+            refuse_options(members)
+            self._pitfalls.warn(members, planner := engine.planner_for(members, Scaling()))
             if not (self._preflight and self._preflight.holds(members, self.state, planner)):
                 with torch.inference_mode(False), torch.no_grad():
                     draft = engine.transaction(members, self.state)
@@ -281,7 +300,7 @@ class BaseOptimizer(torch.optim.Optimizer):
     def _step_supports_amp_scaling(self, value: bool) -> None:
         """A subclass written for `torch.optim` may set it; here it follows from the groups."""
 
-    @property
+    @_Reading
     def grad_norm(self) -> Tensor | None:
         """The last step's gradient norm before clipping, on the device.
 
@@ -290,7 +309,7 @@ class BaseOptimizer(torch.optim.Optimizer):
         outcome = self._engine.outcome
         return outcome.norm.clone() if outcome.has_norm else None
 
-    @property
+    @_Reading
     def skipped_steps(self) -> Tensor:
         """How many steps were skipped, on the device."""
         return self._engine.outcome.skipped_steps.clone()
@@ -318,6 +337,7 @@ class BaseOptimizer(torch.optim.Optimizer):
         With `strict=False`, state that does not fit starts afresh. The result then says, for each
         parameter's name or number, what was left out.
         """
+        self._refuse_inside_block("load_state_dict()")
         saved = self._translated(self._through_hooks("load_state_dict_pre", state_dict.copy()))
         with self._engine.lock, torch.inference_mode(False), torch.no_grad():
             left_out = loading.load(
@@ -364,6 +384,7 @@ class BaseOptimizer(torch.optim.Optimizer):
 
     def load_master_weights(self, weights: Iterable[Tensor]) -> None:
         """Set every parameter, in order, keeping as many bits as `master_bits` allows."""
+        self._refuse_inside_block("load_master_weights()")
         with self._engine.lock, torch.inference_mode(False), torch.no_grad():
             members = self._members()
             transaction = self._engine.transaction(members, self.state)
@@ -387,10 +408,12 @@ def _check_members(members: Members, first: int) -> None:
     """Any other fault may be mended before the parameter has a gradient."""
     seen: dict[int, Member] = {}
     for member in (x._replace(ordinal=first + x.ordinal) for x in members):
+        if not member.param.requires_grad:
+            continue
         if (other := seen.setdefault(id(member.param), member)) is not member:
             raise ValueError(f"{member.title}: it is listed twice, also as {other.label}")
-        if member.param.requires_grad and getattr(member.settings.rule, "_matrices_only", False):
+        if getattr(member.settings.rule, "_matrices_only", False):
             matrices.check_is_matrix(member)
-        if member.param.requires_grad and (sharding := Sharding.of(member.param)):
+        if sharding := Sharding.of(member.param):
             with member.named_in_errors():
                 sharding.check()

@@ -67,7 +67,9 @@ class Combined(BaseOptimizer):
             rule.options_given |= options_set_in(rule, group)
             self.param_groups.append(group)
         self._keep_state_in(States(dict, [x for part in parts for x in part.state.items()]))
-        self._engine.outcome.skipped_steps += sum(int(part.skipped_steps) for part in parts)
+        self._engine.outcome.skipped_steps += sum(
+            int(x._engine.outcome.skipped_steps) for x in parts
+        )
         self._optimizers = [x for part in parts for x in _optimizers_in(part)]
         for part in parts:
             part.state, part._engine = self.state, _TakenOver(part)  # type: ignore[assignment]

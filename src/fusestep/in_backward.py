@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NoReturn
@@ -13,7 +13,7 @@ from torch import Tensor
 from fusestep import pending, torch_private
 from fusestep.backends.choice import backend, requested
 from fusestep.runtime.engine import Engine, Scaling
-from fusestep.runtime.members import Members
+from fusestep.runtime.members import Members, is_trained
 from fusestep.runtime.piecewise import Piecewise
 from fusestep.runtime.shards import local
 from fusestep.runtime.state import States
@@ -27,28 +27,38 @@ class StepInBackward:
         self._backend = requested.get()  # hooks may run on another thread
         self._piecewise = Piecewise()
         self._arrived: set[int] = set()
-        self._waiting: list[int] = []
-        self._waiting_bytes = 0
+        self._waiting: dict[int, Tensor] = {}  # out of `.grad`, like those that have been applied
+        self._waiting_bytes, self.has_begun = 0, False
         self._streams: set[torch.cuda.Stream] = set()
 
     @contextmanager
     def hooked(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(_refusing_loss_scales())
+            stack.callback(self._put_back)
             for ordinal, param in enumerate(self._members.params):
-                if param.requires_grad and param.is_leaf and not torch.nn.parameter.is_lazy(param):
+                if is_trained(param) and param.is_leaf:
                     hook = partial(self._arrive, ordinal)
                     stack.callback(param.register_post_accumulate_grad_hook(hook).remove)
             yield
 
-    def finish(self, gradients: Callable[[Members], list[Any]]) -> None:
+    def _put_back(self) -> None:
+        for ordinal, grad in self._waiting.items():
+            param = self._members.params[ordinal]
+            param.grad = grad if param.grad is None else param.grad + grad
+        self._waiting, self._waiting_bytes = {}, 0
+
+    def finish(self) -> None:
         """Steps what still waits, and the parameters whose only gradient came before the block."""
-        engine, grads = self._engine, gradients(self._members)[: self._members.count]
+        engine, grads = self._engine, pending.gradients(self._members)[: self._members.count]
         with engine.lock:
-            self._waiting = [i for i, grad in enumerate(grads) if grad is not None]
-            for ordinal in set(self._waiting).intersection(self._piecewise.updated):
+            left = {i: grad for i, grad in enumerate(grads) if grad is not None}
+            for ordinal in left.keys() & self._piecewise.updated:
                 self._refuse_second(ordinal)
-            self._apply([grads[i] for i in self._waiting])
+            self._apply(left)
+            for ordinal in left:
+                self._members.params[ordinal].grad = None
+            pending.clear(self._members.params)
             limits = (x["max_grad_norm"] for x in self._members.settings)
             has_norm = any(isinstance(limit, Tensor) or limit for limit in limits)
             self._piecewise.finish(engine.outcome, engine.process_group if has_norm else None)
@@ -62,13 +72,14 @@ class StepInBackward:
         return f"The step inside backward had already updated {count} parameters: {names}"
 
     def _arrive(self, ordinal: int, param: Tensor) -> None:
+        self.has_begun = True
         if (grad := param.grad) is None or pending.waits_for(param):  # left to `finish`
             return
         with self._engine.lock:
             if ordinal in self._arrived:
                 self._refuse_second(ordinal)
             self._arrived.add(ordinal)
-            self._waiting.append(ordinal)
+            self._waiting[ordinal], param.grad = grad, None
             # Of a DTensor this is the whole size, so all ranks make the same batches.
             self._waiting_bytes += (
                 torch_private.entries(grad)[1] if grad.is_sparse else grad
@@ -76,21 +87,17 @@ class StepInBackward:
             if grad.is_cuda:
                 self._streams.add(torch.cuda.current_stream(grad.device))
             if self._waiting_bytes >= WAITING_BYTES:
-                params = self._members.params
-                self._waiting = sorted(i for i in self._waiting if params[i].grad is not None)
-                self._apply([params[i].grad for i in self._waiting])
+                self._apply(dict(sorted(self._waiting.items())))
+                self._waiting, self._waiting_bytes = {}, 0
 
-    def _apply(self, grads: Sequence[Any]) -> None:
-        ordinals, self._waiting, self._waiting_bytes = self._waiting, [], 0
+    def _apply(self, by_ordinal: Mapping[int, Any]) -> None:
+        ordinals, grads = list(by_ordinal), list(by_ordinal.values())
         self._join_streams(grads)
         if ordinals:
             with backend(self._backend):
                 self._engine.update(
                     self._members, ordinals, grads, self._states, Scaling(), self._piecewise
                 )
-        for ordinal in ordinals:
-            self._members.params[ordinal].grad = None
-        pending.clear(map(self._members.params.__getitem__, ordinals))
 
     def _join_streams(self, grads: Sequence[Any]) -> None:
         """FSDP2 reduces on a stream of its own, so a batch may hold gradients from several."""

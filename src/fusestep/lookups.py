@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from fusestep import pending, torch_private
+from fusestep import pending, row_selection, torch_private
 from fusestep.backends.launcher import Entries
 
 
@@ -176,12 +176,13 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor, bags: _Bags, look_up: Callable[[], Tensor]) -> Tensor:
         ctx.weight, ctx.shape, ctx.bags = weight, weight.shape, bags
-        ctx.save_for_backward(weight)
+        ctx.selections = row_selection.selections[id(weight)]
         return look_up()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None]:
-        _ = ctx.saved_tensors  # raises if the rows have moved since the lookup
+        if row_selection.selections[id(ctx.weight)] != ctx.selections:
+            raise RuntimeError("select_rows() has moved a table's rows since it was looked up")
         entries = ctx.bags.entries(grad)
         if ctx.weight.shape == ctx.shape and pending.hand_over(ctx.weight, entries, ctx):
             return None, None, None

@@ -36,12 +36,18 @@ def refuse_eval_mode(parts: Sequence[Part], groups: Sequence[dict[str, Any]]) ->
 
 
 def switch(engine: Engine, members: Members, states: States, train: bool) -> None:
-    changing = [
-        index
-        for index, group in enumerate(members.groups)
-        if bool(group.get(TRAIN_MODE, True)) != train
-        and has_modes(engine.parts[group.get(PART, 0)])
-    ]
+    changing = []
+    for index, group in enumerate(members.groups):
+        part = engine.parts[group.get(PART, 0)]
+        if bool(group.get(TRAIN_MODE, True)) == train or not has_modes(part):
+            continue
+        if has_methods(part.rule) or group.get("ema_decay") is not None:
+            changing.append(index)
+        elif train:
+            raise ValueError(
+                f"{part.rule.__name__}: group {index} lost its ema_decay in eval mode, so the "
+                "average would stay in the weights: set it again, and call train() first"
+            )
     ordinals = [x for i in changing for x in members.of_group(i) if states.get(members.params[x])]
     marks = [partial(operator.setitem, members.groups[i], TRAIN_MODE, train) for i in changing]
     engine.run_method("to_train" if train else "to_eval", members, ordinals, states, marks)

@@ -1,6 +1,7 @@
 """Newton-Schulz orthogonalisation, the matrix function of Muon."""
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -48,7 +49,7 @@ def orthogonalize(
     if dtype is None:
         usual = torch.bfloat16 if x.device.type == "cuda" else torch.float32
         dtype = x.dtype if x.dtype == torch.float64 else usual
-    pieces = (split, 1) if isinstance(split, int) else tuple(split)
+    pieces = tuple(map(operator.index, split if isinstance(split, Sequence) else (split, 1)))
     if dtype not in _DTYPES or x.dtype.is_complex:
         raise ValueError(f"orthogonalize takes real numbers, and computes in one of {_DTYPES}")
     if len(pieces) != 2 or min(pieces) < 1:

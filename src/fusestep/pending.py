@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import warnings
 import weakref
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, repeat
@@ -25,6 +26,8 @@ class _Waiting(NamedTuple):
     parts: list[Rows]  # one for each lookup
 
 
+_SUSPICIOUS = 256  # lookups of one table without a step
+
 _waiting: dict[int, _Waiting] = {}  # by the weight's id
 _optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
@@ -36,7 +39,8 @@ def register(optimizer: torch.optim.Optimizer) -> None:
 
 def hand_over(weight: Tensor, entries: Entries, context: Any) -> bool:
     """Called in the weight's backward. False if somebody needs its gradient as a tensor."""
-    if torch.is_grad_enabled() or not torch_private.will_accumulate(context):
+    is_trained = weight.requires_grad and torch_private.will_accumulate(context)
+    if torch.is_grad_enabled() or not is_trained:
         return False
     takers = takers_of(weight)
     own_hooks = sum(x._is_in_backward for x in takers)
@@ -44,7 +48,13 @@ def hand_over(weight: Tensor, entries: Entries, context: Any) -> bool:
         return False
     key = id(weight)
     new = _Waiting(weakref.ref(weight, lambda _: _waiting.pop(key, None)), [])
-    _waiting.setdefault(key, new).parts.append(Rows.of(weight, entries))
+    (parts := _waiting.setdefault(key, new).parts).append(Rows.of(weight, entries))
+    if len(parts) == _SUSPICIOUS:
+        warnings.warn(
+            f"{len(parts)} fused lookups of a table wait for a step of {type(takers[0]).__name__}. "
+            "If another optimizer is to train it, remove() the fusion: .grad stays None until then",
+            stacklevel=1,
+        )
     return True
 
 

@@ -13,7 +13,8 @@ import torch
 from fusestep.backends.choice import launcher_for
 from fusestep.backends.composite import code_of
 from fusestep.backends.launcher import Launcher
-from fusestep.compiler.compilation import CompiledRule, compile_rule
+from fusestep.compiler.cache import compile_rule
+from fusestep.compiler.compiled import CompiledRule
 from fusestep.compiler.program import MatrixStage, Program, Stage
 from fusestep.compiler.storage import Split
 from fusestep.language.graph import Buffer, Extent, Role

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -26,6 +26,8 @@ from fusestep.runtime.sparse import Rows
 from fusestep.runtime.state import Entry, States, Transaction
 
 Masks = Tensor | Mapping[Tensor, Tensor]
+
+selections: Counter[int] = Counter()  # by a parameter's id: a lookup's backward needs the same rows
 
 
 def masked(members: Members, grads: Sequence[Any], masks: Masks) -> list[Any]:
@@ -95,22 +97,33 @@ def select_rows(
         member.check()
         if is_sharded(param) or not param.dim():
             raise ValueError("select_rows needs a tensor with rows that is not a DTensor")
-        if not isinstance(append, numbers.Integral) or append < 0:
-            raise ValueError(f"append must be a number of rows, got {append!r}")
         check_backed(param, "it")
-        select = partial(_selected, index=_checked_index(index, param), append=int(append))
-    entry = _selected_state(member, draft, select) if draft.found(member) else {}
+        rows = _new_rows(append, param)
+        select = partial(_selected, index=_checked_index(index, param), append=len(rows))
+    given = rows if isinstance(append, Tensor) or not len(rows) else None
+    entry = _selected_state(member, draft, select, given) if draft.found(member) else {}
     calls: list[Call] = [
-        partial(param.set_, select(param, 0)),
+        partial(param.set_, select(param, rows)),
         partial(setattr, param, "grad", None),
     ]
     if entry:
         calls += [partial(states[param].clear), partial(states[param].update, entry)]
-    run_atomically([*calls, partial(pending.clear, [param])])
+    calls += [partial(pending.clear, [param]), partial(selections.update, [id(param)])]
+    run_atomically(calls)
+
+
+def _new_rows(append: Any, param: Tensor) -> Tensor:
+    if isinstance(append, Tensor) and append.dim() and append.shape[1:] == param.shape[1:]:
+        return append.detach().to(param)
+    if isinstance(append, numbers.Integral) and int(append) >= 0:
+        return param.new_zeros(()).expand(int(append), *param.shape[1:])
+    found = f"shape {tuple(append.shape)}" if isinstance(append, Tensor) else repr(append)
+    raise ValueError(f"append must be a number of rows, or a tensor of such rows, got {found}")
 
 
 def _checked_index(index: Any, param: Tensor) -> Tensor:
     given: Tensor = torch.as_tensor(index, device=param.device)
+    given = given.bool() if given.dtype == torch.uint8 else given  # as in `param[index]`
     if given.dtype == torch.bool and given.shape == param.shape[:1]:
         return given.nonzero()[:, 0]
     is_whole = not (given.is_floating_point() or given.is_complex() or given.dtype == torch.bool)
@@ -128,11 +141,14 @@ def _checked_index(index: Any, param: Tensor) -> Tensor:
 def _selected(tensor: Tensor, start: Any, index: Tensor, append: int) -> Tensor:
     result = tensor.new_empty(len(index) + append, *tensor.shape[1:])
     torch.index_select(tensor.detach(), 0, index, out=result[: len(index)])
-    (torch.view_as_real(result) if result.is_complex() else result)[len(index) :].fill_(start)
+    in_halves = result.is_complex() and not isinstance(start, Tensor)
+    (torch.view_as_real(result) if in_halves else result)[len(index) :] = start
     return result
 
 
-def _selected_state(member: Member, draft: Transaction, select: partial[Tensor]) -> Entry:
+def _selected_state(
+    member: Member, draft: Transaction, select: partial[Tensor], rows: Tensor | None
+) -> Entry:
     """It keeps its formats. The next step converts any that the new size does not allow."""
     layout = layout_of(member.param, member.settings, draft.found(member))
     draft.conform(member, layout)
@@ -150,6 +166,12 @@ def _selected_state(member: Member, draft: Transaction, select: partial[Tensor])
             transcode(state.format, codes, format, [entry[state.name]])
         names = [x.name for x in format.buffers]
         starts |= zip(names, converter.start_in(format, state), strict=True)
+        if state.marker.weights and rows is None:
+            raise ValueError(
+                f"{member.title}: state {state.name!r} has to start as a copy of the new weights, "
+                "so give append= the rows themselves"
+            )
+        starts |= {state.name: rows} if state.marker.weights else {}
     with_rows = _names_with_rows(layout)
     return {x: select(its, starts[x]) if x in with_rows else its for x, its in entry.items()}
 

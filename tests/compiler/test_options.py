@@ -11,7 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import fusestep
 from fusestep.backends.cpu import jit
-from fusestep.compiler import compilation, settings
+from fusestep.compiler import cache, settings
 
 OPTIONS = {
     "maximize": True,
@@ -185,7 +185,7 @@ SCHEDULERS = {
 
 
 def compilations():
-    traced = sum(len(x) for known in compilation._cache.values() for x in known.values())
+    traced = sum(len(x) for known in cache._cache.values() for x in known.values())
     return traced, jit.kernel.cache_info().misses
 
 

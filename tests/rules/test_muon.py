@@ -334,3 +334,11 @@ def test_a_gpu_step_never_syncs_and_replays_in_a_graph():
     for _ in range(4):
         reference.step()
     assert snapshot(optimizer) == snapshot(reference)
+
+
+def test_a_dtype_is_saved_as_text_and_loaded_as_a_dtype():
+    writer, reader = (Muon([torch.ones(3, 4)], ns_dtype=x) for x in (torch.bfloat16, None))
+    saved = writer.state_dict()
+    assert saved["param_groups"][0]["ns_dtype"] == "torch.bfloat16"
+    reader.load_state_dict(saved)
+    assert reader.param_groups[0]["ns_dtype"] == torch.bfloat16

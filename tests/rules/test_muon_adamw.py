@@ -153,3 +153,9 @@ def test_bad_arguments():
         MuonAdamW(convolutional(), momentun=0.9)
     with pytest.raises(ValueError, match="weight is lazy"):
         MuonAdamW(nn.LazyLinear(3))
+
+
+def test_attention_is_no_output_head():
+    layers = {"multi_head": nn.MultiheadAttention(4, 2, bias=False), "fc": nn.Linear(4, 9, False)}
+    rules = [choice.rule for choice in MuonAdamW(nn.ModuleDict(layers)).choices.values()]
+    assert rules == ["Muon", "Muon", "AdamW"]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fusestep.backends.choice import backend
 from fusestep.check.oracle import Oracle, widened
-from fusestep.compiler.compilation import CompiledRule
+from fusestep.compiler.compiled import CompiledRule
 from fusestep.optimizer import Optimizer
 
 Shape = tuple[int, ...]

@@ -7,13 +7,16 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from fusestep.checkpoint import installing, origin
 from fusestep.checkpoint.entries import EntryReader
 from fusestep.checkpoint.format import HEADER, check_structure, checked_count
 from fusestep.checkpoint.matching import Matching, match
+from fusestep.compiler.modes import TRAIN_MODE
 from fusestep.compiler.settings import Part, Settings
+from fusestep.modes import has_modes
 from fusestep.runtime.atomic import run_atomically
 from fusestep.runtime.engine import PART, Engine
 from fusestep.runtime.members import Groups, Members
@@ -36,6 +39,7 @@ def load(
         matching = _matched(engine.parts, groups, saved, strict)
         parts = _with_added_fields(engine.parts, groups, saved, matching)
         merged = _merged_groups(parts, groups, saved, matching)
+        _keep_modes(parts, merged, saved["param_groups"], matching)
         settings = [Settings(parts[x.get(PART, 0)], x, x.get(PART, 0)) for x in merged]
         members = Members(groups, settings)
         reader = EntryReader(members, states, saved, strict)
@@ -112,3 +116,17 @@ def _merged_groups(
         )
         for group, theirs in zip(groups, matching.groups, strict=True)
     ]
+
+
+def _keep_modes(
+    parts: Sequence[Part], merged: list[dict[str, Any]], saved: Groups, matching: Matching
+) -> None:
+    """Weights are in the mode that they were saved in, whichever group they are in now."""
+    places = iter(matching.params)
+    for index, group in enumerate(merged):
+        own = filter(None, islice(places, len(group["params"])))
+        modes = {bool(saved[place.group].get(TRAIN_MODE, True)) for place in own}
+        if has_modes(parts[group.get(PART, 0)]) and False in modes:
+            if True in modes:
+                raise ValueError(f"group {index} would mix weights in eval and in train mode")
+            group[TRAIN_MODE] = False

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from fusestep.checkpoint.format import HEADER, plain
-from fusestep.compiler.compilation import CacheKey, compile_rule
+from fusestep.compiler.cache import compile_rule
+from fusestep.compiler.compiled import CacheKey
 from fusestep.compiler.modes import TRAIN_MODE
 from fusestep.compiler.options import STORAGE_OPTIONS, SWITCHES, Options
 from fusestep.compiler.settings import Part, Settings

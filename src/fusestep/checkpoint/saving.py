@@ -72,9 +72,8 @@ def _saved_group(part: Part, values: Mapping[str, Any]) -> dict[str, Any]:
     wanted = {*part.options_given, *options_set_in(part, values), *_ALWAYS_SAVED}
     left_out = {*Options._fields, *part.added} - wanted
     kept = {key: _detached(plain(value)) for key, value in values.items() if key not in left_out}
-    if kept.get("state_dtype"):  # never loaded, and a distributed checkpoint takes no dtype
-        kept["state_dtype"] = str(kept["state_dtype"])
-    return kept
+    # Neither JSON nor a distributed checkpoint takes a dtype.
+    return kept | {x: str(kept[x]) for x in part.fields if isinstance(kept.get(x), torch.dtype)}
 
 
 def _detached(value: Any) -> Any:

@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import math
-import threading
-import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
-from functools import cached_property
-from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary, WeakSet
+from dataclasses import replace
+from typing import Any
 
 import torch
 
 from fusestep.compiler import modes, options, storage
+from fusestep.compiler.compiled import CacheKey, CompiledRule, StoredState
 from fusestep.compiler.options import Surroundings
 from fusestep.compiler.program import Program, Store, Walk
 from fusestep.compiler.rounding import Noise
@@ -21,7 +17,6 @@ from fusestep.compiler.sensitivity import Sensitivity, sensitivity
 from fusestep.compiler.settings import GRAD_SCALE, SEED, SKIP, Settings, slot_of
 from fusestep.compiler.stages import split
 from fusestep.compiler.storage import Blocks, Coding, Format, Plain, Split
-from fusestep.language import advice
 from fusestep.language.calling import call_update, nodes_of
 from fusestep.language.graph import (
     F32,
@@ -39,119 +34,6 @@ from fusestep.language.states import MAX_WINDOW, STEP, State
 from fusestep.language.symbolic import Given, Symbolic, Window
 from fusestep.language.trace import Input, RuleError, Trace, tracing
 
-_CPU = torch.device("cpu")
-
-
-@dataclass(frozen=True)
-class CacheKey:
-    """All that a program depends on beside its group's settings. Dtypes are real ones."""
-
-    param_dtype: torch.dtype = F32
-    grad_dtype: torch.dtype = F32
-    is_complex: bool = False
-    sparse: bool = False
-    masked: bool = False  # the sparse gradient is a dense one under `rows=`
-    compact_dtype: torch.dtype = torch.int8  # what state_dtype=int8 comes to for this tensor
-    ragged: bool = False  # rows end within a block
-    scaled: bool = False  # GradScaler has left its scale to the step
-    skippable: bool = False  # the runtime may find a reason to skip that the host cannot see
-    checks_finite: bool = False  # some group has skip_nonfinite
-    method: str = "update"  # or to_eval or to_train, which take no gradient
-    # Only a rule that asks for these depends on them.
-    ndim: int = 2
-    device: torch.device = _CPU
-    unit_matrices: bool = False  # the last two dimensions are 1 by 1, as in many convolutions
-
-    @property
-    def compute_dtype(self) -> torch.dtype:
-        return F64 if self.param_dtype == F64 else F32
-
-
-@dataclass(frozen=True)
-class StoredState:
-    name: str
-    marker: State
-    format: Format
-    window: int | None
-
-
-@dataclass(frozen=True, eq=False)
-class CompiledRule:
-    program: Program
-    param: Format
-    grad: Buffer
-    states: tuple[StoredState, ...]
-    lazy: bool
-    guards: Mapping[tuple[int, float], bool]
-    shared_stores: tuple[Store, ...]
-    stacked: bool = False  # it sees a stack of matrices over the last two dimensions
-    flattens_last_dim: bool = False
-    takes_gradient: bool = True
-
-    @cached_property
-    def state_buffers(self) -> list[Buffer]:
-        formats = [*(state.format for state in self.states), self.param]
-        return [x for format in formats for x in format.buffers if x.role == Role.STATE]
-
-    @cached_property
-    def large_buffers(self) -> list[Buffer]:
-        """The parameter, and the states that grow with it."""
-        return [self.param.buffer, *(x for x in self.state_buffers if x.extent > Extent.TENSOR)]
-
-    @cached_property
-    def needs_logical_order(self) -> bool:
-        """Rows, blocks and matrices follow a tensor's shape, whatever order its memory is in."""
-        has_blocks = any(buffer.extent == Extent.BLOCK for buffer in self.state_buffers)
-        has_rows = any(state.marker.per in ("row", "column") for state in self.states)
-        has_matrices = bool(self.program.matrix_stages)
-        return has_blocks or has_rows or has_matrices or self.program.walk != Walk.FLAT
-
-
-class _Traced(NamedTuple):
-    asked: Mapping[str, Any]  # fields of the key, and the values that the rule has seen
-    compiled: CompiledRule
-
-
-_cache: WeakKeyDictionary[type, dict[Any, list[_Traced]]] = WeakKeyDictionary()
-_warned: WeakSet[type] = WeakSet()
-_lock = threading.RLock()
-
-
-def compile_rule(settings: Settings, key: CacheKey) -> CompiledRule:
-    with _lock:
-        general = settings.structure, replace(key, ndim=2, device=_CPU, unit_matrices=False)
-        known = _cache.setdefault(settings.rule, {}).setdefault(general, [])
-        for asked, compiled in known:
-            has_answers = all(getattr(key, name) == x for name, x in asked.items())
-            if has_answers and settings.satisfies(compiled.guards):
-                break
-        else:
-            compilation = _Compilation(settings, key, Sensitivity())
-            compiled = compilation.compiled()
-            if found := compilation.endangered():
-                compilation = _Compilation(settings, key, found)
-                compiled = compilation.compiled()
-            if key.method != "update":
-                compiled = compilation.compiled_method(compiled)
-            # Ranks that take the same branches share their kernels and launches.
-            compiled = next((x for _, x in known if _meaning(x) == _meaning(compiled)), compiled)
-            known.append(_Traced(compilation.trace.asked, compiled))
-        if compiled.flattens_last_dim and key.ndim > 2 and settings.rule not in _warned:
-            warnings.warn(
-                f"{settings.rule.__name__}: on a tensor of rank {key.ndim}, dim=-1 spans all "
-                "dimensions but the first, unlike in PyTorch. Write dim=1 to mean that, or give "
-                f"the class `{advice.STACK}` to mean the last dimension",
-                stacklevel=2,
-            )
-            _warned.add(settings.rule)
-        return compiled
-
-
-def _meaning(compiled: CompiledRule) -> list[Any]:
-    """Its parts, all of which compare by value."""
-    parts = (compiled.program, compiled)
-    return [getattr(x, y.name) for x in parts for y in fields(x) if y.name != "program"]
-
 
 class _Fields(dict[str, Any]):
     """The seed is an input of the kernels, so only a rule that reads it depends on its value."""
@@ -165,7 +47,7 @@ class _Fields(dict[str, Any]):
         return value
 
 
-class _Compilation:
+class Compilation:
     def __init__(self, settings: Settings, key: CacheKey, sensitive: Sensitivity) -> None:
         self.settings, self.key, self.name = settings, key, settings.rule.__name__
         self.sensitive = sensitive

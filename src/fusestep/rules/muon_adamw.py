@@ -20,6 +20,7 @@ _CONVOLUTIONS = (
 )
 # Each is searched for in a whole dotted name.
 _HEAD = re.compile(r"(\b|_)head$|\b(classifier|score|qa_outputs)$")
+_ATTENTION = re.compile(r"(\b|_)(multi|single|sa|attn|attention)_head$")
 _EMBEDDING = re.compile(r"(\b|_)emb", re.IGNORECASE)
 _ELEMENTWISE = re.compile(r"bias\w*$")
 _WEIGHT = re.compile(r"(weight|proj|kernel|lora)\w*$|\bw\d$|expert|lora_|parametrizations\.weight")
@@ -167,7 +168,8 @@ class _Layers:
 
     def _heads(self) -> list[nn.Module]:
         """Those that the model declares or names so, or else its last layer."""
-        heads = [x for name, x in self._modules.items() if _HEAD.search(name)]
+        named = (x for x in self._modules if _HEAD.search(x) and not self._is_in_a_block(x))
+        heads = [self._modules[x] for x in named if not _is_attention(x, self._modules[x])]
         for module in self._modules.values():
             declared = getattr(module, "get_output_embeddings", lambda: None)()
             heads += [declared] if isinstance(declared, nn.Module) else []
@@ -186,6 +188,10 @@ class _Layers:
             if sum(names(x) == names(block) for x in parent.children()) > 1:
                 return True
         return False
+
+
+def _is_attention(name: str, module: nn.Module) -> bool:
+    return "Attention" in type(module).__name__ or bool(_ATTENTION.search(name))
 
 
 def _is_gpt2_layer(module: nn.Module) -> bool:

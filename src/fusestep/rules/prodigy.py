@@ -25,7 +25,7 @@ class Prodigy(Optimizer):
 
     Mishchenko and Defazio, "Prodigy: an expeditiously adaptive parameter-free learner" (2024). Use
     it when you cannot tune a rate: leave `lr=1`, and read the estimate from `optimizer.d`. With
-    16-bit weights pass `master_bits=32`, since the first steps are far smaller than their spacing.
+    16-bit weights, `master_bits=32` keeps the first steps, which are far below their spacing.
     Unlike upstream, a group with `lr=0` stays as it is, groups may have any rates, and the gradient
     is not overwritten. Shards are always summed over, so `fsdp_in_use` changes nothing.
     """

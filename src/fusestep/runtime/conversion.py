@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fusestep.backends.eager import EagerLauncher
-from fusestep.compiler.compilation import StoredState
+from fusestep.compiler.compiled import StoredState
 from fusestep.compiler.program import Program, Stage, Walk
 from fusestep.compiler.storage import (
     LOW_BITS,

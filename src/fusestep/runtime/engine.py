@@ -61,6 +61,11 @@ class Engine:
         """Reads the groups again."""
         if [group.get(PART, 0) for group in groups] != [x.part for x in self._settings]:
             parts = [group.get(PART, 0) for group in groups]
+            if len(self.parts) > 1 and any(PART not in group for group in groups):
+                raise ValueError(
+                    f"Combined: a group lacks {PART!r}, which names its rule: use "
+                    "add_param_group(group, part=...)"
+                )
             self.plan = None
             self._settings = [
                 Settings(self.parts[i], x, i) for i, x in zip(parts, groups, strict=True)

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from fusestep.backends.launcher import Matrix
-from fusestep.compiler.compilation import CacheKey, CompiledRule, compile_rule
+from fusestep.compiler.cache import compile_rule
+from fusestep.compiler.compiled import CacheKey, CompiledRule
 from fusestep.compiler.program import ALONG_ROWS, Walk
 from fusestep.compiler.settings import Settings
 from fusestep.language.graph import BLOCK, Buffer, Extent

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fusestep import torch_private
-from fusestep.compiler.compilation import CompiledRule
+from fusestep.compiler.compiled import CompiledRule
 from fusestep.compiler.program import MatrixStage
 from fusestep.compiler.settings import Settings
 from fusestep.language.matrices import MatrixCall

@@ -122,5 +122,9 @@ class Members:
         return self.ends[index - 1] if index else 0
 
 
+def is_trained(param: Tensor) -> bool:
+    return param.requires_grad and not torch.nn.parameter.is_lazy(param)
+
+
 def _describe(form: Form) -> str:
     return f"{form.dtype} of shape {tuple(form.shape)} on {form.device}"

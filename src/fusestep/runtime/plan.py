@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from fusestep.backends.launcher import Launcher, Matrix
 from fusestep.backends.transfer import on_device
-from fusestep.compiler.compilation import CompiledRule
+from fusestep.compiler.compiled import CompiledRule
 from fusestep.language.graph import Buffer, Extent, Fact
 from fusestep.language.shapes import Axes
 from fusestep.runtime.guard import Expectations

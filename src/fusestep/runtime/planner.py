@@ -11,7 +11,8 @@ from torch import Tensor
 
 from fusestep.backends.choice import BackendName, launcher_for
 from fusestep.backends.transfer import is_capturing
-from fusestep.compiler.compilation import CompiledRule, compile_rule
+from fusestep.compiler.cache import compile_rule
+from fusestep.compiler.compiled import CompiledRule
 from fusestep.compiler.settings import Settings
 from fusestep.runtime import refusals, sparse
 from fusestep.runtime.inputs import Inputs

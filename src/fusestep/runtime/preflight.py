@@ -10,12 +10,12 @@ import torch
 import torch.distributed as dist
 
 from fusestep.backends.cpu.overlap import Ranges
-from fusestep.compiler.compilation import CompiledRule
+from fusestep.compiler.compiled import CompiledRule
 from fusestep.compiler.options import SQUARED_NORMS
 from fusestep.runtime import matrices, refusals
 from fusestep.runtime.guard import Expectations, Guard
 from fusestep.runtime.layout import layout_of
-from fusestep.runtime.members import Member, Members
+from fusestep.runtime.members import Member, Members, is_trained
 from fusestep.runtime.memory import Form, check_backed, share_elements
 from fusestep.runtime.shards import is_sharded, local, local_shards
 from fusestep.runtime.state import States, Transaction
@@ -29,12 +29,9 @@ class Preflight:
     def __init__(
         self, members: Members, states: States, draft: Transaction, planner: object
     ) -> None:
-        _refuse_options(members)
         self._planner = planner
         self._sharing: dict[int, set[tuple[int, CompiledRule]]] = defaultdict(set)
-        trained = [
-            x for x in members if x.param.requires_grad and not torch.nn.parameter.is_lazy(x.param)
-        ]
+        trained = [x for x in members if is_trained(x.param)]
         checked: set[Any] = set()
         for member in trained:
             found = draft.found(member)
@@ -62,7 +59,6 @@ class Preflight:
         return self._addresses.tobytes() if self._guard and self._guard.holds(tensors) else None
 
     def check_surroundings(self, members: Members, is_local: bool) -> None:
-        _refuse_options(members)
         for uses in self._sharing.values():
             refusals.check_agreement(uses, members.settings)
         if self._plain and not is_local and dist.is_initialized() and dist.get_world_size() > 1:
@@ -89,7 +85,7 @@ class Preflight:
             del draft.entries[member.param]
 
 
-def _refuse_options(members: Members) -> None:
+def refuse_options(members: Members) -> None:
     for settings in members.settings:
         name, limit = settings.rule.__name__, settings["max_grad_norm"]
         if settings["skip_nonfinite"]:
@@ -119,6 +115,6 @@ def _refuse_overlap(members: list[Member]) -> None:
 
 
 def _tensors(members: Members, states: States) -> list[Any]:
-    params = [x for x in members.params if x.requires_grad and not torch.nn.parameter.is_lazy(x)]
+    params = list(filter(is_trained, members.params))
     values = (x for entry in map(states.get, params) if entry for x in entry.values())
     return local_shards([*params, *(x for x in values if isinstance(x, torch.Tensor))])

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from fusestep import torch_private
-from fusestep.compiler.compilation import CompiledRule
+from fusestep.compiler.compiled import CompiledRule
 from fusestep.compiler.program import Program
 from fusestep.compiler.settings import Settings, slot_of
 from fusestep.language.graph import INPUTS, Buffer, Role, in_order

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fusestep.backends.cpu.overlap import Ranges
-from fusestep.compiler.compilation import CompiledRule
+from fusestep.compiler.compiled import CompiledRule
 from fusestep.language.graph import Buffer, Extent, Role
 from fusestep.runtime.inputs import Inputs
 from fusestep.runtime.launch import Launch, Operands
@@ -47,7 +47,7 @@ class Run:
         inputs_on: Callable[[torch.device], Inputs],
         process_group: Any | None,
     ) -> None:
-        self.plan, self.ordinals = plan, ordinals
+        self.ordinals = ordinals
         active = np.array(ordinals, np.int64)
         subsets = [wave for subset in plan.subsets(active) for wave in divided(*subset)]
         self.inputs = {bucket.key.device: inputs_on(bucket.key.device) for bucket, *_ in subsets}

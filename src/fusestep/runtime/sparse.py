@@ -11,7 +11,7 @@ from torch import Tensor
 from fusestep import torch_private
 from fusestep.backends.launcher import Entries
 from fusestep.compiler import settings
-from fusestep.compiler.compilation import CompiledRule
+from fusestep.compiler.compiled import CompiledRule
 from fusestep.language.graph import F32, F64, Extent
 from fusestep.runtime.memory import Form, check_backed
 from fusestep.runtime.shards import Sharding, local
