@@ -1,3 +1,4 @@
+import collections
 import contextlib
 import importlib.util
 import os
@@ -47,15 +48,33 @@ def pytest_runtest_call(item):
         return (yield)
 
 
+def _sample(items):
+    """Of a test marked `sampled(n)`, every nth case is quick and the others are slow."""
+    seen = collections.Counter()
+    for item in items:
+        is_interpreted = _is_on_gpu_back_end(item) and not torch.cuda.is_available()
+        for mark in item.iter_markers("sampled"):
+            is_left_alone = mark.kwargs.get("interpreted") and not is_interpreted
+            if not (is_left_alone or item.get_closest_marker("skip") or torch.cuda.is_available()):
+                if seen[item.function] % mark.args[0]:
+                    item.add_marker(pytest.mark.slow)
+                seen[item.function] += 1
+
+
+def _is_on_gpu_back_end(item):
+    return hasattr(item, "callspec") and item.callspec.params.get("device") == "gpu"
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
-        if hasattr(item, "callspec") and item.callspec.params.get("device") == "gpu":
+        if _is_on_gpu_back_end(item):
             item.add_marker(pytest.mark.gpu)  # but not skipped, since it can be interpreted
             if item.get_closest_marker("slow_interpreted") and not torch.cuda.is_available():
                 item.add_marker(pytest.mark.slow)
+    _sample(items)
     yield  # to -m and -k
     first, stride = map(int, config.option.shard.split("/"))
     items[:] = items[first::stride]

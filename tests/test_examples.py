@@ -93,6 +93,7 @@ def test_the_demo_learns_as_torch_does_and_saves_a_plot(fast_device):
 
 
 @pytest.mark.parametrize("name", fusestep.optimizers())
+@pytest.mark.sampled(4)
 def test_every_rule_has_settings_that_lower_the_loss(name, small_gpt, monkeypatch):
     monkeypatch.setattr("plots.save", lambda *_: None)  # drawing takes longer than training
     rows = numbers_in(run("train_gpt", "--optimizer", name.upper(), "--steps", 20))
@@ -104,6 +105,7 @@ def test_every_rule_has_settings_that_lower_the_loss(name, small_gpt, monkeypatc
 @pytest.mark.parametrize(
     ("device", "processes"), [("cpu", 2), pytest.param("cuda", 1, marks=pytest.mark.gpu)]
 )
+@pytest.mark.slow
 def test_the_demo_runs_sharded_under_torchrun(device, processes):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

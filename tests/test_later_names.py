@@ -18,7 +18,7 @@ class Shipped(fusestep.Optimizer):
     """Stands for a shipped rule that has gained the field `boost`."""
 
     lr: float = 1.0
-    _boost: float = added(default=1.0, alias="boost")
+    _boost: float = added(default=1.0, alias="boost", kw_only=True)
 
     def update(self, p, g):
         p -= self.lr * self._boost * g

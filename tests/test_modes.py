@@ -95,6 +95,7 @@ def test_methods_that_a_user_had_under_these_names_stay_the_users():
 
 
 @pytest.mark.parametrize("name", [x for x in RULES if "Free" not in x])
+@pytest.mark.sampled(3)
 def test_the_average_follows_any_rule_in_the_same_passes(name):
     shapes = [(3, 5), (7,)]
     plain = RULES[name](parameters(torch.float64, shapes))

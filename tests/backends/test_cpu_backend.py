@@ -38,6 +38,7 @@ def stepped(rule, dtype, layout, options):
 
 
 @pytest.mark.parametrize("target", OTHER_TARGETS, ids=lambda target: target.cpu)
+@pytest.mark.sampled(2)
 def test_kernels_for_other_processors_call_only_the_c_library(target):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()

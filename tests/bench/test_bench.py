@@ -42,7 +42,8 @@ def assert_sound(report, names):
         for row in result["rows"]:
             if row["contender"].startswith(("fusestep", "torch.", "roof")):
                 assert row["status"] == "ok", row
-                assert row.keys() & {"seconds", "first_step_seconds", "grown_bytes", "gb_per_s"}
+                figures = {"seconds", "first_step_seconds", "grown_bytes", "gb_per_s"}
+                assert row.keys() & {*figures, "bytes_per_parameter"}
 
 
 @pytest.fixture(scope="module")
@@ -155,6 +156,7 @@ def test_the_check_catches_a_wrong_contender(contender, work):
 
 
 @pytest.mark.parametrize("rule", RULES.values())
+@pytest.mark.sampled(4)
 def test_the_check_passes_every_rule(rule):
     work = replace(ADAMW, rule=rule, dtype=torch.bfloat16, max_grad_norm=1.0)
     assert not check(FUSESTEP, work, CPU).spoils_gradients

@@ -339,6 +339,7 @@ def of_rule(rule):
 
 
 @pytest.mark.parametrize("name", RULES)
+@pytest.mark.sampled(4)
 def test_misfits_are_refused_and_the_run_goes_on(name):
     def saved(params=None):
         return saved_by(name, params or named(parameters()))

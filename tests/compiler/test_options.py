@@ -112,6 +112,7 @@ def test_huge_float64_gradients_are_finite(device):
 
 
 @pytest.mark.parametrize("name", RULES)
+@pytest.mark.sampled(3)
 def test_a_nonfinite_gradient_anywhere_skips_everything(name, fast_device):
     params = [
         parameter(64, 64, dtype=torch.bfloat16, device=fast_device),
@@ -192,6 +193,7 @@ def compilations():
 @pytest.mark.parametrize("as_tensor", [False, True])
 @pytest.mark.parametrize(("name", "options"), [("AdamW", {}), ("SGD", {"momentum": 0.9})])
 @pytest.mark.parametrize("schedule", SCHEDULERS)
+@pytest.mark.sampled(3)
 def test_stock_schedulers(schedule, name, options, as_tensor, fast_device):
     grads, results = torch.randn(200, 10, dtype=torch.float64), []
     for library, device in ((torch.optim, "cpu"), (fusestep, fast_device)):

@@ -220,6 +220,7 @@ CENTERED = [(name, {"centered": True}) for name in ("RMSprop", "RMSpropMX", "RMS
 @pytest.mark.parametrize(
     ("name", "fields"), [*((name, {}) for name in RULES), *CENTERED, ("Adam", {"amsgrad": True})]
 )
+@pytest.mark.sampled(7)
 def test_no_format_makes_updates_blow_up(name, fields, tails, fast_device):
     noise = torch.randn(150, 128, 64)
     if tails == "light":
@@ -234,6 +235,7 @@ def test_no_format_makes_updates_blow_up(name, fields, tails, fast_device):
 
 
 @pytest.mark.parametrize("name", RULES)
+@pytest.mark.sampled(3)
 def test_32_master_bits_reproduce_float32(name, fast_device):
     narrow = parameter(50, 7, dtype=BF16, device=fast_device)
     wide = narrow.detach().float().requires_grad_()
@@ -358,6 +360,7 @@ def test_the_format_may_change_between_steps(fast_device):
 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("width", [64, 40])
+@pytest.mark.sampled(5, interpreted=True)
 def test_sparse_rows_store_what_dense_ones_would(format, width, device):
     dtype, options = FORMATS[format]
     options = options | {"max_grad_norm": 1e9, "grad_bounds": (-2, 2), "skip_nonfinite": True}

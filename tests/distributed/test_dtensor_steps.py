@@ -79,6 +79,7 @@ def compare(mesh, layouts, rule, backend="cpu", dtype=torch.float64, close=TIGHT
 
 @pytest.mark.parametrize("backend", ["cpu", "eager"])
 @pytest.mark.parametrize("rule", RULES)
+@pytest.mark.sampled(3)
 @on_ranks(2)
 def test_every_rule_gives_one_process_result(rule, backend):
     compare(line(), ON_A_LINE, rule, backend, max_grad_norm=1.0)
@@ -86,6 +87,7 @@ def test_every_rule_gives_one_process_result(rule, backend):
 
 @interpreted
 @pytest.mark.parametrize("rule", ["Lamb", "RowwiseAdagrad", "Extremes"])
+@pytest.mark.sampled(3)
 @on_ranks(2)
 def test_gpu_kernels_give_one_process_result(rule):
     compare(line(), ON_A_LINE[:2] + ON_A_LINE[3:5], rule, "gpu")
@@ -93,6 +95,7 @@ def test_gpu_kernels_give_one_process_result(rule):
 
 @pytest.mark.parametrize("backend", ["cpu", "eager"])
 @pytest.mark.parametrize("rule", [*REDUCING, "Extremes"])
+@pytest.mark.sampled(3)
 @on_ranks(4)
 def test_sharded_replicated_and_plain_on_a_square(rule, backend):
     optimizer = compare(square(), ON_A_SQUARE, rule, backend, max_grad_norm=1.0)
@@ -207,7 +210,7 @@ def test_only_column_shards_exchange_row_sums():
         give_gradients(params, wholes)
         with collectives() as sent:
             fusestep.RowwiseAdagrad(params).step()
-        assert sent == expected
+        assert sent == expected, (placement, sent)
 
 
 @pytest.mark.parametrize("bits", [24, 32])

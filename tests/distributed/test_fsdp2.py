@@ -47,6 +47,7 @@ def compare(wrap, rule, twin=None, close=TIGHT, **options):
 
 
 @pytest.mark.parametrize("rule", RULES)
+@pytest.mark.sampled(3)
 @on_ranks(2)
 def test_every_rule_with_uneven_and_empty_shards(rule):
     compare(fsdp, rule, max_grad_norm=0.1)

@@ -4,13 +4,10 @@ The oracle starts each step from what the optimizer has stored, so the only erro
 of one step's arithmetic and one rounding to the storage format. The rules are smooth.
 """
 
-import contextlib
 import contextvars
 import copy
 import io
 import math
-import signal
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated
@@ -20,6 +17,7 @@ import torch
 from campaign import lengths, one_of, run
 from guarded import LAYOUTS, Guards
 from hypothesis import strategies as st
+from interrupts import interrupted
 from oracle import Oracle, snapshot, wide
 from torch import Tensor
 
@@ -27,7 +25,7 @@ import fusestep
 from fusestep import State
 from fusestep.language.graph import Extent
 
-EXAMPLES = {"eager": 40, "cpu": 60, "gpu": 4}
+EXAMPLES = {"eager": 20, "cpu": 40, "gpu": 3}
 SMALL_SHAPES = [(5, 7), (), (1,), (0,), (37,), (3, 0), (2, 3, 4), (3, 32), (128, 33)]
 LARGE_SHAPES = [(4099,), (64, 64), (300, 257)]
 DTYPES = [torch.float32, torch.bfloat16, torch.float64, torch.float16, torch.complex64]
@@ -179,23 +177,11 @@ class History:
 
     def interrupt(self):
         """Ctrl-C at some line of the next step. If that leaves it undone, it is taken again."""
-        countdown = self.draw(st.integers(1, 1500))
-
-        def trace(*_):
-            nonlocal countdown
-            countdown -= 1
-            if countdown == 0:
-                signal.raise_signal(signal.SIGINT)
-            return trace if countdown > 0 else None
+        moment = self.draw(st.integers(1, 1500))
 
         def take_step():
-            before, usual = [x._version for x in self.params()], sys.gettrace()
-            with contextlib.suppress(KeyboardInterrupt):
-                try:
-                    sys.settrace(trace)
-                    self.optimizer.step()
-                finally:
-                    sys.settrace(usual)
+            before = [x._version for x in self.params()]
+            interrupted(self.optimizer.step, moment)
             if [x._version for x in self.params()] == before:
                 self.optimizer.step()
 

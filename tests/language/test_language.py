@@ -99,6 +99,7 @@ SPANS = {
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("span", SPANS)
+@pytest.mark.sampled(3, interpreted=True)
 def test_reductions(span, dtype, device):
     marker, over = SPANS[span]
     records = {Record(f"out{i}", marker): x for i, x in enumerate(REDUCTIONS.values())}

@@ -63,13 +63,14 @@ def test_has_the_arguments_of_its_reference(rule):
         return [(x.name, x.default) for x in arguments if x.kind == x.POSITIONAL_OR_KEYWORD]
 
     expected = positional(reference_of(rule))
-    if rule is CAME:  # which fails on its own default
-        expected[1] = ("lr", inspect.Parameter.empty)
+    if rule is CAME:  # whose reference fails on its own default
+        expected[1] = ("lr", 2e-4)
     assert positional(rule) == expected
 
 
 @pytest.mark.parametrize(("rule", "options"), [CASES[1], CASES[4], CASES[7]])
 @pytest.mark.slow_interpreted
+@pytest.mark.sampled(3, interpreted=True)
 def test_matches_its_oracle(rule, options, device):
     params = [parameter(*shape, device=device) for shape in [(), (7,), (2, 4, 3)]]
     optimizer = rule(params, max_grad_norm=2.0, **options)

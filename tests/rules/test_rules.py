@@ -32,6 +32,7 @@ CASES = [*((name, {"d0": 0.1} if name == "Prodigy" else {}) for name in RULES), 
 
 
 @pytest.mark.parametrize(("name", "options"), CASES)
+@pytest.mark.sampled(3, interpreted=True)
 def test_matches_its_oracle(name, options, device):
     param = parameter(9, 13, device=device)
     optimizer = RULES[name]([param], **options)

@@ -10,6 +10,7 @@ import weakref
 
 import pytest
 import torch
+from interrupts import interrupted
 from oracle import bits, follow, parameter, snapshot
 
 import fusestep
@@ -147,34 +148,19 @@ def progress(params, optimizer, backend="cpu"):
 
 
 @pytest.mark.parametrize("steps_before", [0, 1])
-def test_an_interrupt_at_any_bytecode_leaves_all_of_a_step_or_none(steps_before):
-    """Where a signal handler could run, a tracer can: this one sends the signal itself."""
+def test_an_interrupt_at_any_line_leaves_all_of_a_step_or_none(steps_before):
     params, optimizer = several_groups()
     for _ in range(steps_before):
         optimizer.step()
-    countdown, seen = 0, set()
-
-    def trace(frame, event, _):
-        nonlocal countdown
-        countdown -= 1
-        if countdown == 0:
-            signal.raise_signal(signal.SIGINT)
-        return trace
-
+    seen = set()
     for moment in range(1, 10**6, 7 if steps_before else 211):
         if not steps_before:
             params, optimizer = several_groups()
-        (before,), countdown = progress(params, optimizer), moment
-        try:
-            sys.settrace(trace)
-            optimizer.step()
-        except KeyboardInterrupt:
-            pass
-        finally:
-            sys.settrace(None)
+        (before,) = progress(params, optimizer)
+        was_interrupted = interrupted(optimizer.step, moment)
         (after,) = progress(params, optimizer)
         seen.add(after - before)
-        if countdown > 0:
+        if not was_interrupted:
             break
     assert seen == {0, 1}
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler

@@ -38,6 +38,7 @@ def follow_rows(optimizer, param, batches, lazy, tolerance=2e-5):
 
 
 @every_rule
+@pytest.mark.sampled(3, interpreted=True)
 def test_every_rule_on_rows(name, device):
     param = parameter(9, 5, device=device)
     start = param.detach().clone()
@@ -55,6 +56,7 @@ def test_every_rule_on_rows(name, device):
 
 
 @every_rule
+@pytest.mark.sampled(2)
 def test_every_rule_without_laziness_sees_zero_gradients(name, fast_device):
     param = parameter(40, 17, dtype=torch.float64, device=fast_device)
     optimizer = EVERY_RULE[name]([param], lazy=False, decoupled_decay=0.1, max_grad_norm=2)

@@ -81,8 +81,8 @@ def _draw_race(axes: Axes, result: Result, slots: int) -> None:
     for roof in (row["seconds"] for row in result["rows"] if row["contender"] == ROOF):
         axes.vlines(roof, -0.5, len(rows) - 0.5, color=_INK, linewidth=0.9, linestyle=(0, (3, 2)))
         axes.text(roof, -0.55, "roof", ha="center", va="bottom", size=7.5, color=_INK)
-    size = f"{ours['elements']:,} parameters, {ours['tensors']:,} tensors"
-    if ours["tensors"] > 1 and all(row["model"] == ours["model"] for row in rows):
+    if ours.get("tensors", 0) > 1 and all(row["model"] == ours["model"] for row in rows):
+        size = f"{ours['elements']:,} parameters, {ours['tensors']:,} tensors"
         place_of_size = axes.get_yaxis_transform()
         axes.text(-0.548, -0.75, size, transform=place_of_size, va="bottom", size=7, color=_FAINT)
     labels = [textwrap.fill(row["label"], 28) for row in rows]

@@ -161,6 +161,8 @@ class Compilation:
         with tracing(trace, self.name):
             program = split(stores, trace.totals, skip)
         lazy = self._is_lazy(rule, states)
+        # A rule's own sums are promised in float64. Those of the options are not.
+        program = replace(program, has_rough_norms=not trace.reduces_tensor)
         return CompiledRule(
             replace(program, walk=self._walk(program, states)),
             self.param,

@@ -50,7 +50,7 @@ class Options(Rule):
     fused: bool | None = None
     capturable: bool = False
     differentiable: bool = False
-    _ema_decay: Decay | None = added(default=None, alias="ema_decay")
+    _ema_decay: Decay | None = added(default=None, alias="ema_decay", kw_only=True)
 
 
 def check_options(self: Options) -> None:

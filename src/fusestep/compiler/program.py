@@ -113,6 +113,7 @@ class Program:
     scratch_slots: int = 0
     # For each total: the stage that leaves this tensor's term, and the term's scratch slot.
     terms: Mapping[Buffer, tuple[int, int]] = field(default_factory=dict)
+    has_rough_norms: bool = False  # its sums of squares need only the precision of float32
 
     @cached_property
     def buffers(self) -> tuple[Buffer, ...]:

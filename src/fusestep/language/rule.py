@@ -22,12 +22,12 @@ from fusestep.language.states import State, declared_states
 REQUIRED: Any = inspect.Parameter.empty
 
 
-def added(*, default: Any, alias: str, kw_only: Literal[True] = True) -> Any:
+def added(*, default: Any, alias: str, kw_only: Literal[True]) -> Any:
     """A field that came after the first release, whose name may already be a user's own.
 
-    `_caution: bool = added(default=False, alias="caution")` is the argument `caution`, which the
-    rule reads as `self._caution`. It keeps its default in a subclass that has a `caution`, and in
-    an optimizer whose constructor was not given it.
+    `_caution: bool = added(default=False, alias="caution", kw_only=True)` is the argument
+    `caution`, which the rule reads as `self._caution`. It keeps its default in a subclass that has
+    a `caution`, and in an optimizer whose constructor was not given it.
     """
     return dataclasses.field(default=default, kw_only=kw_only, metadata={"alias": alias})
 

@@ -85,8 +85,8 @@ class AdamW(Adam, torch.optim.AdamW):
 
     weight_decay: Float = 1e-2
     decoupled_weight_decay: bool = field(default=True, init=False)
-    _caution: bool = added(default=False, alias="caution")
-    _cautious_decay: bool = added(default=False, alias="cautious_decay")
+    _caution: bool = added(default=False, alias="caution", kw_only=True)
+    _cautious_decay: bool = added(default=False, alias="cautious_decay", kw_only=True)
 
 
 class SparseAdam(Optimizer, torch.optim.SparseAdam):

@@ -25,8 +25,8 @@ class Lion(Optimizer):
     lr: Float = 1e-4
     betas: tuple[Float, Float] = (0.9, 0.99)
     weight_decay: Float = 0
-    _caution: bool = added(default=False, alias="caution")
-    _cautious_decay: bool = added(default=False, alias="cautious_decay")
+    _caution: bool = added(default=False, alias="caution", kw_only=True)
+    _cautious_decay: bool = added(default=False, alias="cautious_decay", kw_only=True)
 
     def update(self, p: Tensor, g: Tensor, exp_avg: Tensor) -> None:
         beta1, beta2 = self.betas

@@ -82,8 +82,15 @@ class Converter:
 
     def is_outgrown(self, found: Mapping[str, Any]) -> bool:
         """Whether the parameter has changed its shape under state that was never stepped."""
-        shapes = [(found.get(x.name), spec.shape) for x, spec in self._layout.specs.items()]
-        fits = all(x.shape == shape for x, shape in shapes if shape and isinstance(x, Tensor))
+
+        def bare(shape: Sequence[int], dtype: torch.dtype) -> tuple[int, ...]:
+            return tuple(shape[: -1 if dtype == torch.int8 else None])  # codes have one dim more
+
+        fits = all(
+            bare(x.shape, x.dtype) == bare(spec.shape, buffer.dtype)
+            for buffer, spec in self._layout.specs.items()
+            if spec.shape and isinstance(x := found.get(buffer.name), Tensor)
+        )
         return not fits and self.is_unstarted(found)
 
     def is_unstarted(self, found: Mapping[str, Any], shared: bool = False) -> bool:

@@ -106,7 +106,7 @@ class Launch:
         for buffer in self.program.buffers:
             if buffer.role == Role.SCRATCH and buffer.extent == extent:
                 results = torch.empty(size, dtype=buffer.dtype, device=self.key.device)
-                self._results[buffer] = results
+                self._results[buffer] = results[: offsets[-1] + counts[-1]]  # without padding
                 self.attach_at(buffer, results, offsets)
 
     def gather(self, params: Sequence[Tensor], grads: Sequence[Tensor], states: States) -> Operands:

@@ -53,10 +53,11 @@ def can_fan_out(program: Program) -> bool:
     return not any(stage.folds(Extent.COLUMN) for stage in program.stages)
 
 
-def _squared(store: Store) -> Node | None:
+def _squared(program: Program, store: Store) -> Node | None:
     """The float32 value of which this sums the squares over a tensor, as a norm does."""
     value = store.value
-    if (store.fold, store.buffer.extent, value.op) != ("sum", Extent.TENSOR, "mul"):
+    is_sum = (store.fold, store.buffer.extent, value.op) == ("sum", Extent.TENSOR, "mul")
+    if not (is_sum and program.has_rough_norms):
         return None
     left, right = value.args
     is_widened = left.op == "cast" and left.args[0].dtype == F32
@@ -155,7 +156,7 @@ class Pass(Writer):
                     self.line(f"tl.store(partials + chunk * {len(self.folds)} + {i}, {folded})")
 
     def _neutral(self, store: Store) -> str:
-        lanes = 1 if _squared(store) else BLOCK
+        lanes = 1 if _squared(self.program, store) else BLOCK
         return self.let(f"neutral({store.fold!r}, {self.height}, {lanes})")
 
     def _flat(self) -> None:
@@ -285,8 +286,8 @@ class Pass(Writer):
             value = f"{self.names[store.value]}.to({type_of(store.buffer.dtype)})"
             self.line(f"tl.store({places[store.buffer]}, {value}, {masks[store.buffer]})")
         for store, name in self.running.items():
-            term = self._term(_squared(store) or store.value, store.neutral, mask)
-            term = f"line_squares({term})" if _squared(store) else term
+            term = self._term(_squared(self.program, store) or store.value, store.neutral, mask)
+            term = f"line_squares({term})" if _squared(self.program, store) else term
             self.line(f"{name} = combine({store.fold!r}, {name}, {term})")
 
     def _load(self, buffer: Buffer, place: str | None, mask: str) -> str:
