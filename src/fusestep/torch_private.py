@@ -18,9 +18,8 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 F = TypeVar("F", bound=Callable[..., Any])
 
 LOCAL_SHARD = "_local_tensor"  # the attribute of a DTensor
-placement: Callable[[Tensor], object] = operator.attrgetter(
-    "_spec.mesh", "_spec.placements", "_spec.tensor_meta.shape"
-)
+SPEC = "_spec"  # and its description, from which `placement` reads
+placement: Callable[[Any], object] = operator.attrgetter("mesh", "placements", "tensor_meta.shape")
 is_zero_tensor: Callable[[Tensor], bool] = Tensor._is_zerotensor
 _frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 # The public function wraps this one in Python.

@@ -70,6 +70,8 @@ class Launch:
         own = [bucket.assignments[row] for row in rows] if is_sparse or self.key.is_sharded else []
         self._sparse_forms = [x.grad for x in own if is_sparse]
         self._placements = [(*x.layout.sharding, x.layout.shape) for x in own if x.layout.sharding]
+        has_gradients = self.key.compiled.takes_gradient and not is_sparse
+        self._placed = shards.Placements(self._placements * (1 + has_gradients))
 
         device, slots = self.key.device, max(self.program.scratch_slots, 1)
         self.scratch = torch.zeros(self._count, slots, dtype=F64, device=device)
@@ -119,7 +121,7 @@ class Launch:
             return self._beside_rows(params, grads, written)
         if not self._placements:
             return Operands([*written, *grads], grads, written, True)
-        is_right = shards.are_placed([*params, *grads], self._placements * (1 + bool(grads)))
+        is_right = self._placed.hold_for([*params, *grads])
         tensors = shards.local_shards([*written, *grads])
         return Operands(
             tensors, tensors[len(written) :], written + tensors[: len(written)], is_right
@@ -132,7 +134,7 @@ class Launch:
         is_right = list(map(sparse.form_of, grads)) == self._sparse_forms
         if not self._placements:
             return Operands(written, grads, written, is_right)
-        is_right &= shards.are_placed(params, self._placements)
+        is_right &= self._placed.hold_for(params)
         is_right &= list(map(sparse.sharding_of, grads)) == [x[:2] for x in self._placements]
         tensors = shards.local_shards(written)
         return Operands(tensors, grads, written + tensors, is_right)

@@ -98,7 +98,7 @@ class Planner:
         grads: Sequence[Any],
         states: Transaction,
     ) -> dict[int, Assignment]:
-        assignments = {}
+        assignments, captures = {}, is_capturing()
         for member, grad in zip(map(members.__getitem__, ordinals), grads, strict=True):
             forms = Form.of(local(member.param)), sparse.form_of(grad)
             layout = self._layout(member, grad, forms, states)
@@ -107,7 +107,7 @@ class Planner:
                 assignment = self._assign(member, layout, (forms[0], *key[1]), forms[1])
                 self._assignments[key] = assignment
             refusals.check_reach(member, assignment.key, self._process_group)
-            if states.changes_state and is_capturing():
+            if captures and states.changes_state:
                 raise ValueError(
                     f"{member.title}: a CUDA graph would reset its state at each replay: step once "
                     "first"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 import sys
 from collections.abc import Mapping, Sequence
 from itertools import repeat
@@ -14,6 +15,8 @@ from torch import Tensor
 
 from fusestep import torch_private
 
+_USUAL = frozenset([Tensor, torch.nn.Parameter])
+
 
 def _dtensor_module() -> Any:
     """None until someone else has imported it, which they must have to own a DTensor."""
@@ -21,12 +24,12 @@ def _dtensor_module() -> Any:
 
 
 def is_sharded(tensor: object) -> bool:
-    module = _dtensor_module()
+    module = None if type(tensor) in _USUAL else _dtensor_module()
     return module is not None and isinstance(tensor, module.DTensor)
 
 
 def local(tensor: Tensor) -> Tensor:
-    if not is_sharded(tensor):
+    if type(tensor) in _USUAL or not is_sharded(tensor):
         return tensor
     shard: Tensor = getattr(tensor, torch_private.LOCAL_SHARD)
     return shard if type(shard) is Tensor else torch_private.arrived(shard)
@@ -38,10 +41,22 @@ def local_shards(tensors: Sequence[Any]) -> list[Any]:
     return shards if set(map(type, shards)) == {Tensor} else list(map(local, tensors))
 
 
-def are_placed(tensors: Sequence[Any], placements: list[Any]) -> bool:
-    """Whether all are DTensors, each with its mesh, placements and whole shape."""
-    are_sharded = all(map(isinstance, tensors, repeat(_dtensor_module().DTensor)))
-    return are_sharded and list(map(torch_private.placement, tensors)) == placements
+class Placements:
+    """The mesh, placements and whole shape that each of some DTensors has to have."""
+
+    def __init__(self, expected: list[Any]) -> None:
+        self._expected = expected
+        self._passed: list[Any] = [object()] * len(expected)
+
+    def hold_for(self, tensors: Sequence[Any]) -> bool:
+        # PyTorch replaces a DTensor's description when it changes, so a known one is still right.
+        specs = list(map(getattr, tensors, repeat(torch_private.SPEC), repeat(None)))
+        if not all(map(operator.is_, specs, self._passed)):
+            are_sharded = all(map(isinstance, tensors, repeat(_dtensor_module().DTensor)))
+            if not are_sharded or list(map(torch_private.placement, specs)) != self._expected:
+                return False
+            self._passed = specs
+        return True
 
 
 class Sharding(NamedTuple):
