@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 import torch
@@ -50,7 +51,7 @@ def suite(setup: Setup) -> Iterator[Trial]:
     with_master = replace(narrow, storage={**narrow.storage, "master_bits": 24})
     formats = {"int8": (narrow, 4.2), "int8, master_bits=24": (with_master, 5.2)}
     yield Peak(
-        "AdamW inside backward, beside the largest gradient and the activations",
+        "AdamW inside backward, beside a backward pass that keeps no gradient",
         {label: Entry(INSIDE, work) for label, (work, _) in formats.items()},
         [
             goals.figure(
@@ -95,8 +96,7 @@ class Peak(WholeStep):
     def _note(self, training: "_Training", row: Row, device: torch.device) -> None:
         held = memory.held_bytes([training.params, [x.state for x in training.optimizers]])
         row["extra_bytes"] = memory.peak_extra_bytes(training.step, device)
-        allowed = max(x.nbytes for x in training.params)
-        allowed += memory.peak_extra_bytes(training.loss, device)
+        allowed = memory.peak_extra_bytes(training.backward_alone, device)
         row["bytes_per_parameter"] = (held + row["extra_bytes"] - allowed) / row["elements"]
 
     def _time(self, timed: dict[str, timing.Timed], rows: dict[str, Row], session: Session) -> None:
@@ -123,6 +123,14 @@ class _Training:
         for weight in self.params:  # tanh with a gain keeps values from fading into subnormals
             x = torch.tanh(x @ weight.T * (50 / weight.shape[1] ** 0.5))
         return x.square().mean()
+
+    def backward_alone(self) -> None:
+        """Drops each gradient: the peak is the largest, its product's workspace and activations."""
+        with ExitStack() as stack:
+            for param in self.params:
+                hook = param.register_post_accumulate_grad_hook(lambda x: setattr(x, "grad", None))
+                stack.callback(hook.remove)
+            self.loss().backward()
 
     def step(self) -> None:
         optimizer = self.optimizers[0]
