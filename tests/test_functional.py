@@ -18,6 +18,7 @@ def all_bits(params, states):
 
 
 @pytest.mark.parametrize("name", RULES)
+@pytest.mark.sampled(3)
 def test_operators_equal_the_optimizer_and_share_its_kernels(name, fast_device):
     params = [parameter(4, 5, device=fast_device), parameter(3, device=fast_device)]
     options = {"max_grad_norm": 2}

@@ -54,6 +54,7 @@ def git_url(project):
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])
+@pytest.mark.sampled(2)
 def test_an_installed_copy_trains(source, project, tmp_path, monkeypatch):
     for name in [name for name in os.environ if name.startswith("GIT_")]:
         monkeypatch.delenv(name)  # under a git hook, they point at the checkout

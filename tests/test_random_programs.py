@@ -145,6 +145,7 @@ def compare(name, seed):
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("name", NAMESAKES)
+@pytest.mark.sampled(2)
 def test_a_random_program(name, seed):
     compare(name, seed)
 

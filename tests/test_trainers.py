@@ -85,6 +85,7 @@ def test_trainer_follows_torch_optim(tmp_path):
     ],
     ids=["AdamW", "shared state", "no weight_decay field", "compact"],
 )
+@pytest.mark.sampled(3)
 def test_trainer_stops_and_resumes_exactly(rule, options, dtype, tmp_path):
     def trainer(**arguments):
         how = {"optimizer_cls_and_kwargs": (rule, options)}
@@ -280,6 +281,7 @@ def averaged_run(folder, name, resume=None, **arguments):
 
 
 @pytest.mark.parametrize("name", ["AdamWScheduleFree", "AdamW"])
+@pytest.mark.sampled(2)
 def test_trainer_saves_the_averaged_weights_resumes_and_loads_the_best(name, tmp_path):
     saving = {"save_strategy": "steps", "save_steps": 3}
     unbroken = averaged_run(tmp_path, name, **saving).model.state_dict()

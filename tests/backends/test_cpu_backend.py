@@ -64,6 +64,7 @@ def test_kernels_for_other_processors_call_only_the_c_library(target):
     "+avx2" not in jit.host().features or platform.system() != "Linux", reason="runs AVX2 code"
 )
 @pytest.mark.parametrize("lanes", [8, 16])
+@pytest.mark.sampled(2)
 def test_kernels_built_for_avx2_run_and_agree(lanes, monkeypatch):
     def results():
         return [stepped(*case).param_groups[0]["params"][0] for _, *case in cases(everything=False)]

@@ -62,6 +62,7 @@ def addresses(optimizer):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @every_rule
+@pytest.mark.sampled(3)
 def test_resuming_is_bit_identical(name, dtype, fast_device):
     optimizer = train(build(name, model_for(name, dtype, fast_device), seed=7), range(10))
     successors = [
@@ -75,6 +76,7 @@ def test_resuming_is_bit_identical(name, dtype, fast_device):
 
 
 @pytest.mark.parametrize("name", ["AdamW", "GlobalYellowFin"])
+@pytest.mark.sampled(2, interpreted=True)
 def test_resuming_is_bit_identical_on_every_back_end(name, device):
     optimizer = train(build(name, parameters(torch.bfloat16, device=device)), range(2))
     assert_identical(train(resumed(optimizer), [2]), snapshot(train(optimizer, [2])))
@@ -139,6 +141,7 @@ def test_loading_shares_no_memory_with_the_checkpoint(name):
 
 
 @pytest.mark.parametrize(("dtype", "storage"), FORMATS, ids=str)
+@pytest.mark.sampled(3)
 def test_every_storage_format_resumes_bit_for_bit(dtype, storage, fast_device):
     params = parameters(dtype, MIXED_SHAPES, fast_device)
     optimizer = train(fusestep.AdamW(params, **storage), range(10))
@@ -149,6 +152,7 @@ def test_every_storage_format_resumes_bit_for_bit(dtype, storage, fast_device):
 
 
 @every_rule
+@pytest.mark.sampled(3)
 def test_every_rule_resumes_bit_for_bit_from_compact_storage(name):
     optimizer = train(build(name, parameters(torch.bfloat16, BLOCKED), **COMPACT), range(4))
     assert_identical(train(resumed(optimizer, **COMPACT), [4]), snapshot(train(optimizer, [4])))

@@ -41,6 +41,7 @@ def test_each_option(options, device):
 
 
 @pytest.mark.parametrize("name", RULES)
+@pytest.mark.sampled(3)
 def test_every_rule_with_all_options(name, fast_device):
     param = parameter(7, 5, dtype=torch.float64, device=fast_device)
     follow(RULES[name]([param], **WITH_A_RATE.get(name, {}), **OPTIONS), steps=5, tolerance=1e-11)

@@ -175,6 +175,7 @@ def test_stores_round_up_as_often_and_as_independently_as_coins(chance, fast_dev
 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("shape", [(4100,), (100, 41)])
+@pytest.mark.sampled(3)
 def test_every_back_end_stores_the_same_bits(format, shape, device):
     dtype, options = FORMATS[format]
     values = torch.randn(shape) * torch.randn(shape).exp()
@@ -186,6 +187,7 @@ def test_every_back_end_stores_the_same_bits(format, shape, device):
 
 
 @pytest.mark.parametrize("name", RULES)
+@pytest.mark.sampled(3)
 def test_float16_with_tiny_gradients(name, fast_device):
     param = parameter(64, dtype=F16, device=fast_device)
     tiny = torch.tensor([0, 1e-5], dtype=F16, device=fast_device).repeat(32)
@@ -220,7 +222,7 @@ CENTERED = [(name, {"centered": True}) for name in ("RMSprop", "RMSpropMX", "RMS
 @pytest.mark.parametrize(
     ("name", "fields"), [*((name, {}) for name in RULES), *CENTERED, ("Adam", {"amsgrad": True})]
 )
-@pytest.mark.sampled(7)
+@pytest.mark.sampled(13)
 def test_no_format_makes_updates_blow_up(name, fields, tails, fast_device):
     noise = torch.randn(150, 128, 64)
     if tails == "light":

@@ -79,7 +79,7 @@ def compare(mesh, layouts, rule, backend="cpu", dtype=torch.float64, close=TIGHT
 
 @pytest.mark.parametrize("backend", ["cpu", "eager"])
 @pytest.mark.parametrize("rule", RULES)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(7)
 @on_ranks(2)
 def test_every_rule_gives_one_process_result(rule, backend):
     compare(line(), ON_A_LINE, rule, backend, max_grad_norm=1.0)
@@ -189,6 +189,7 @@ def test_a_nonfinite_element_on_one_rank_skips_on_all(bad, backend):
     ],
     ids=str,
 )
+@pytest.mark.sampled(3)
 @on_ranks(4)
 def test_one_collective_per_mesh_dimension_and_stage(rule, options, numbers_per_stage):
     both = [((5, 3), [ROWS, COLUMNS])] * 2

@@ -47,7 +47,7 @@ def compare(wrap, rule, twin=None, close=TIGHT, **options):
 
 
 @pytest.mark.parametrize("rule", RULES)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(5)
 @on_ranks(2)
 def test_every_rule_with_uneven_and_empty_shards(rule):
     compare(fsdp, rule, max_grad_norm=0.1)
@@ -63,6 +63,7 @@ def test_prodigy_estimates_one_distance_on_three_uneven_ranks():
 
 @pytest.mark.parametrize("rule", ["Lamb", "YellowFin", "GlobalYellowFin", "RowwiseAdagrad"])
 @pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.sampled(5)
 @on_ranks(4)
 def test_two_dimensions_of_parallelism(wrapper, rule):
     _, optimizer, _ = compare(WRAPPERS[wrapper], rule, max_grad_norm=0.1)

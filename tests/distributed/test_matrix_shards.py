@@ -75,6 +75,7 @@ def test_three_uneven_ranks_of_fsdp2(rule, options):
     "backend", ["cpu", "eager", pytest.param("gpu", marks=[interpreted, pytest.mark.slow])]
 )
 @pytest.mark.parametrize(("rule", "options"), [FACTORED[1], (Flattened, {})])
+@pytest.mark.sampled(2)
 @on_ranks(3)
 def test_shards_of_every_dimension(rule, options, backend):
     layouts = [((2, 4, 5), [Shard(dim)]) for dim in range(3)]
@@ -85,6 +86,7 @@ def test_shards_of_every_dimension(rule, options, backend):
 
 
 @pytest.mark.parametrize(("rule", "options"), [FACTORED[0], FACTORED[2], (Flattened, {})])
+@pytest.mark.sampled(3)
 @on_ranks(4)
 def test_two_dimensions_of_shards(rule, options):
     pairs = [(Shard(1), Shard(2)), (Shard(0), Shard(1)), (Replicate(), Shard(2)), (Shard(1),) * 2]

@@ -100,6 +100,7 @@ def plain_twins(*sizes):
 
 @pytest.mark.parametrize("backend", BACKENDS[:2])
 @pytest.mark.parametrize("rule", ["AdamW", "GlobalYellowFin"])
+@pytest.mark.sampled(3)
 @on_ranks(3)
 def test_zero_with_a_rank_without_parameters_and_one_without_gradients(rule, backend):
     params, wholes = plain_twins(5, 3)

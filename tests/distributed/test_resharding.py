@@ -107,7 +107,7 @@ def check_resuming(rule, format, path):
 
 @pytest.mark.parametrize("format", ["float32", "int8 and 24 master bits"])
 @pytest.mark.parametrize("rule", RULES)
-@pytest.mark.sampled(7)
+@pytest.mark.sampled(13)
 def test_every_rule_saved_on_two_ranks_goes_on_on_three_and_on_one(rule, format, tmp_path):
     check_resuming(rule, format, tmp_path)
 

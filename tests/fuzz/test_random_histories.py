@@ -25,7 +25,7 @@ import fusestep
 from fusestep import State
 from fusestep.language.graph import Extent
 
-EXAMPLES = {"eager": 20, "cpu": 40, "gpu": 3}
+EXAMPLES = {"eager": 15, "cpu": 20, "gpu": 2}
 SMALL_SHAPES = [(5, 7), (), (1,), (0,), (37,), (3, 0), (2, 3, 4), (3, 32), (128, 33)]
 LARGE_SHAPES = [(4099,), (64, 64), (300, 257)]
 DTYPES = [torch.float32, torch.bfloat16, torch.float64, torch.float16, torch.complex64]

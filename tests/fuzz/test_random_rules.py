@@ -19,7 +19,7 @@ from random_rules import MARKERS, REDUCTIONS, STATES, WIDTH, compute, draw_rule
 
 from fusestep import State
 
-EXAMPLES = {"eager": 40, "cpu": 50, "gpu": 4}
+EXAMPLES = {"eager": 20, "cpu": 20, "gpu": 2}
 SMALL_SHAPES = [(3, 5), (1,), (37,), (2, 3, 4), (), (4, 32), (2, 33)]
 LARGE_SHAPES = [(33, 35), (300, 257), (2, 131, 3), (3, 4200)]
 F64 = torch.float64

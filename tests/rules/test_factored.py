@@ -35,6 +35,7 @@ def reference_of(rule):
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
 @pytest.mark.parametrize(("rule", "options"), CASES)
+@pytest.mark.sampled(2)
 def test_follows_its_reference(rule, options, dtype):
     ours = [parameter(*shape, dtype=dtype) for shape in SHAPES]
     theirs, starts = ([x.detach().clone().requires_grad_() for x in ours] for _ in range(2))
@@ -70,7 +71,7 @@ def test_has_the_arguments_of_its_reference(rule):
 
 @pytest.mark.parametrize(("rule", "options"), [CASES[1], CASES[4], CASES[7]])
 @pytest.mark.slow_interpreted
-@pytest.mark.sampled(3, interpreted=True)
+@pytest.mark.sampled(6, interpreted=True)
 def test_matches_its_oracle(rule, options, device):
     params = [parameter(*shape, device=device) for shape in [(), (7,), (2, 4, 3)]]
     optimizer = rule(params, max_grad_norm=2.0, **options)

@@ -70,6 +70,7 @@ close = functools.partial(assert_close, rtol=1e-9, atol=1e-11)
 
 
 @every_case
+@pytest.mark.sampled(2)
 def test_follows_its_reference(name, options, reference):
     ours = run(fusestep.create(name, model(), **options), range(50))
     theirs = run(reference(name, model(), **options), range(50))

@@ -32,7 +32,7 @@ CASES = [*((name, {"d0": 0.1} if name == "Prodigy" else {}) for name in RULES), 
 
 
 @pytest.mark.parametrize(("name", "options"), CASES)
-@pytest.mark.sampled(3, interpreted=True)
+@pytest.mark.sampled(6, interpreted=True)
 def test_matches_its_oracle(name, options, device):
     param = parameter(9, 13, device=device)
     optimizer = RULES[name]([param], **options)
@@ -50,6 +50,7 @@ def test_matches_its_oracle(name, options, device):
 
 
 @pytest.mark.parametrize(("name", "options"), CASES)
+@pytest.mark.sampled(3)
 def test_matches_its_oracle_closely_in_float64(name, options, fast_device):
     param = parameter(70, 33, dtype=torch.float64, device=fast_device)
     follow(RULES[name]([param], **options), steps=25, tolerance=1e-11)
@@ -70,6 +71,7 @@ def test_the_registry_has_every_exported_rule_in_any_case():
     assert type(fusestep.create("proximalYOGI", [parameter(2)])) is fusestep.ProximalYogi
 
 
+@pytest.mark.slow_interpreted
 def test_one_tuner_for_many_tensors_equals_one_tensor(device):
     whole = parameter(60, device=device)
     parts = [part.clone().requires_grad_() for part in whole.detach().split([10, 20, 30])]
@@ -140,6 +142,7 @@ def test_tuners_survive_awkward_gradients(name, rate, momentum, kind, fast_devic
 
 
 @pytest.mark.parametrize("name", RULES)
+@pytest.mark.sampled(3)
 def test_decayed_state_is_never_subnormal(name, fast_device):
     param = parameter(40, device=fast_device)
     optimizer = RULES[name]([param])

@@ -38,7 +38,7 @@ def follow_rows(optimizer, param, batches, lazy, tolerance=2e-5):
 
 
 @every_rule
-@pytest.mark.sampled(3, interpreted=True)
+@pytest.mark.sampled(6, interpreted=True)
 def test_every_rule_on_rows(name, device):
     param = parameter(9, 5, device=device)
     start = param.detach().clone()
@@ -322,6 +322,7 @@ def test_options_that_cannot_go_together_are_refused_at_construction(name, optio
         EVERY_RULE[name]([parameter(4, 4)], **options)
 
 
+@pytest.mark.slow
 def test_work_and_memory_depend_on_the_ids_alone():
     def allocated(table_rows, steps):
         param = torch.zeros(table_rows, 16, requires_grad=True)

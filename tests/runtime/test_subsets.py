@@ -32,7 +32,7 @@ def mixed_run(name, device, steps, replans):
 
 
 @pytest.mark.parametrize("name", ["AdamW", "GlobalYellowFin", "RowwiseAdagrad"])
-@pytest.mark.sampled(3, interpreted=True)
+@pytest.mark.slow_interpreted
 def test_every_bit_is_that_of_a_fresh_plan(name, device, request):
     steps = 3 if request.node.callspec.params["device"] == "gpu" and device.type == "cpu" else 12
     assert mixed_run(name, device, steps, False) == mixed_run(name, device, steps, True)
