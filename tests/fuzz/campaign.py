@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
 lengths = pytest.mark.parametrize(
-    "effort", [pytest.param(1, id="quick"), pytest.param(16, id="long", marks=pytest.mark.slow)]
+    "effort", [pytest.param(1, id="quick"), pytest.param(40, id="long", marks=pytest.mark.slow)]
 )
 
 

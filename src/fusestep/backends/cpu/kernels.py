@@ -19,6 +19,7 @@ from fusestep.compiler.program import ALONG_ROWS, Program, Stage, Store, Walk
 from fusestep.language.graph import BLOCK, F64, Buffer, Extent, Node, Role
 
 _BYTES_AHEAD = 256  # further ahead slowed the heavy rules
+_BYTES_AHEAD_TO_REDUCE = 1024  # such a pass has few streams, and so goes through each quickly
 _MOST_IN_PLACE = 24  # elementary functions: LLVM takes 20 ms for each that is spelled out
 
 
@@ -86,6 +87,7 @@ class Pass:
         self.program, self.stage = program, _expanded(stage, [op for op in can if can[op]])
         self.phases = phases_of(self.stage)
         self.f, self.target = f, target
+        self._only_reduces = all(store.fold for store in stage.stores)
         self.values = Values(f, lanes, paired)
         self.spare = {x: f.variable(vector(TYPES[x.dtype], lanes)) for x in self.elements}
         folds = (x for x in self.stage.stores if x.fold and x.buffer.extent != Extent.COLUMN)
@@ -272,9 +274,10 @@ class Pass:
     def _vector(self, phase: Phase, places: dict[Buffer, Value], i: Value) -> None:
         f, values = self.f, self.values
         if phase is self.phases[0] and not self.program.walk.is_sparse:
+            ahead = _BYTES_AHEAD_TO_REDUCE if self._only_reduces else _BYTES_AHEAD
             for buffer in self.elements:  # amid arithmetic, the processor looks too little ahead
                 if buffer not in self.columns:
-                    f.prefetch(f.at(places[buffer], "i8", _BYTES_AHEAD))
+                    f.prefetch(f.at(places[buffer], "i8", ahead))
         turn = f.binary("and", i, MOST_PHASES * self.lanes - 1)
         for node in phase.takes:
             lanes = self.lanes if node.extent == Extent.ELEMENT else 0
