@@ -3,7 +3,7 @@
 from collections import Counter
 
 import pytest
-from hypothesis import HealthCheck, given, seed, settings
+from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
 lengths = pytest.mark.parametrize(
@@ -21,6 +21,7 @@ def run(check, examples, request, device):
         max_examples=examples[given_to_test["device"]] * given_to_test["effort"],
         database=None,
         deadline=None,
+        phases=[Phase.generate],  # each example compiles, so shrinking would take hours
         suppress_health_check=list(HealthCheck),
     )
     @given(st.data())

@@ -161,18 +161,19 @@ class History:
     def free_storage(self):
         """An offloader frees a state, which stops steps until a checkpoint replaces it."""
         param = self.pick(self.params())
-        state = self.optimizer.state.get(param, {})
-        if not (names := sorted(x for x in state if state[x].numel() and x != "clock")):
-            return
-        self.step()  # brings every state into its format
+        for each in self.params():
+            each.grad = torch.ones_like(each)
+        self.optimizer.step()  # brings every state into its format
         saved, state = copy.deepcopy(self.optimizer.state_dict()), self.optimizer.state[param]
-        name = self.pick(sorted(state.keys() & {*names}) or sorted(state))
+        # A count that only rounding needed stays in the entry when nothing reads it any more.
+        unread = {"clock", "step"} - (self.rule._states.keys() & {"step"})
+        if not (names := sorted(x for x in state.keys() - unread if state[x].numel())):
+            return
+        name = self.pick(names)
         state[name] = state[name].clone()
         state[name].untyped_storage().resize_(0)
-        param.grad = torch.ones_like(param)
-        if state[name].numel():
-            with pytest.raises(ValueError, match="its storage has 0 bytes"):
-                self.optimizer.step()
+        with pytest.raises(ValueError, match="its storage has 0 bytes"):
+            self.optimizer.step()
         self.optimizer.load_state_dict(saved)
 
     def interrupt(self):

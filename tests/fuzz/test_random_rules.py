@@ -3,7 +3,8 @@
 A random formula has no useful error bound: one rounding may flip a comparison. So each rule runs
 twice. Once it records every line, and each line is checked, to a few units in the last place,
 against PyTorch on the operands that the back end itself had. Then it runs as written, and must
-store the same values. In bfloat16, it must store a neighbour of what it stores in float32.
+store the same values, as far as its sums agree: it may walk a tensor, and so add, in another order.
+In bfloat16, it must store a neighbour of what it stores in float32.
 """
 
 import math
@@ -15,7 +16,7 @@ from campaign import lengths, one_of, run
 from expressions import PICK_EITHER_ZERO, Record, disagree, rule_of, special_values, ulp
 from hypothesis import strategies as st
 from oracle import bits
-from random_rules import MARKERS, REDUCTIONS, STATES, WIDTH, compute, draw_rule
+from random_rules import INPUTS, MARKERS, REDUCTIONS, STATES, WIDTH, compute, draw_rule
 
 from fusestep import State
 
@@ -28,6 +29,7 @@ ULPS = {"exp": 2, "log": 3, "tanh": 4, "pow": 32, "rsqrt": 2, "sqrt": 1}  # the 
 ULPS |= {"expm1": 3, "log1p": 4, "sin": 3, "cos": 3, "sigmoid": 4, "softplus": 6}
 ULPS |= dict.fromkeys(("atan2", "arctan2"), 4)
 COMPOUND = ("addcmul", "addcdiv", "lerp")
+SUMS = ("sum", "mean", "norm 1", "norm 2", "var", "std")
 
 
 def noise(shape, dtype, wildness):
@@ -63,13 +65,14 @@ def draw_tensors(draw, shapes, view):
 
 
 def step(rule, records, tensors, device, **options):
-    """For each parameter, its value and its states after one step."""
+    """For each parameter, its value and its states after one step. `records` are by line."""
 
     def body(self, p, g, **states):
-        for record, result in zip(records, rule.run(self.k, p, g, states), strict=False):
-            record.write(states, result)
+        results = rule.run(self.k, p, g, states)
+        for number, record in records.items():
+            record.write(states, results[number])
 
-    markers = STATES | {name: x for record in records for name, x in record.states.items()}
+    markers = STATES | {name: x for one in records.values() for name, x in one.states.items()}
     markers["weights"] = State(weights=True)
     params = [inputs["p"].to(device, copy=True) for inputs in tensors]
     pairs = list(zip(params, tensors, strict=True))
@@ -91,10 +94,17 @@ def as_seen(tensor, extent, view):
     return tensor.reshape(math.prod(tensor.shape[:1]), -1) if is_flattened else tensor
 
 
-def read_lines(rule, records, states):
-    for value, record in zip(rule.values, records, strict=True):
-        line = as_seen(record.read(states), value.extent, rule.view)
-        yield line.bool() if value.is_mask else line
+def read_line(rule, number, record, states):
+    line = as_seen(record.read(states), rule.values[number].extent, rule.view)
+    return line.bool() if rule.values[number].is_mask else line
+
+
+def sums_in_use(rule):
+    """Those that the rule's writes need. Recording them gives its kernels no other walk."""
+    used = set(rule.writes.values())
+    for number, value in reversed(list(enumerate(rule.values))):
+        used.update(value.operands if number in used else ())
+    return [number for number in sorted(used) if rule.values[number].op in SUMS]
 
 
 def is_extreme(x, dtype):
@@ -141,6 +151,10 @@ def finite_sizes(x):
     return x.abs().nan_to_num(0, 0, 0)
 
 
+def dtype_of(value, inputs):
+    return F64 if value.extent in ("all", "tensor", "window") else inputs["p"].dtype
+
+
 def reference(value, lines, all_lines, dtype):
     """A line's value by PyTorch, the error allowed, and the lanes that have no one answer."""
     operands = [lines[i] for i in value.operands]
@@ -165,7 +179,7 @@ def check_lines(rule, lines, all_lines, inputs, counts):
             given = as_seen(inputs[value.detail], value.extent, rule.view)
             assert not disagree(actual, given, 0).any()
             continue
-        dtype = F64 if value.extent in ("all", "tensor", "window") else inputs["p"].dtype
+        dtype = dtype_of(value, inputs)
         expected, allowance, open_lanes = reference(value, lines, all_lines, dtype)
         signed = value.op not in (*COMPOUND, *PICK_EITHER_ZERO, *REDUCTIONS, "total")
         wrong = disagree(actual, expected, allowance, signed) & ~open_lanes
@@ -177,11 +191,30 @@ def check_lines(rule, lines, all_lines, inputs, counts):
         counts.update({"values checked": wrong.numel() - left_open, "left open": left_open})
 
 
-def check_writes(rule, lines, inputs, after):
-    for name in ("p", *STATES):
+def check_sums(rule, records, all_lines, tensors, runs):
+    """Returns the lines that follow from a sum which these runs have rounded otherwise."""
+    reordered = set()
+    for number, value in enumerate(rule.values):
+        if reordered.intersection(value.operands):
+            reordered.add(number)
+            continue
+        each = zip(all_lines, tensors, runs, strict=True)
+        for lines, inputs, states in each if number in records else ():
+            actual = read_line(rule, number, records[number], states)
+            expected, allowance, open_lanes = reference(
+                value, lines, all_lines, dtype_of(value, inputs)
+            )
+            assert not (disagree(actual, expected, allowance, False) & ~open_lanes).any(), value
+            if disagree(actual, lines[number], 0).any():
+                reordered.add(number)
+    return reordered
+
+
+def check_writes(rule, lines, inputs, after, left_open=()):
+    for name in (x for x in ("p", *STATES) if rule.writes.get(x) not in left_open):
         actual, expected = after[name].cpu(), inputs[name]
         if name in rule.writes:
-            extent = STATES[name].per if name in STATES else "element"
+            extent = next(x.extent for x in INPUTS if x.detail == name)
             actual = as_seen(actual, extent, rule.view)
             expected = lines[rule.writes[name]].to(actual.dtype)
         flushable = name != "p" and torch.finfo(actual.dtype).tiny
@@ -192,14 +225,17 @@ def check_writes(rule, lines, inputs, after):
 def check_random_rule(draw, device, counts, shapes, most_lines, seen):
     rule = draw_rule(draw, most_lines)
     tensors = draw_tensors(draw, shapes, rule.view)
-    records = [Record(f"line{i}", MARKERS[x.extent]) for i, x in enumerate(rule.values)]
-    recorded, plain = step(rule, records, tensors, device), step(rule, [], tensors, device)
-    all_lines = [list(read_lines(rule, records, states)) for states in recorded]
+    records = {i: Record(f"line{i}", MARKERS[x.extent]) for i, x in enumerate(rule.values)}
+    sums = {i: records[i] for i in sums_in_use(rule)}
+    recorded, plain = step(rule, records, tensors, device), step(rule, sums, tensors, device)
+    all_lines = [[read_line(rule, *x, states) for x in records.items()] for states in recorded]
+    reordered = check_sums(rule, sums, all_lines, tensors, plain)
     counts.update(rules=1, lines=len(rule.values), tensors=len(tensors))
-    for lines, inputs, *runs in zip(all_lines, tensors, recorded, plain, strict=True):
+    counts["rules with a reordered sum"] += bool(reordered)
+    for lines, inputs, first, second in zip(all_lines, tensors, recorded, plain, strict=True):
         check_lines(rule, lines, all_lines, inputs, counts)
-        for after in runs:
-            check_writes(rule, lines, inputs, after)
+        check_writes(rule, lines, inputs, first)
+        check_writes(rule, lines, inputs, second, reordered)
     seen |= {value.op for value in rule.values}
     counts["distinct operations"] = len(seen)
 
@@ -225,8 +261,7 @@ def with_loud_nans(x):
 
 def check_random_rule_in_bfloat16(draw, device, counts, most_lines):
     # A sum's order and a NaN's sign are a kernel's own affair.
-    sums = ["sum", "mean", "norm 1", "norm 2", "var", "std"]
-    rule = draw_rule(draw, most_lines, without=[*sums, "copysign"])
+    rule = draw_rule(draw, most_lines, without=[*SUMS, "copysign"])
     dtypes = dict.fromkeys(("p", "g", "elements", "weights"), torch.bfloat16)
     dtypes |= dict.fromkeys(("rows", "columns"), torch.float32)
     narrow = {
@@ -235,8 +270,8 @@ def check_random_rule_in_bfloat16(draw, device, counts, most_lines):
     }
     wide = {name: x.float() if name in dtypes else x for name, x in narrow.items()}
     rounding = one_of(draw, ["stochastic", "nearest"])
-    (actual,) = step(rule, [], [narrow], device, rounding=rounding)
-    (expected,) = step(rule, [], [wide], device)
+    (actual,) = step(rule, {}, [narrow], device, rounding=rounding)
+    (expected,) = step(rule, {}, [wide], device)
     for name in ("p", "elements"):
         ours, exact = actual[name].cpu().float(), expected[name].cpu()
         lower = exact.view(torch.int32) & -0x10000
