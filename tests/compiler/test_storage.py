@@ -10,6 +10,7 @@ from expressions import disagree, ulp
 from oracle import RULES, Oracle, bits, follow, parameter, snapshot
 
 import fusestep
+from fusestep.backends import eager
 
 BF16, F16 = torch.bfloat16, torch.float16
 FORMATS = {
@@ -184,6 +185,16 @@ def test_every_back_end_stores_the_same_bits(format, shape, device):
     with fusestep.backend("cpu" if device.type == "cpu" else "eager"):
         assert ours == snapshot(stored(values, dtype, "cpu", **options)[1])
     assert torch.equal(generator, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("error", [-1 / 1500, 1 / 1500])
+@pytest.mark.parametrize("rounding", ["stochastic", "nearest"])
+def test_a_rough_root_changes_no_code(error, rounding, monkeypatch):
+    values, options = torch.randn(256, 256) ** 3, {"state_dtype": torch.int8, "rounding": rounding}
+    with fusestep.backend("eager"):
+        exact = snapshot(stored(values, torch.float32, "cpu", **options)[1])
+        monkeypatch.setitem(eager._OPERATIONS, "rough_fourth_root", lambda x: x**0.25 * (1 + error))
+        assert snapshot(stored(values, torch.float32, "cpu", **options)[1]) == exact
 
 
 @pytest.mark.parametrize("name", RULES)

@@ -36,6 +36,7 @@ _OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "gate": lambda x, guide: x * (guide != 0),
     "low_product": lambda a, b: (a * b) & 0xFFFF,
     "rough_sqrt": torch.sqrt,
+    "rough_fourth_root": lambda x: x.sqrt().sqrt(),
     "select": torch.where,
     "shl": torch.bitwise_left_shift,
     "shr": _shift_zeros_in,

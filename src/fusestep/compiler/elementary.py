@@ -263,6 +263,7 @@ _EXPANSIONS: dict[str, Callable[..., Node]] = {
     "gate": lambda x, guide: select(guide.eq(0), 0, x),
     "low_product": lambda a, b: (a * b) & 0xFFFF,
     "rough_sqrt": Node.sqrt,
+    "rough_fourth_root": lambda x: x.sqrt().sqrt(),
     "short_nan": lambda x: select(x.is_nan(), math.nan, x),
 }
 

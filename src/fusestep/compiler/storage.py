@@ -91,9 +91,24 @@ class Blocks:
         return (x * x) * (x * x) if self._has_roots else x * abs(x)
 
     def _root(self, x: Node) -> Node:
-        """It only finds the scale, and the two levels to choose from, so its last bits may err."""
+        """It only finds the scale, so its last bits may err."""
         root = x.apply("rough_sqrt")
         return root.apply("rough_sqrt") if self._has_roots else root
+
+    def _level(self, x: Node, chance: Node) -> Node:
+        """Choosing between two levels by their values, not their roots, keeps it unbiased.
+
+        The answer is about `root - chance`, rounded up. So a rough root finds two levels that
+        have it among them, and any root within a quarter of a level gives the same answer.
+        """
+        root = x.apply("rough_fourth_root" if self._has_roots else "rough_sqrt")
+        level = (root - chance + 0.25).cast(I32).cast(F32)
+        if self._has_roots:
+            below = self._power(level)
+            gap = self._power(level + 1) - below
+        else:
+            below, gap = level * level, level + (level + 1)
+        return select(x - below > gap * chance, level + 1, level)
 
     def load(self, slot: int = 0) -> Node:
         code = level = load(self.buffer).cast(F32)
@@ -119,11 +134,7 @@ class Blocks:
         inverse = select(scale > 0, scale.like(1) / scale, 0)
         inverse_square = inverse * inverse if self._has_roots else inverse
         scaled = size * inverse_square * inverse_square
-        # Choosing between the two values, not between their levels, keeps the rounding unbiased.
-        level = self._root(scaled).cast(I32).cast(F32)
-        below, above = self._power(level), self._power(level + 1)
-        chance = noise.fraction() if noise else value.like(0.5)
-        level = (level + (scaled - below > (above - below) * chance).cast(F32)).minimum(top)
+        level = self._level(scaled, noise.fraction() if noise else value.like(0.5)).minimum(top)
         floored = level.maximum(self.coding.value) - self._level_of_code_zero
         if self.coding == Coding.NONNEGATIVE:
             code = select(size > 0, floored, -self.LAST_CODE)
@@ -169,9 +180,9 @@ class Split:
             joined = (abs(weight) + rest).maximum(0).copysign(weight)
             return select(weight.is_finite(), joined, weight)
         low = low << 8 if self.extra_bits == 8 else low
-        # A stale remainder must not turn a zero or an inf that the user wrote into NaN.
-        applies = weight.is_finite() & (weight.ne(0) | (low > 0))
-        return select(applies, (weight.bits() + low).bitcast(F32), weight)
+        joined = (weight.bits() + low).bitcast(F32)
+        # A stale remainder must not spoil a zero or an inf that the user wrote. Both give NaN here.
+        return select(joined.plus_product(weight, weight.like(0)).is_nan(), weight, joined)
 
     def store(self, value: Node, noise: Noise | None, slot: int = 0) -> list[Store]:
         noise = noise if self.is_narrow else None

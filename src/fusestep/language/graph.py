@@ -7,9 +7,10 @@
 | `add sub mul div fmod sqrt abs` | IEEE arithmetic; integers wrap |
 | `fma` | `a * b + c` in float32, rounded once where the processor can |
 | `exp expm1 log log1p pow` | `compiler.elementary` spells these out for a back end without them |
-| `sin cos tanh atan2` | likewise, as are the next four |
+| `sin cos tanh atan2` | likewise, as are the next five |
 | `short_nan` | the value, but a NaN has zeros in its low 16 bits |
 | `rough_sqrt` | a float32 root that may err in its last bits, and take a subnormal for zero |
+| `rough_fourth_root` | likewise, but good to only one part in 1,500 |
 | `low_product` | the low 16 bits of a product of int32 |
 | `gate` | an int16, or zero where a second one is; that one is never negative |
 | `lt le eq ne`, `select` | comparison and choice |

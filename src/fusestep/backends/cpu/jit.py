@@ -21,7 +21,11 @@ class Target(NamedTuple):
 
     @property
     def lanes(self) -> int:
-        return 16 if "+avx512f" in self.features else 8
+        return 16 if self.has_avx512 else 8
+
+    @property
+    def has_avx512(self) -> bool:
+        return "+avx512f" in self.features
 
     @property
     def has_avx2(self) -> bool:

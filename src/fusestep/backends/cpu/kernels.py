@@ -84,11 +84,12 @@ class Pass:
         # Two registers at a time hide some latency, and more would spill.
         self.lanes = lanes = BLOCK if self.blocks else lanes or 2 * target.lanes
         can = {"low_product": True, "short_nan": paired, "gate": target.has_avx2 and lanes == 16}
+        can["rough_fourth_root"] = target.has_avx2
         self.program, self.stage = program, _expanded(stage, [op for op in can if can[op]])
         self.phases = phases_of(self.stage)
         self.f, self.target = f, target
         self._only_reduces = all(store.fold for store in stage.stores)
-        self.values = Values(f, lanes, paired)
+        self.values = Values(f, lanes, paired, target.has_avx512)
         self.spare = {x: f.variable(vector(TYPES[x.dtype], lanes)) for x in self.elements}
         folds = (x for x in self.stage.stores if x.fold and x.buffer.extent != Extent.COLUMN)
         self.running = {x: f.variable(vector("double", lanes)) for x in folds}

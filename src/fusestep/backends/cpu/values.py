@@ -50,8 +50,10 @@ class Values:
     passes on is short, as long as the scalars that come in are.
     """
 
-    def __init__(self, function: Function, lanes: int, paired: bool = False) -> None:
-        self.f, self.lanes, self.paired = function, lanes, paired
+    def __init__(
+        self, function: Function, lanes: int, paired: bool = False, has_avx512: bool = False
+    ) -> None:
+        self.f, self.lanes, self.paired, self._has_avx512 = function, lanes, paired, has_avx512
         order = [*range(0, lanes, 2), *range(1, lanes, 2)] if paired else range(lanes)
         self.positions = integers(order)  # of each lane's element, within the vector
         self._values: dict[Node, Value] = {}
@@ -91,6 +93,8 @@ class Values:
             return self._low_product(*args)
         if node.op == "gate":
             return self._gate(*args)
+        if node.op == "rough_fourth_root":
+            return self._rough_rsqrt(self._rough_rsqrt(*args))
         if node.op == "select":
             return self.f.select(*args)
         if node.op == "cast":
@@ -151,6 +155,14 @@ class Values:
         f = self.f
         halves = (f.reinterpret(x, "i16", 2 * a.lanes) for x in (a, f.binary("and", b, 0xFFFF)))
         return f.reinterpret(f.mul(*halves), "i32", a.lanes)
+
+    def _rough_rsqrt(self, x: Value) -> Value:
+        """An estimate from a table, which leaves the divider to the rule's own roots."""
+        if x.lanes > (16 if self._has_avx512 else 8):
+            return self.f.pick(range(x.lanes), *map(self._rough_rsqrt, self._halves(x)))
+        if x.lanes == 8:
+            return self.f.call(x.type, "llvm.x86.avx.rsqrt.ps.256", x)
+        return self.f.call(x.type, "llvm.x86.avx512.rsqrt14.ps.512", x, x, Value("i16", "-1"))
 
     def _gate(self, x: Value, guide: Value) -> Value:
         if x.lanes:

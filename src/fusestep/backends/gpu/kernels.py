@@ -45,7 +45,7 @@ def source(
     writer, stage = (
         (own_pass or Pass, stage) if stage.is_pass else (_ScalarStage, vectorized(stage))
     )
-    return writer(program, expanded(stage, ["rough_sqrt"])).source()
+    return writer(program, expanded(stage, ["rough_sqrt", "rough_fourth_root"])).source()
 
 
 def can_fan_out(program: Program) -> bool:

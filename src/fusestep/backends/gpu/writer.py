@@ -22,6 +22,7 @@ _TEMPLATES = {
     "div": "{} / {}",
     "sqrt": "tl.sqrt({})",
     "rough_sqrt": "rough_sqrt({})",
+    "rough_fourth_root": "rough_sqrt(rough_sqrt({}))",
     "abs": "tl.abs({})",
     "fma": "fma({}, {}, {})",
     "fmod": "fmod({}, {})",
