@@ -66,14 +66,12 @@ class _FusedBag(nn.EmbeddingBag):
         weight = self.weight
         if not self._can_fuse(weight, input, offsets):
             return super().forward(input, offsets, scales)
+        output = self._look_up(weight.detach(), input, offsets, scales)
         bags = _Bags(self, input, offsets, scales)
-        look_up = functools.partial(self._look_up, weight.detach(), input, offsets, scales)
-        if scales is None or not scales.requires_grad:
-            fused: Tensor = _Lookup.apply(weight, bags, look_up)  # type: ignore[no-untyped-call]
-            return fused
+        if not output.requires_grad:
+            return _attached(weight, bags, [output])
         # PyTorch's own backward serves the samples' weights, and a term of zero the table.
-        zeros = functools.partial(torch.full_like, output := look_up(), -0.0)
-        return torch.add(output, _Lookup.apply(weight, bags, zeros))  # type: ignore[no-untyped-call]
+        return output + _attached(weight, bags, [torch.full_like(output, -0.0)])
 
     def _look_up(
         self, weight: Tensor, ids: Tensor, offsets: Tensor | None, scales: Tensor | None
@@ -174,10 +172,11 @@ def _make_regular(bags: int, size: int, dtype: torch.dtype, device: torch.device
 
 class _Lookup(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, bags: _Bags, look_up: Callable[[], Tensor]) -> Tensor:
+    def forward(ctx: Any, weight: Tensor, bags: _Bags, output: list[Tensor]) -> Tensor:
+        """The output comes in a list, since autograd would return an argument as a view."""
         ctx.weight, ctx.shape, ctx.bags = weight, weight.shape, bags
         ctx.selections = row_selection.selections[id(weight)]
-        return look_up()
+        return output[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None]:
@@ -189,3 +188,6 @@ class _Lookup(torch.autograd.Function):
         ids, values = entries.one_by_one()
         ids, values = ids[None, ids >= 0], values[ids >= 0]
         return torch.sparse_coo_tensor(ids, values, ctx.shape, check_invariants=False), None, None
+
+
+_attached: Callable[[Tensor, _Bags, list[Tensor]], Tensor] = _Lookup.apply

@@ -190,6 +190,13 @@ class Function:
             yield
 
     @contextmanager
+    def repeating(self, goes_on: Value) -> Iterator[None]:
+        """At least once, and again for as long as the body leaves this variable true."""
+        self.store(Value("i1", "1"), goes_on)
+        with self.as_long_as(lambda: self.load("i1", goes_on)):
+            yield
+
+    @contextmanager
     def counting(
         self, start: Value | int, goes_on: Callable[[Value], Value], step: Value | int = 1
     ) -> Iterator[Value]:

@@ -150,7 +150,7 @@ class CpuLauncher(TableLauncher):
         if units < _WORTH_COMPILING or len(widths) > _MOST_WIDTHS:
             return [Traits(dtype)]
         words = self.words[:, tile_column(self.program, 0) :].T
-        switches = (Listed.WEIGHTS, Listed.EVERY_ROW, Listed.IS_DENSE)
+        switches = (Listed.WEIGHTS, Listed.EVERY_ROW, Listed.IS_DENSE, Listed.NUMBER_BITS)
         zeros = tuple(x for x in switches if not words[x].any())
         are_masks = bool(words[Listed.IS_DENSE].all()) and Listed.EVERY_ROW in zeros
         return [Traits(dtype, width, zeros, are_masks) for width in widths]

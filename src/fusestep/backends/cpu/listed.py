@@ -11,9 +11,9 @@ import torch
 from fusestep.backends.cpu.ir import Function, Value, integers, mangled, vector, word
 from fusestep.backends.cpu.jit import Target, optimized
 from fusestep.backends.cpu.kernels import Pass
-from fusestep.backends.cpu.sums import Entry, Sums
+from fusestep.backends.cpu.sums import Sums
 from fusestep.backends.cpu.values import TYPES, literal
-from fusestep.backends.table import Column, Listed, tile_column
+from fusestep.backends.table import FAN_IN, Column, Listed, tile_column
 from fusestep.compiler.program import Program, Stage, Walk
 from fusestep.language.graph import Buffer, Extent, Role
 
@@ -211,12 +211,26 @@ class _Walk:
         """Past the last entry, an id that is past the last row."""
         f = self.f
         inside = f.less(position, self.listed[Listed.LENGTH])
-        found = f.read(self.words[Column.IDS], f.select(inside, position, 0))
+        found = self._row_at(f.select(inside, position, 0))
         return f.select(inside, found, self.words[Column.ROWS])
 
+    def _row_at(self, position: Value) -> Value:
+        key = self.f.read(self.words[Column.IDS], position)
+        return self.f.binary("lshr", key, self.listed[Listed.NUMBER_BITS])
+
+    def _number_at(self, position: Value) -> Value:
+        """The entry's place before sorting. A mask has no such bits, and then it is the row."""
+        f, bits = self.f, self.listed[Listed.NUMBER_BITS]
+        mask = f.select(f.binary("icmp eq", bits, 0), -1, f.add(f.binary("shl", 1, bits), -1))
+        return f.binary("and", f.read(self.words[Column.IDS], position), mask)
+
     def _values_at(self, position: Value) -> Value:
-        f = self.f
-        offset = f.mul(f.read(self.words[Column.PLACES], position), self.words[Column.WIDTH])
+        f, number, places = self.f, self._number_at(position), self.words[Column.PLACES]
+        place = f.variable("i64")
+        f.store(number, place)
+        with f.when(f.is_set(places)):
+            f.store(f.read(places, number), place)
+        offset = f.mul(f.load("i64", place), self.words[Column.WIDTH])
         return f.at(self.listed[Listed.VALUES], TYPES[self.dtype], offset)
 
     def _seek(self, id: Value) -> None:
@@ -261,24 +275,42 @@ class _Walk:
 
     def _sum(self, row: Value) -> None:
         f, goes_on = self.f, self.f.variable("i1")
-        first, weights = f.load("i64", self.position), self.listed[Listed.WEIGHTS]
-        f.store(Value("i1", "1"), goes_on)
-        with f.as_long_as(lambda: f.load("i1", goes_on)):
-            position, element = f.load("i64", self.position), TYPES[self.sum_dtype]
-            self._prefetch(position)
-            weight = f.select(f.is_set(weights), f.at(weights, element, position), self.one)
-            has_more = Value("i1", "0")
-            if self.program.walk == Walk.SUMMED_ROWS:
-                has_more = f.binary("icmp eq", self._id_at(f.add(position, 1)), row)
-            entry = Entry(position, self._values_at(position), f.load(element, weight))
-            f.store(self.sums.add(entry, first, has_more, self.words[Column.WIDTH]), self.gradient)
-            f.store(f.add(position, 1), self.position)
+        first, width = f.load("i64", self.position), self.words[Column.WIDTH]
+        with f.repeating(goes_on):
+            last = self._sum_within_span(row)
+            has_more = self._names(row, f.add(last, 1), self.listed[Listed.LENGTH])
+            f.store(self.sums.hand_on(first, last, has_more, width), self.gradient)
             f.store(has_more, goes_on)
+
+    def _sum_within_span(self, row: Value) -> Value:
+        """Returns the position of the last entry that it took."""
+        f, element, weights = self.f, TYPES[self.sum_dtype], self.listed[Listed.WEIGHTS]
+        end = f.add(f.binary("or", f.load("i64", self.position), FAN_IN - 1), 1)
+        end, goes_on = f.least(end, self.listed[Listed.LENGTH]), f.variable("i1")
+        self.sums.begin()
+        with f.repeating(goes_on):
+            position = f.load("i64", self.position)
+            self._prefetch(position)
+            own = f.at(weights, element, self._number_at(position))
+            weight = f.load(element, f.select(f.is_set(weights), own, self.one))
+            self.sums.add(self._values_at(position), weight, self.words[Column.WIDTH])
+            f.store(f.add(position, 1), self.position)
+            f.store(self._names(row, f.add(position, 1), end), goes_on)
+        return f.add(f.load("i64", self.position), -1)
+
+    def _names(self, row: Value, position: Value, end: Value) -> Value:
+        """Whether the entry there belongs to the same sum. One key past the last can be read."""
+        f = self.f
+        if self.program.walk != Walk.SUMMED_ROWS:
+            return Value("i1", "0")
+        return f.binary(
+            "and", f.less(position, end), f.binary("icmp eq", self._row_at(position), row)
+        )
 
     def _prefetch(self, position: Value) -> None:
         f, width = self.f, self.words[Column.WIDTH]
         ahead = f.least(f.add(position, _AHEAD), f.add(self.listed[Listed.LENGTH], -1))
-        row = f.read(self.words[Column.IDS], ahead)
+        row = self._row_at(ahead)
         pairs = (pair for one in self.passes for pair in one.bases.items())
         bases = {x: its for x, its in pairs if x.role in (Role.PARAM, Role.STATE)}
         starts = {self.dtype.itemsize: [self._values_at(ahead)]}

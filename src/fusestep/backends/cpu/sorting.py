@@ -8,7 +8,7 @@ from enum import IntEnum
 
 import numpy as np
 import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
 from fusestep.backends.cpu import jit
 from fusestep.backends.cpu.ir import Function, Value
@@ -19,7 +19,6 @@ from fusestep.backends.tiling import Sizes, offsets_for
 
 _MOST_DIGIT_BITS = 11  # whose counters stay in the nearest cache
 _WORTH_A_THREAD = 1 << 13  # entries
-_WORD = 8  # bytes
 
 
 class _Word(IntEnum):
@@ -31,38 +30,35 @@ class _Word(IntEnum):
     DIGIT_BITS = 3
     DIGITS = 4
     IDS = 5
-    PLACES = 6
-    WEIGHTS = 7
-    SORTED_IDS = 8
-    SORTED_PLACES = 9
-    SORTED_WEIGHTS = 10
+    KEYS = 6  # the kernel leaves here whichever of these two has the sorted ones
+    SPARE = 7
 
 
 def sort(gradients: Sequence[Entries], rows: Sizes) -> Sorted:
     """Equal ids keep their order, so the result depends on nothing but the entries."""
-    tasks = np.array([_task(*pair) for pair in zip(gradients, rows.tolist(), strict=True)])
-    lengths, has_weights = tasks[:, _Word.LENGTH], tasks[:, _Word.WEIGHTS] != 0
-    # One word more, since a pass reads a tensor's first entry even if there is none.
-    sizes = np.concatenate([lengths + 1, lengths + 1, lengths * has_weights])
-    offsets, size = offsets_for(sizes)
+    tasks = np.array(list(map(_task, gradients, rows.tolist())))
+    lengths = tasks[:, _Word.LENGTH]
+    # One word more, which a pass may read but does not use.
+    offsets, size = offsets_for(np.repeat(lengths + 1, 2))
     memory = torch.empty(size, dtype=torch.int64, device="cpu")
-    tasks[:, _Word.SORTED_IDS :] = (memory.data_ptr() + _WORD * offsets).reshape(3, -1).T
-    tasks[:, _Word.SORTED_WEIGHTS] *= has_weights
-    threads = min(int(lengths.sum()) // _WORTH_A_THREAD, len(tasks))
-    shares = Shares(lengths + 1.0, jit.threads_for(threads))
-    job = np.array([shares.address, tasks.ctypes.data], np.int64)
-    _kernel(gradients[0].sum_dtype.itemsize, jit.host()).call(job.ctypes.data, threads)()
+    tasks[:, _Word.KEYS :] = (memory.data_ptr() + memory.itemsize * offsets).reshape(-1, 2)
+    if threads := -(-int(lengths.sum()) // _WORTH_A_THREAD):
+        threads = min(threads, len(tasks))
+        shares = Shares(lengths + 1.0, jit.threads_for(threads))
+        job = np.array([shares.address, tasks.ctypes.data], np.int64)
+        _kernel(jit.host()).call(job.ctypes.data, threads)()
 
-    # A mask is in order already, and names each row's own place. Many tensors may share one.
-    named: dict[int, Tensor] = {}
-    for task, mask in ((x, y.ids) for x, y in zip(tasks, gradients, strict=True) if y.is_mask):
+    # A mask is in order already, and its rows are their own numbers. Many tensors may share one.
+    named: dict[int, NDArray[np.int64]] = {}
+    for i, mask in ((i, x.ids) for i, x in enumerate(gradients) if x.is_mask):
         if id(mask) not in named:
-            named[id(mask)] = torch.from_numpy(np.flatnonzero(mask.numpy()))
-        if length := len(named[id(mask)]):
-            task[_Word.LENGTH] = length
-            task[_Word.SORTED_IDS] = task[_Word.SORTED_PLACES] = named[id(mask)].data_ptr()
-    ids, places, weights = tasks[:, _Word.SORTED_IDS :].T
-    return Sorted(lengths, ids, places, weights, (memory, named))
+            named[id(mask)] = np.flatnonzero(np.append(mask.numpy(), True))
+        rows = named[id(mask)]
+        tasks[i, _Word.LENGTH], tasks[i, _Word.KEYS] = len(rows) - 1, rows.ctypes.data
+    given = [[0 if x is None else x.data_ptr() for x in (y.places, y.weights)] for y in gradients]
+    places, weights = np.array(given, np.int64).T
+    keys, bits = tasks[:, _Word.KEYS], tasks[:, _Word.NUMBER_BITS]
+    return Sorted(lengths, keys, places, weights, (memory, named), bits)
 
 
 def _task(entries: Entries, rows: int) -> list[int]:
@@ -71,43 +67,41 @@ def _task(entries: Entries, rows: int) -> list[int]:
     if id_bits + number_bits > 64:
         raise ValueError(f"{length} ids are too many to sort for a table of {rows} rows")
     digits = -(-id_bits // _MOST_DIGIT_BITS)
-    given = (
-        0 if x is None else x.data_ptr() for x in (entries.ids, entries.places, entries.weights)
-    )
-    return [length, rows, number_bits, -(-id_bits // max(digits, 1)), digits, *given, 0, 0, 0]
+    digit_bits = -(-id_bits // max(digits, 1))
+    return [length, rows, number_bits, digit_bits, digits, entries.ids.data_ptr(), 0, 0]
 
 
 @functools.cache
-def _kernel(weight_size: int, target: jit.Target) -> jit.Kernel:
+def _kernel(target: jit.Target) -> jit.Kernel:
     f = Function()
     with claimed_chunks(f, f.read(f.job, 0, "ptr")) as chunk:
-        task = f.at(f.read(f.job, 1, "ptr"), "i64", f.mul(chunk, len(_Word)))
-        _Sort(f, task).write(f"i{8 * weight_size}")
+        _Sort(f, f.at(f.read(f.job, 1, "ptr"), "i64", f.mul(chunk, len(_Word)))).write()
     return jit.kernel(str(f), target)
 
 
 class _Sort:
-    """A radix sort from the lowest digit. Keys go to and fro between the two sorted columns."""
+    """A radix sort from the lowest digit. Each pass over the keys counts the next one's digits."""
 
     def __init__(self, f: Function, task: Value) -> None:
         self.f, self.task = f, task
         self.words = {x: f.read(task, x, "ptr" if x >= _Word.IDS else "i64") for x in _Word}
-        self.counters = f.variable(f"[{1 << _MOST_DIGIT_BITS} x i64]")
+        self.counts, self.starts = (f.variable(f"[{1 << _MOST_DIGIT_BITS} x i64]") for _ in "12")
+        self.radix = f.binary("shl", 1, self.words[_Word.DIGIT_BITS])
 
-    def write(self, weight: str) -> None:
+    def write(self) -> None:
         f, words = self.f, self.words
+        keys, spare = (f.at(self.task, "i64", x) for x in (_Word.KEYS, _Word.SPARE))
+        with f.loop(0, self.radix) as digit:
+            f.store(0, f.at(self.counts, "i64", digit))
         length, is_in_order = self._pack()
         f.store(length, f.at(self.task, "i64", _Word.LENGTH))
-        digits = f.select(is_in_order, 0, words[_Word.DIGITS])
-
-        def keys_after(digits: Value) -> Value:
-            is_odd = f.convert("trunc", digits, "i1")
-            return f.select(is_odd, words[_Word.SORTED_PLACES], words[_Word.SORTED_IDS])
-
-        with f.loop(0, digits) as digit:
-            shift = f.add(words[_Word.NUMBER_BITS], f.mul(digit, words[_Word.DIGIT_BITS]))
-            self._by_digit(keys_after(digit), keys_after(f.add(digit, 1)), length, shift)
-        self._unpack(keys_after(digits), length, weight)
+        with f.loop(0, f.select(is_in_order, 0, words[_Word.DIGITS])) as place:
+            source, target = f.load("ptr", keys), f.load("ptr", spare)
+            shift = f.mul(place, words[_Word.DIGIT_BITS])
+            self._start_each_digit()
+            self._by_digit(source, target, length, shift)
+            f.store(target, keys)
+            f.store(source, spare)
 
     def _pack(self) -> tuple[Value, Value]:
         """Returns the number of keys, and whether they are in order as they are."""
@@ -117,52 +111,38 @@ class _Sort:
             f.store(0, variable)
         with f.loop(0, words[_Word.LENGTH]) as number:
             id, position = f.read(words[_Word.IDS], number), f.load("i64", kept)
-            key = f.binary("or", f.binary("shl", id, words[_Word.NUMBER_BITS]), number)
-            f.store(key, f.at(words[_Word.SORTED_IDS], "i64", position))
-            is_row, descends = f.less(id, words[_Word.ROWS]), f.less(id, f.load("i64", last))
-            f.store(f.add(position, f.convert("zext", is_row, "i64")), kept)
-            f.store(f.add(f.load("i64", descents), f.convert("zext", descends, "i64")), descents)
-            f.store(id, last)
+            with f.when(f.less(id, words[_Word.ROWS])):
+                key = f.binary("or", f.binary("shl", id, words[_Word.NUMBER_BITS]), number)
+                f.store(key, f.at(words[_Word.KEYS], "i64", position))
+                f.prefetch(f.at(words[_Word.SPARE], "i64", position))  # to be written at random
+                f.store(f.add(position, 1), kept)
+                self._count(self.counts, id)
+                descends = f.convert("zext", f.less(id, f.load("i64", last)), "i64")
+                f.store(f.add(f.load("i64", descents), descends), descents)
+                f.store(id, last)
         return f.load("i64", kept), f.binary("icmp eq", f.load("i64", descents), 0)
 
-    def _by_digit(self, keys: Value, target: Value, length: Value, shift: Value) -> None:
+    def _count(self, counters: Value, digits: Value) -> Value:
+        """Counts the lowest of the digits. Returns its counter as it was."""
+        f = self.f
+        counter = f.at(counters, "i64", f.binary("and", digits, f.add(self.radix, -1)))
+        before = f.load("i64", counter)
+        f.store(f.add(before, 1), counter)
+        return before
+
+    def _start_each_digit(self) -> None:
         f, total = self.f, self.f.variable("i64")
-        values = f.binary("shl", 1, self.words[_Word.DIGIT_BITS])
-        largest = f.add(values, -1)
-
-        def count(key: Value) -> Value:
-            digit = f.binary("and", f.binary("lshr", key, shift), largest)
-            counter = f.at(self.counters, "i64", digit)
-            before = f.load("i64", counter)
-            f.store(f.add(before, 1), counter)
-            return before
-
-        with f.loop(0, values) as digit:
-            f.store(0, f.at(self.counters, "i64", digit))
-        with f.loop(0, length) as i:
-            count(f.read(keys, i))
         f.store(0, total)
-        with f.loop(0, values) as digit:
+        with f.loop(0, self.radix) as digit:
             start = f.load("i64", total)
-            f.store(f.add(start, f.read(self.counters, digit)), total)
-            f.store(start, f.at(self.counters, "i64", digit))
-        with f.loop(0, length) as i:
-            key = f.read(keys, i)
-            f.store(key, f.at(target, "i64", count(key)))
+            f.store(start, f.at(self.starts, "i64", digit))
+            f.store(f.add(start, f.read(self.counts, digit)), total)
+            f.store(0, f.at(self.counts, "i64", digit))
 
-    def _unpack(self, keys: Value, length: Value, weight: str) -> None:
-        f, words = self.f, self.words
-        numbers = f.add(f.binary("shl", 1, words[_Word.NUMBER_BITS]), -1)
+    def _by_digit(self, source: Value, target: Value, length: Value, shift: Value) -> None:
+        f, shift = self.f, self.f.add(shift, self.words[_Word.NUMBER_BITS])
         with f.loop(0, length) as i:
-            key, place = f.read(keys, i), f.at(words[_Word.SORTED_PLACES], "i64", i)
-            id, number = (
-                f.binary("lshr", key, words[_Word.NUMBER_BITS]),
-                f.binary("and", key, numbers),
-            )
-            f.store(id, f.at(words[_Word.SORTED_IDS], "i64", i))
-            f.store(number, place)
-            with f.when(f.is_set(words[_Word.PLACES])):
-                f.store(f.read(words[_Word.PLACES], number), place)
-            with f.when(f.is_set(words[_Word.WEIGHTS])):
-                found = f.load(weight, f.at(words[_Word.WEIGHTS], weight, number))
-                f.store(found, f.at(words[_Word.SORTED_WEIGHTS], weight, i))
+            key = f.read(source, i)
+            digits = f.binary("lshr", key, shift)
+            f.store(key, f.at(target, "i64", self._count(self.starts, digits)))
+            self._count(self.counts, f.binary("lshr", digits, self.words[_Word.DIGIT_BITS]))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from enum import IntEnum
-from typing import NamedTuple
 
 import torch
 
@@ -25,12 +24,6 @@ class Room(IntEnum):
     ADDRESS = 4
 
 
-class Entry(NamedTuple):
-    position: Value  # among the sorted ones
-    values: Value
-    weight: Value
-
-
 class Sums:
     """Each level sums an aligned span of positions, and hands that on to the level above.
 
@@ -48,17 +41,27 @@ class Sums:
         self._nothing = f.at(self.zeros, "i8", self._stride)  # adding to it changes no bit
         own = f.add(f.mul(thread, f.read(room, Room.LEVELS)), 2)
         self._lowest = f.at(self.zeros, "i8", f.mul(own, self._stride))
+        self._so_far = f.variable("ptr")
 
-    def add(self, entry: Entry, first: Value, has_more: Value, width: Value) -> Value:
-        """Takes the entries of a run from `first` on. After the last, returns where its sum is."""
-        f, position, self._width = self.f, entry.position, width
+    def begin(self) -> None:
+        self.f.store(self._nothing, self._so_far)
+
+    def add(self, values: Value, weight: Value, width: Value) -> None:
+        """Takes one of the entries that a run has within a span."""
+        f = self.f
+        self._add(self._lowest, f.load("ptr", self._so_far), values, width, self._values, weight)
+        f.store(self._lowest, self._so_far)
+
+    def hand_on(self, first: Value, position: Value, has_more: Value, width: Value) -> Value:
+        """After the last of those, at `position`. At the run's end, returns where its sum is."""
+        f = self.f
         span, level = f.variable("i64"), f.variable("ptr")
 
-        def start_in(span: Value | int) -> Value:
+        def start_in(span: Value) -> Value:
             aligned = f.binary("and", position, f.binary("sub", 0, span))
             return f.select(f.less(aligned, first), first, aligned)
 
-        def so_far(sum: Value, span: Value | int, term_start: Value) -> Value:
+        def so_far(sum: Value, span: Value, term_start: Value) -> Value:
             return f.select(f.binary("icmp eq", start_in(span), term_start), self._nothing, sum)
 
         def hands_on() -> Value:
@@ -66,14 +69,12 @@ class Sums:
             ends = f.binary("icmp eq", f.binary("and", f.add(position, 1), f.add(size, -1)), 0)
             return f.select(has_more, ends, f.less(first, start_in(size)))
 
-        before = so_far(self._lowest, FAN_IN, position)
-        self._add(self._lowest, before, entry.values, self._values, entry.weight)
         f.store(self._lowest, level)
         f.store(FAN_IN, span)
         with f.as_long_as(hands_on):
             below, size = f.load("ptr", level), f.load("i64", span)
             above, wider = f.at(below, "i8", self._stride), f.mul(size, FAN_IN)
-            self._add(above, so_far(above, wider, start_in(size)), below, self.dtype)
+            self._add(above, so_far(above, wider, start_in(size)), below, width, self.dtype)
             f.store(above, level)
             f.store(wider, span)
         return f.load("ptr", level)
@@ -83,12 +84,13 @@ class Sums:
         sum: Value,
         so_far: Value,
         term: Value,
+        width: Value,
         dtype: torch.dtype,
         weight: Value | None = None,
     ) -> None:
         """Only the term may end within a vector."""
         f, lanes, element = self.f, self._lanes, TYPES[self.dtype]
-        width, type = self._width, vector(TYPES[dtype], lanes)
+        type = vector(TYPES[dtype], lanes)
         whole, factor = f.binary("and", width, -lanes), weight and f.splat(weight, lanes)
 
         def add(column: Value, value: Value) -> None:
