@@ -265,12 +265,19 @@ class History:
     def is_per_element(self, name):
         return self.rule._states[name].extent == Extent.ELEMENT
 
+    def may_become_codes(self, group):
+        """A long vector's format follows its gradient, so the oracle cannot start from it."""
+        vectors = (x for x in group["params"] if x.dim() == 1 and len(x) >= 4096)
+        return group["state_dtype"] == torch.int8 and any(x.grad is not None for x in vectors)
+
     def step(self):
         self.guard_states()
         given, dense, rows = {}, {}, {}
         for param in self.params():
             given[param], dense[param], rows[param] = self.gradient(param)
         set_gradients(given)
+        if any(map(self.may_become_codes, self.optimizer.param_groups)):
+            self.optimizer.step()  # brings every state into its format
         oracle = self.oracle()
         set_gradients(dense)
         oracle.step(rows if self.options.get("lazy") else None)
