@@ -1,8 +1,10 @@
 """Newton-Schulz orthogonalisation, the matrix function of Muon."""
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, Literal
 
 import torch
@@ -23,6 +25,7 @@ _POLAR_EXPRESS = (
     (2.30065202, -1.66890398, 0.41880731),
 )
 _CLASSICAL = (15 / 8, -10 / 8, 3 / 8)
+_USUAL_NORM = 1e10  # up to which, and down to its inverse, every square that matters is in range
 _SAFETY = 1.01  # leaves room for a singular value that rounding has pushed past its bound
 
 
@@ -39,6 +42,8 @@ def orthogonalize(
 
         X ← X / max(‖X‖, eps), and then `steps` times:  A = X·Xᵀ;  X ← a·X + (b·A + c·A²)·X
 
+    The result has no gradient.
+
     Args:
         coefficients: One (a, b, c) for all steps, one for each step, or `"polar_express"`.
         dtype: Of the products. By default bfloat16 on a GPU and float32 elsewhere, and float64 for
@@ -54,6 +59,7 @@ def orthogonalize(
         raise ValueError(f"orthogonalize takes real numbers, and computes in one of {_DTYPES}")
     if len(pieces) != 2 or min(pieces) < 1:
         raise ValueError(f"split must be a positive integer or a pair of them, got {split!r}")
+    x = x.detach()
     return newton_schulz(x, _for_each_step(coefficients, steps), eps, dtype, pieces)
 
 
@@ -84,53 +90,86 @@ def newton_schulz(
         )
     if not x.numel():
         return x
-    blocks = x.reshape(count, down, rows // down, across, columns // across).transpose(2, 3)
-    x = _normalized(blocks.flatten(0, 2), eps).to(dtype)
-    short, long = sorted(x.shape[1:])
-    if dtype.itemsize >= 4 and 2 * long > 3 * short:
-        # Rounding gives the Gram matrix negative eigenvalues, which every step multiplies by a².
-        # So it is taken afresh from X after two steps, and then after every three.
-        for start in range(-1, len(triples), 3) if triples else ():
-            x = _steps_on_gram(x, triples[max(start, 0) : start + 3])
-    else:
-        for triple in triples:
-            x = _step(x, *triple)
-    return x.reshape(blocks.shape).transpose(2, 3).reshape(count, rows, columns)
+    if down * across > 1:
+        blocks = x.reshape(count, down, rows // down, across, columns // across).transpose(2, 3)
+        each = _iterated(blocks.flatten(0, 2), triples, eps, dtype)
+        return each.reshape(blocks.shape).transpose(2, 3).reshape(count, rows, columns)
+    return _iterated(x, triples, eps, dtype)
+
+
+def _iterated(x: Tensor, triples: Sequence[Triple], eps: float, dtype: torch.dtype) -> Tensor:
+    if dtype.itemsize >= 4 and triples:
+        return _steps_on_gram(x, triples, eps, dtype)
+    x = _normalized(x, eps).to(dtype)
+    for a, b, c in triples:
+        gram = _gram(x)
+        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        x = torch.baddbmm(x, *_operands(x, factor), beta=a)
+    return x
+
+
+def _largest(x: Tensor) -> Tensor:
+    both = (1, 2)
+    return torch.maximum(x.amax(both, True), -x.amin(both, True)).clamp_(torch.finfo(x.dtype).tiny)
 
 
 def _normalized(x: Tensor, eps: float) -> Tensor:
     """No square overflows, and no sum's order depends on the other matrices of the stack."""
     x = x.to(torch.promote_types(x.dtype, torch.float32))
-    tiny, both = torch.finfo(x.dtype).tiny, (1, 2)
-    largest = torch.maximum(x.amax(both, True), -x.amin(both, True)).clamp_(min=tiny)
-    x = x / largest
+    x = x / (largest := _largest(x))
     norm = x.norm(dim=2, keepdim=True).norm(dim=1, keepdim=True)
-    return x.div_(torch.maximum(norm, eps / largest).clamp_(min=tiny))
-
-
-def _is_tall(x: Tensor) -> bool:
-    return x.shape[1] > x.shape[2]
+    return x.div_(torch.maximum(norm, eps / largest).clamp_(min=torch.finfo(x.dtype).tiny))
 
 
 def _gram(x: Tensor) -> Tensor:
-    """The smaller of the two. A tall X is multiplied from the right, and so never transposed."""
-    return torch.bmm(x.mT, x) if _is_tall(x) else torch.bmm(x, x.mT)
+    """The smaller of the two."""
+    return torch.bmm(x, x.mT) if x.shape[1] < x.shape[2] else torch.bmm(x.mT, x)
 
 
-def _step(x: Tensor, a: float, b: float, c: float) -> Tensor:
-    gram = _gram(x)
-    factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-    return torch.baddbmm(x, *((x, factor.mT) if _is_tall(x) else (factor, x)), beta=a)
+def _operands(x: Tensor, factor: Tensor) -> tuple[Tensor, Tensor]:
+    """On a CPU, a product takes half as long again if its second operand is transposed."""
+    return (factor.mT, x) if x.shape[1] < x.shape[2] else (x, factor)
 
 
-def _steps_on_gram(x: Tensor, triples: Sequence[Triple]) -> Tensor:
-    """Several steps for two products with X. All the others are between small squares."""
-    gram, factors = _gram(x), list[Tensor]()
-    for a, b, c in triples:
-        if factors:
-            gram = torch.bmm(torch.bmm(factors[-1], gram), factors[-1].mT)
-        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
-        factor.diagonal(dim1=1, dim2=2).add_(a)
-        factors.append(factor)
-    product = functools.reduce(torch.bmm, reversed(factors))
-    return torch.bmm(x, product.mT) if _is_tall(x) else torch.bmm(product, x)
+def _steps_on_gram(x: Tensor, triples: Sequence[Triple], eps: float, dtype: torch.dtype) -> Tensor:
+    """Overwrites X. A long one takes several steps for two products with it."""
+    short, long = sorted(x.shape[1:])
+    # Rounding gives the Gram matrix negative eigenvalues, which every step multiplies by a².
+    # So it is taken afresh from X after two steps, and then after every three.
+    starts = [0, *range(2, len(triples), 3)] if 2 * long > 3 * short else range(len(triples))
+    if x.is_cpu and x.dtype == dtype:
+        gram, scale = _normalized_gram(x, eps)
+    else:
+        gram, scale = _gram(x := _normalized(x, eps).to(dtype)), None
+    spare = torch.empty_like(x)
+    for start, end in pairwise([*starts, len(triples)]):
+        gram, factors = _gram(x) if start else gram, list[Tensor]()
+        for a, b, c in triples[start:end]:
+            if factors:
+                gram = torch.bmm(factors[-1].mT, torch.bmm(gram, factors[-1]))
+            factors.append(torch.baddbmm(gram, gram, gram, beta=b, alpha=c))
+            factors[-1].diagonal(dim1=1, dim2=2).add_(a)
+        product = functools.reduce(torch.bmm, factors)
+        product = product if start or scale is None else product.mul_(scale)
+        x, spare = torch.bmm(*_operands(x, product), out=spare), x
+    return x
+
+
+def _normalized_gram(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """That of X times a scale, and the scale. The norm comes from the trace, in no pass over X.
+
+    Where squares would leave the dtype's range, X is first multiplied by a power of two.
+    """
+
+    def norms_from(gram: Tensor) -> list[float]:
+        return [math.sqrt(sum(squares)) for squares in gram.diagonal(dim1=1, dim2=2).tolist()]
+
+    norms, factors = norms_from(gram := _gram(x)), [1.0] * len(x)
+    if odd := [i for i, norm in enumerate(norms) if not 1 / _USUAL_NORM < norm < _USUAL_NORM]:
+        for i, largest in zip(odd, _largest(x[odd]).flatten().tolist(), strict=True):
+            factors[i] = 2.0 ** -math.frexp(largest)[1]
+        norms = norms_from(gram := _gram(x.mul_(x.new_tensor(factors).view(-1, 1, 1))))
+    pairs = zip(norms, factors, strict=True)
+    scales = [1 / max(norm, eps * factor, 1 / _USUAL_NORM) for norm, factor in pairs]
+    scale = x.new_tensor(scales).view(-1, 1, 1)
+    return gram.mul_(scale * scale), scale

@@ -113,14 +113,15 @@ def is_extreme(x, dtype):
     return x.isfinite() & (x != 0) & ((size > info.max ** (1 / 3)) | (size < info.tiny ** (1 / 3)))
 
 
-def elementwise_bound(name, operands, expected, dtype):
+def elementwise_bound(name, operands, unrounded, expected, dtype):
     """The error allowed, and the lanes where PyTorch's own result depends on its code path."""
     allowance, open_lanes = ULPS.get(name, 0) * ulp(expected, dtype), torch.tensor(False)
     if name in COMPOUND:
         x, y, z = operands
         terms = x.abs() + (y.abs() if name == "lerp" else 0) + (expected - x).abs()
         allowance = 4 * ulp(terms, dtype)
-        open_lanes = is_extreme(x, dtype) | is_extreme(y, dtype) | is_extreme(z, dtype)
+        for operand in unrounded:  # two scalars meet in float64, before they overflow
+            open_lanes = open_lanes | is_extreme(operand, dtype)
     elif name == "pow":  # these exponents become roots and products, if they are constants
         x, y = operands
         open_lanes = (y.abs() == 0.5) & ((x == 0) | (x == -math.inf))
@@ -168,9 +169,9 @@ def reference(value, lines, all_lines, dtype):
             return expected, 0, torch.tensor(False)
         sizes = compute(replace(value, op="sum"), [finite_sizes(x)])
         return expected, *sum_bound(value.op, sizes, lines[0].numel() + WIDTH, expected, dtype)
-    operands = [x if x.dtype == torch.bool else x.to(dtype).double() for x in operands]
-    expected = compute(value, operands).to(dtype)
-    return expected, *elementwise_bound(value.op, operands, expected, dtype)
+    rounded = [x if x.dtype == torch.bool else x.to(dtype).double() for x in operands]
+    expected = compute(value, rounded).to(dtype)
+    return expected, *elementwise_bound(value.op, rounded, operands, expected, dtype)
 
 
 def check_lines(rule, lines, all_lines, inputs, counts):

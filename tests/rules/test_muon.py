@@ -211,6 +211,13 @@ def test_huge_gradients_step_as_at_scale_one(dtype, fast_device):
     assert torch.linalg.matrix_norm(orthogonalize(rank_one, dtype=dtype), 2) < 1.3
 
 
+@pytest.mark.parametrize("odd", [0, 2.0**-120, 2.0**120, math.nan])
+def test_an_odd_matrix_changes_no_bit_of_the_others(odd):
+    x = torch.randn(2, 8, 20) * torch.logspace(0, -30, 8)[:, None]
+    stack = torch.cat([x, x[:1] * odd]).requires_grad_()
+    assert bits(orthogonalize(stack)[:2]) == bits(orthogonalize(x))
+
+
 def test_a_step_fades_below_eps_and_a_lower_eps_restores_it():
     grad = torch.randn(8, 20)
     assert stepped([grad * 1e-25]).norm() < 1e-12

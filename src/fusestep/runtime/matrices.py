@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -31,7 +31,13 @@ def budget_on(device: torch.device) -> int:
     return _BUDGETS.get(device.type, _GPU_BUDGET)
 
 
-def apply(call: MatrixCall, stack: Tensor) -> None:
+def apply(stacks: Iterable[tuple[MatrixCall, Tensor]], device: torch.device) -> None:
+    with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        for call, stack in stacks:
+            _apply(call, stack)
+
+
+def _apply(call: MatrixCall, stack: Tensor) -> None:
     """Replaces the matrices by the function's result.
 
     On a CPU, a product rounds differently when its threads outnumber its matrices. So a large
@@ -46,12 +52,11 @@ def apply(call: MatrixCall, stack: Tensor) -> None:
     else:
         multiple = torch.get_num_threads()
         most = multiple * (_FOR_A_THREAD // size)
-    memory = stack.untyped_storage().data_ptr()
-    with torch.no_grad(), torch.autocast(stack.device.type, enabled=False):
-        for some in stack.split(most):
-            spare = -len(some) % multiple
-            result = call(torch.cat([some, *[some[:1]] * spare]) if spare else some)[: len(some)]
-            is_view = result.untyped_storage().data_ptr() == memory
+    for some in stack.split(most) if len(stack) > most else [stack]:
+        spare = -len(some) % multiple
+        result = call(torch.cat([some, *[some[:1]] * spare]))[:-spare] if spare else call(some)
+        if result is not some:
+            is_view = result.untyped_storage().data_ptr() == stack.untyped_storage().data_ptr()
             some.copy_(result.clone() if is_view else result)
 
 

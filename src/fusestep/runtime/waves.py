@@ -121,8 +121,7 @@ class Wave(Launch):
         memory = self._memory[stage]
         try:
             self._exchange.gather(memory)
-            for call, stack in self._stacks(stage, members):
-                matrices.apply(call, stack)
+            matrices.apply(self._stacks(stage, members), memory.device)
             self._exchange.scatter(memory)
         except Exception as error:
             done = [members[i] for launch in updated for i in launch.ordinals.tolist()]
