@@ -6,6 +6,7 @@ import abc
 import dis
 import functools
 import inspect
+from bisect import bisect_right
 from collections.abc import Callable, Container, Iterator
 from itertools import pairwise
 from types import CodeType, FrameType
@@ -26,23 +27,30 @@ def tests_type(frame: FrameType) -> bool:
         refuse("a rule cannot tell a Parameter from another tensor")
     if frame.f_code in (_IS_TENSOR, _IS_ABSTRACT):
         return frame.f_back is not None and is_in_rule(frame.f_back)
-    return is_in_rule(frame) and _callee(frame.f_code, frame.f_lasti) == "isinstance"
+    return is_in_rule(frame) and _callee(frame) == "isinstance"
 
 
 def probes_attribute(frame: FrameType) -> bool:
-    return is_in_rule(frame) and _callee(frame.f_code, frame.f_lasti) in ("getattr", "hasattr")
+    return is_in_rule(frame) and _callee(frame) in ("getattr", "hasattr")
+
+
+def _callee(frame: FrameType) -> str | None:
+    """The global function that the frame is calling."""
+    offsets, names = _callees(frame.f_code)
+    return names[bisect_right(offsets, frame.f_lasti) - 1]
 
 
 @functools.lru_cache(256)
-def _callee(code: CodeType, offset: int) -> str | None:
-    """The global function that the instruction at this offset calls."""
-    *earlier, current = (x for x in dis.get_instructions(code) if x.offset <= offset)
-    if current.opname == "MATCH_CLASS":
-        return "isinstance"
-    if "CALL" not in current.opname or _start(current) is None:
-        return None
-    names = (x for x in earlier if x.opname == "LOAD_GLOBAL" and _start(x) == _start(current))
-    return next((str(x.argval) for x in names), None)
+def _callees(code: CodeType) -> tuple[list[int], list[str | None]]:
+    """Each instruction's offset, and what it calls. A call starts where its function is named."""
+    offsets, names, loaded = [], list[str | None](), dict[Any, str]()
+    for x in dis.get_instructions(code):
+        if x.opname == "LOAD_GLOBAL" and _start(x):
+            loaded.setdefault(_start(x), x.argval)
+        name = loaded.get(_start(x)) if "CALL" in x.opname else None
+        offsets.append(x.offset)
+        names.append("isinstance" if x.opname == "MATCH_CLASS" else name)
+    return offsets, names
 
 
 def _start(instruction: dis.Instruction) -> tuple[int | None, int] | None:
