@@ -7,9 +7,9 @@ import contextlib
 import math
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 import fusestep
+from fusestep.check.oracle import _clamped, _number, _RealShape
 
 
 def wide(tensor):
@@ -21,27 +21,6 @@ def wide(tensor):
         .contiguous()
         .clone()
     )
-
-
-def _number(value):
-    if isinstance(value, tuple | list):
-        return tuple(map(_number, value))
-    return value.item() if torch.is_tensor(value) else value
-
-
-class _RealShape(TorchFunctionMode):
-    """A rule computes on a tensor flattened to a matrix, but is told its real dimensions."""
-
-    def __init__(self, matrix, real):
-        super().__init__()
-        self.matrix, self.real = matrix.shape, real
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        asks = (torch.Tensor.ndim.__get__, torch.Tensor.dim, torch.Tensor.ndimension)
-        asks += (torch.Tensor.shape.__get__, torch.Tensor.size)
-        if function in asks and args[0].shape == self.matrix:
-            args = (self.real, *args[1:])
-        return function(*args, **(kwargs or {}))
 
 
 class Oracle:
@@ -92,7 +71,7 @@ class Oracle:
             g = g * torch.tensor(values["max_grad_norm"] / (norm + 1e-6), dtype=g.dtype).clamp(
                 max=1
             )
-        g = _clamp(g, values["grad_bounds"]) + values["l1_penalty"] * p.sign()
+        g = _clamped(g, values["grad_bounds"]) + values["l1_penalty"] * p.sign()
         if values.get("lr") is not None:
             values = values | {"lr": values["lr"] * values["lr_factor"]}
         if values["decoupled_decay"]:
@@ -101,7 +80,7 @@ class Oracle:
             state["step"] += 1
         with contextlib.nullcontext() if p.dim() == param.dim() else _RealShape(p, param):
             self.rule._bind(values).update(p, g, **state)
-        p.copy_(_clamp(p, values["param_bounds"]))
+        p.copy_(_clamped(p, values["param_bounds"]))
         if rows is not None:
             resting = torch.ones(len(p), dtype=torch.bool).index_fill(0, rows.cpu(), False)
             for key, old in before.items():
@@ -138,10 +117,6 @@ class Oracle:
         for param, expected in self.params.items():
             scale = expected.abs().max().item() if expected.numel() else 0
             torch.testing.assert_close(wide(param), expected, rtol=0, atol=tolerance * scale)
-
-
-def _clamp(x, bounds):
-    return x if bounds is None or bounds == (None, None) else x.clamp(*bounds)
 
 
 def follow(optimizer, steps=3, tolerance=2e-5, gradient=torch.randn_like):

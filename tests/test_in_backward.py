@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fusestep
-from fusestep import in_backward
+from fusestep.in_backward import block
 
 WITH_A_TOTAL = {"GlobalYellowFin", "Prodigy"}
 COMPACT = {"state_dtype": torch.int8, "master_bits": 24}
@@ -20,7 +20,7 @@ COMPACT = {"state_dtype": torch.int8, "master_bits": 24}
 
 @pytest.fixture(autouse=True)
 def _small_batches(monkeypatch):
-    monkeypatch.setattr(in_backward, "WAITING_BYTES", 3000)
+    monkeypatch.setattr(block, "WAITING_BYTES", 3000)
 
 
 class Net(nn.Module):
@@ -233,7 +233,7 @@ def test_a_second_gradient_is_an_error_and_no_second_update(reentrant, size):
 
     with pytest.raises(RuntimeError, match="'shared' got a second gradient") as caught:
         inside(optimizer, twice)
-    has_stepped = weight.nbytes > in_backward.WAITING_BYTES
+    has_stepped = weight.nbytes > block.WAITING_BYTES
     assert torch.equal(weight, start - 1 if has_stepped else start)
     assert ("1 of 1 parameters: parameter 'shared'" in caught.value.__notes__[0]) == has_stepped
     assert not weight._post_accumulate_grad_hooks

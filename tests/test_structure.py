@@ -16,6 +16,7 @@ LAYERS = [
     "language",
     "compiler",
     "backends",
+    "parameters",
     "runtime",
     "interface",
     "rules",

@@ -3,7 +3,6 @@
 import functools
 import inspect
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum, auto
@@ -26,33 +25,17 @@ from fusestep.compiler.cache import compile_rule
 from fusestep.compiler.compiled import CacheKey
 from fusestep.compiler.modes import TRAIN_MODE
 from fusestep.compiler.settings import Part, Settings
-from fusestep.in_backward import StepInBackward
+from fusestep.in_backward.block import StepInBackward
+from fusestep.in_backward.preflight import Preflight, preflight, refuse_options
 from fusestep.lookups import FusedLookups
+from fusestep.optimizer_state import OptimizerState
+from fusestep.parameters.members import Members
 from fusestep.pitfalls import Pitfalls
 from fusestep.row_selection import Masks
-from fusestep.runtime import matrices
+from fusestep.runtime import refusals
 from fusestep.runtime.engine import Engine, Scaling
-from fusestep.runtime.members import Member, Members
-from fusestep.runtime.preflight import Preflight, refuse_options
-from fusestep.runtime.shards import Sharding
 
 T = TypeVar("T")
-
-
-class States(defaultdict[Tensor, Any]):
-    """`optimizer.state`, as distributed checkpoints need it before the first step."""
-
-    owner: Callable[[], "BaseOptimizer | None"] = staticmethod(lambda: None)
-
-    def __bool__(self) -> bool:
-        """They take a fake step on an optimizer whose state is falsy."""
-        return True
-
-    def __missing__(self, param: Tensor) -> Any:
-        if torch_private.is_unflattening() and (optimizer := self.owner()):
-            member = next(x for x in optimizer._members() if x.param is param)
-            return dict.fromkeys(saving.state_keys(member))
-        return super().__missing__(param)
 
 
 class _Reading(Generic[T]):
@@ -83,7 +66,7 @@ class BaseOptimizer(torch.optim.Optimizer):
 
     def _keep_state_in(self, states: Any) -> None:
         self.state = states
-        if isinstance(states, States):
+        if isinstance(states, OptimizerState):
             states.owner = weakref.ref(self)
 
     def _members(self) -> Members:
@@ -108,7 +91,7 @@ class BaseOptimizer(torch.optim.Optimizer):
         count = len(self.param_groups)
         try:
             torch.optim.Optimizer.add_param_group(self, group)
-            _check_members(Members([group], [Settings(part, values)]), first)
+            refusals.check_new(Members([group], [Settings(part, values)]), first)
         except ValueError:
             del self.param_groups[count:]
             for key in group.keys() - given - {"param_names"}:  # defaults that PyTorch filled in
@@ -247,10 +230,7 @@ class BaseOptimizer(torch.optim.Optimizer):
             members = self._members()
             refuse_options(members)
             self._pitfalls.warn(members, planner := engine.planner_for(members, Scaling()))
-            if not (self._preflight and self._preflight.holds(members, self.state, planner)):
-                with torch.inference_mode(False), torch.no_grad():
-                    draft = engine.transaction(members, self.state)
-                    self._preflight = Preflight(members, self.state, draft, planner)
+            self._preflight = preflight(self._preflight, engine, members, self.state, planner)
             self._preflight.check_surroundings(members, is_local)
         return StepInBackward(engine, members, self.state)
 
@@ -402,18 +382,3 @@ class BaseOptimizer(torch.optim.Optimizer):
         """
         with self._engine.lock:
             return reports.explain(self.display_name, self._members(), self.state, code, sparse)
-
-
-def _check_members(members: Members, first: int) -> None:
-    """Any other fault may be mended before the parameter has a gradient."""
-    seen: dict[int, Member] = {}
-    for member in (x._replace(ordinal=first + x.ordinal) for x in members):
-        if not member.param.requires_grad:
-            continue
-        if (other := seen.setdefault(id(member.param), member)) is not member:
-            raise ValueError(f"{member.title}: it is listed twice, also as {other.label}")
-        if getattr(member.settings.rule, "_matrices_only", False):
-            matrices.check_is_matrix(member)
-        if sharding := Sharding.of(member.param):
-            with member.named_in_errors():
-                sharding.check()

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from fusestep import constructor, torch_private
-from fusestep.base import BaseOptimizer, States
+from fusestep.base import BaseOptimizer
 from fusestep.checkpoint.saving import options_set_in
 from fusestep.compiler.options import Options
 from fusestep.compiler.settings import Part
 from fusestep.constructor import GivenKeys
+from fusestep.optimizer_state import OptimizerState
 from fusestep.runtime.engine import PART
 
 _NO_GROUP: dict[str, Any] = {}  # for PyTorch's constructor, which insists on one
@@ -66,7 +67,7 @@ class Combined(BaseOptimizer):
             rule = self._engine.parts[group[PART]]
             rule.options_given |= options_set_in(rule, group)
             self.param_groups.append(group)
-        self._keep_state_in(States(dict, [x for part in parts for x in part.state.items()]))
+        self._keep_state_in(OptimizerState(dict, [x for part in parts for x in part.state.items()]))
         self._engine.outcome.skipped_steps += sum(
             int(x._engine.outcome.skipped_steps) for x in parts
         )

@@ -20,10 +20,10 @@ from torch import Tensor
 from fusestep import constructor
 from fusestep.compiler.settings import Settings, host_can_read
 from fusestep.optimizer import Optimizer
+from fusestep.parameters.layout import layout_of
+from fusestep.parameters.state import Entry, States
 from fusestep.registry import find
 from fusestep.runtime.engine import Engine, Scaling
-from fusestep.runtime.layout import layout_of
-from fusestep.runtime.state import Entry, States
 
 __all__ = ["init", "update", "update_"]
 

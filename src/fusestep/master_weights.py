@@ -9,12 +9,12 @@ from torch import Tensor
 
 from fusestep.compiler.storage import LOW_BITS, Split, param_format
 from fusestep.language.graph import F32
-from fusestep.runtime.conversion import transcode
-from fusestep.runtime.layout import layout_of
-from fusestep.runtime.members import Member, Members
-from fusestep.runtime.memory import check_backed
-from fusestep.runtime.shards import Sharding, local
-from fusestep.runtime.state import States, Transaction
+from fusestep.parameters.conversion import transcode
+from fusestep.parameters.layout import layout_of
+from fusestep.parameters.members import Member, Members
+from fusestep.parameters.memory import check_backed
+from fusestep.parameters.shards import Sharding, local
+from fusestep.parameters.state import States, Transaction
 
 _WIDE = param_format(F32, None)
 

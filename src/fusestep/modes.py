@@ -9,9 +9,9 @@ from typing import Any
 
 from fusestep.compiler.modes import TRAIN_MODE, has_methods
 from fusestep.compiler.settings import Part
+from fusestep.parameters.members import Members
+from fusestep.parameters.state import States
 from fusestep.runtime.engine import PART, Engine
-from fusestep.runtime.members import Members
-from fusestep.runtime.state import States
 
 
 def has_modes(part: Part) -> bool:

@@ -9,13 +9,14 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from fusestep import constructor, torch_private
-from fusestep.base import BaseOptimizer, States
+from fusestep.base import BaseOptimizer
 from fusestep.checkpoint import references
 from fusestep.compiler.options import Options
 from fusestep.constructor import GivenKeys
+from fusestep.optimizer_state import OptimizerState
 from fusestep.runtime.engine import PART
 
-_States = States  # the name that the first release's pickles have for it
+_States = OptimizerState  # the name that the first release's pickles have for it
 
 # Only what the first release had is reserved. A user's own name wins over any later one.
 _RESERVED = """
@@ -75,7 +76,7 @@ class Optimizer(Options, BaseOptimizer):
         self._start([part], process_group)
         GivenKeys.of(self).parts.append(set(given))
         torch.optim.Optimizer.__init__(self, params, part.defaults)
-        self._keep_state_in(States(dict))
+        self._keep_state_in(OptimizerState(dict))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if not isinstance(param_group, dict):

@@ -15,10 +15,10 @@ from torch import Tensor
 
 from fusestep import torch_private
 from fusestep.backends.launcher import Entries
+from fusestep.parameters.members import Members
+from fusestep.parameters.shards import local
+from fusestep.parameters.sparse import Gradient, Rows, of_coo
 from fusestep.runtime.engine import Scaling
-from fusestep.runtime.members import Members
-from fusestep.runtime.shards import local
-from fusestep.runtime.sparse import Gradient, Rows, of_coo
 
 
 class _Waiting(NamedTuple):

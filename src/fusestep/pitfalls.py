@@ -9,7 +9,7 @@ from typing import Any
 
 from fusestep.compiler.settings import Settings, slot_of
 from fusestep.language.fields import Field
-from fusestep.runtime.members import Members
+from fusestep.parameters.members import Members
 
 
 class Pitfalls:

@@ -7,13 +7,13 @@ import dis
 import functools
 import importlib
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
 from torch.optim.optimizer import ParamsT
 
+from fusestep.language.rule import descendants
 from fusestep.optimizer import Optimizer
 
 _ONLY_IN_TORCH = ("LBFGS",)
@@ -25,15 +25,9 @@ _FIRST_RELEASE = """
 """.split()  # noqa: SIM905
 
 
-def _descendants(rule: type[Optimizer]) -> Iterator[type[Optimizer]]:
-    for child in rule.__subclasses__():
-        yield child
-        yield from _descendants(child)
-
-
 def optimizers() -> dict[str, type[Optimizer]]:
     """The rules that fusestep ships, by name."""
-    shipped = (x for x in _descendants(Optimizer) if x.__module__.startswith("fusestep.rules."))
+    shipped = (x for x in descendants(Optimizer) if x.__module__.startswith("fusestep.rules."))
     named = {x.__name__: x for x in shipped if not x.__name__.startswith("_")}
     return dict(sorted(named.items(), key=lambda item: item[0].lower()))
 
@@ -65,7 +59,7 @@ def find(name: str) -> type[Optimizer]:
         return rule
     # Of several classes of the user's with one name, the last defined, as in a notebook.
     shipped = optimizers()
-    own = (x for x in _descendants(Optimizer) if x not in shipped.values())
+    own = (x for x in descendants(Optimizer) if x not in shipped.values())
     known = {x.__name__.lower(): x for x in (*shipped.values(), *own)}
     if name.lower() in known:
         return known[name.lower()]

@@ -18,12 +18,12 @@ from fusestep.compiler.compiled import CompiledRule
 from fusestep.compiler.program import MatrixStage, Program, Stage
 from fusestep.compiler.storage import Split
 from fusestep.language.graph import Buffer, Extent, Role
+from fusestep.parameters.layout import Layout, layout_of
+from fusestep.parameters.members import Member, Members
+from fusestep.parameters.memory import Form
+from fusestep.parameters.shards import local
+from fusestep.parameters.state import States
 from fusestep.runtime import matrices, waves
-from fusestep.runtime.layout import Layout, layout_of
-from fusestep.runtime.members import Member, Members
-from fusestep.runtime.memory import Form
-from fusestep.runtime.shards import local
-from fusestep.runtime.state import States
 
 _STAGE_WORDS = {
     Extent.TENSOR: "scalars",

@@ -16,14 +16,14 @@ from fusestep import pending, torch_private
 from fusestep.backends.launcher import Call, Entries
 from fusestep.compiler.storage import LOW_BITS, Blocks, Coding, state_format
 from fusestep.language.graph import F32, Extent
+from fusestep.parameters.conversion import Converter, transcode
+from fusestep.parameters.layout import Layout, layout_of
+from fusestep.parameters.members import Member, Members
+from fusestep.parameters.memory import Form, check_backed, share_elements
+from fusestep.parameters.shards import Sharding, is_sharded, local, local_shards
+from fusestep.parameters.sparse import Rows
+from fusestep.parameters.state import Entry, States, Transaction
 from fusestep.runtime.atomic import run_atomically
-from fusestep.runtime.conversion import Converter, transcode
-from fusestep.runtime.layout import Layout, layout_of
-from fusestep.runtime.members import Member, Members
-from fusestep.runtime.memory import Form, check_backed, share_elements
-from fusestep.runtime.shards import Sharding, is_sharded, local, local_shards
-from fusestep.runtime.sparse import Rows
-from fusestep.runtime.state import Entry, States, Transaction
 
 Masks = Tensor | Mapping[Tensor, Tensor]
 

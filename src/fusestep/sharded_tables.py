@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fusestep import pending, torch_private
 from fusestep.backends.launcher import Entries
 from fusestep.lookups import replace_forward
-from fusestep.runtime.shards import Sharding, is_sharded, local
+from fusestep.parameters.shards import Sharding, is_sharded, local
 
 Table = TypeVar("Table", nn.Embedding, nn.EmbeddingBag)
 

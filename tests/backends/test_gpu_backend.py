@@ -303,16 +303,16 @@ class Graph:
 def test_the_tables_of_a_capture_go_with_the_graph(monkeypatch, graph_is_known):
     optimizer = fusestep.AdamW([parameter(3)])
     follow(optimizer)
-    run = weakref.ref(optimizer._engine.run)
+    run = weakref.ref(optimizer._engine.last_run)
     monkeypatch.setattr(Graph, "capturing", Graph() if graph_is_known else None)
     with monkeypatch.context() as capture:
         capture.setattr(torch.cuda, "CUDAGraph", Graph)
         capture.setattr(engine, "is_capturing", lambda: True)
         optimizer.step()
-    assert optimizer._engine.run is run()
+    assert optimizer._engine.last_run is run()
     optimizer.step()
     gc.collect()
-    assert run() not in (None, optimizer._engine.run)
+    assert run() not in (None, optimizer._engine.last_run)
     Graph.capturing, optimizer = None, optimizer if graph_is_known else None
     gc.collect()
     assert run() is None

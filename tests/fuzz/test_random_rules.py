@@ -117,7 +117,7 @@ def elementwise_bound(name, operands, unrounded, expected, dtype):
     """The error allowed, and the lanes where PyTorch's own result depends on its code path."""
     allowance, open_lanes = ULPS.get(name, 0) * ulp(expected, dtype), torch.tensor(False)
     if name in COMPOUND:
-        x, y, z = operands
+        x, y, _ = operands
         terms = x.abs() + (y.abs() if name == "lerp" else 0) + (expected - x).abs()
         allowance = 4 * ulp(terms, dtype)
         for operand in unrounded:  # two scalars meet in float64, before they overflow

@@ -75,11 +75,11 @@ def test_equal_shapes_share_a_call_across_groups_and_fields_compile_nothing():
     optimizer = rule_of(lambda self, m: cubed(m, self.weight))(groups)
     with mock.patch.object(torch, "get_num_threads", return_value=1):
         optimizer.step()
-        run, optimizer.param_groups[2]["weight"] = optimizer._engine.run, 0.25
+        run, optimizer.param_groups[2]["weight"] = optimizer._engine.last_run, 0.25
         seen.clear()
         optimizer.step()
     assert seen == [((2, 3, 5), 0.01), ((1, 3, 5), 0.25), ((1, 4, 2), 0.01)]
-    assert optimizer._engine.run is run
+    assert optimizer._engine.last_run is run
 
 
 @pytest.mark.parametrize("transposed", [False, True])

@@ -11,7 +11,7 @@ from oracle import bits, follow, parameter, snapshot
 from torch import nn
 
 import fusestep
-from fusestep import in_backward
+from fusestep.in_backward import block
 from fusestep.newton_schulz import orthogonalize
 from fusestep.rules.muon import Muon, NorMuon
 from fusestep.runtime import matrices
@@ -265,9 +265,9 @@ def test_waves_and_stepping_inside_backward_change_no_bit(rule):
             each(batch).square().sum().backward()
             with mock.patch.object(matrices, "budget_on", return_value=budget):
                 optimizer.step()
-        with mock.patch.object(in_backward, "WAITING_BYTES", 1), inside.step_in_backward():
+        with mock.patch.object(block, "WAITING_BYTES", 1), inside.step_in_backward():
             models[2](batch).square().sum().backward()
-    assert [len(x._engine.run.launches) for x in (together, in_waves)] == [1, 3]
+    assert [len(x._engine.last_run.launches) for x in (together, in_waves)] == [1, 3]
     assert snapshot(together) == snapshot(in_waves) == snapshot(inside)
 
 

@@ -296,7 +296,11 @@ def test_a_sweep_over_seeds_compiles_once_and_frees_each_optimizer_at_once():
             param.data.copy_(start)
             optimizer = fusestep.AdamW([param], seed=seed << 28, max_grad_norm=1)
             optimizer.step()
-            held = [optimizer.state[param]["exp_avg"], optimizer._engine, optimizer._engine.run]
+            held = [
+                optimizer.state[param]["exp_avg"],
+                optimizer._engine,
+                optimizer._engine.last_run,
+            ]
             held, optimizer = list(map(weakref.ref, held)), None
             assert [x() for x in held] == [None] * 3
             results.add((bits(param), jit.kernel.cache_info().misses))

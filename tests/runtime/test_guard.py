@@ -9,8 +9,8 @@ from oracle import follow, parameter
 
 import fusestep
 from fusestep.backends.cpu import inspection
+from fusestep.parameters.memory import Form
 from fusestep.runtime.guard import Expectations, Guard
-from fusestep.runtime.memory import Form
 
 
 def freed(tensor):

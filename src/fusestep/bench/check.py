@@ -12,7 +12,7 @@ from fusestep.backends.choice import backend
 from fusestep.bench.contenders import DEFAULT, Contender, Stepper, Work, with_clipping
 from fusestep.bench.models import sparse_gradient
 from fusestep.bench.sharding import Placer, unsharded
-from fusestep.runtime.shards import local
+from fusestep.parameters.shards import local
 
 _SHAPES = ((64, 128), (33, 70), (257,))  # one that takes 8-bit state, and two with tails
 _TABLE, _IDS = (300, 64), 200

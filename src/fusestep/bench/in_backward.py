@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
@@ -23,8 +23,6 @@ from fusestep.rules.adam import AdamW
 INSIDE = FUSESTEP
 SEPARATE = replace(FUSESTEP, name=f"{OURS}, separate step")
 HOOKS = replace(FUSED, name="torch.optim fused, in hooks")
-
-Loss = Callable[[], Tensor]
 
 
 def suite(setup: Setup) -> Iterator[Trial]:

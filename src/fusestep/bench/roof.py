@@ -51,8 +51,8 @@ def loop(optimizer: Optimizer) -> Roof:
 
 def launches_alone(optimizer: Optimizer) -> Callable[[], None]:
     """The last step's kernels again, with no check. Its tensors must stay where they are."""
-    assert optimizer._engine.run, "it has not stepped yet"
-    return functools.partial(run_atomically, optimizer._engine.run.lockstep.calls())
+    assert optimizer._engine.last_run, "it has not stepped yet"
+    return functools.partial(run_atomically, optimizer._engine.last_run.lockstep.calls())
 
 
 def last_plan(optimizer: Optimizer) -> Plan:

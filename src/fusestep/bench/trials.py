@@ -101,7 +101,8 @@ class Race(Trial):
             rows[ROOF] = Row(label=ROOF, contender=ROOF, status="ok")
             with failure_noted_in(rows[ROOF]):  # its copy may not fit beside the contenders
                 limit, moved = _roof_of(entrants[first].optimizer, session)
-                timed = {ROOF: timing.Timed(limit.run), **timed}
+                # With the same pause between steps, in which the caches lose their tensors.
+                timed = {ROOF: timing.Timed(limit.run, timed[first].afterwards), **timed}
         for label, times in timing.take_turns(timed, session.repeats, session.device).items():
             low, median, high = (
                 x * (limit.factor if limit and label == ROOF else 1) for x in times

@@ -22,13 +22,13 @@ from fusestep.checkpoint.matching import Matching, Place
 from fusestep.compiler.modes import AVERAGE
 from fusestep.compiler.storage import LOW_BITS, Split
 from fusestep.language.graph import Extent
-from fusestep.runtime.conversion import Converter
+from fusestep.parameters.conversion import Converter
+from fusestep.parameters.layout import Layout, layout_of
+from fusestep.parameters.members import Member, Members
+from fusestep.parameters.memory import check_backed
+from fusestep.parameters.shards import local
+from fusestep.parameters.state import Entry, StateOwner, States, Transaction, with_count
 from fusestep.runtime.engine import PART
-from fusestep.runtime.layout import Layout, layout_of
-from fusestep.runtime.members import Member, Members
-from fusestep.runtime.memory import check_backed
-from fusestep.runtime.shards import local
-from fusestep.runtime.state import Entry, StateOwner, States, Transaction, with_count
 
 
 class EntryReader:

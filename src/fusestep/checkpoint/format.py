@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fusestep.runtime.memory import check_backed
-from fusestep.runtime.shards import local
+from fusestep.parameters.memory import check_backed
+from fusestep.parameters.shards import local
 
 FORMAT = 1
 HEADER = "fusestep"  # a top-level key, which torch.optim ignores

@@ -12,10 +12,10 @@ from typing import Any
 from torch import Tensor
 
 from fusestep.compiler.settings import Settings
-from fusestep.runtime.members import Members
-from fusestep.runtime.memory import is_backed, is_in_shared_memory
-from fusestep.runtime.shards import Sharding, local
-from fusestep.runtime.state import Entry, States
+from fusestep.parameters.members import Members
+from fusestep.parameters.memory import is_backed, is_in_shared_memory
+from fusestep.parameters.shards import Sharding, local
+from fusestep.parameters.state import Entry, States
 
 
 def stays(entry: Mapping[str, Any], was_captured: bool) -> bool:

@@ -17,10 +17,10 @@ from fusestep.checkpoint.matching import Matching, match
 from fusestep.compiler.modes import TRAIN_MODE
 from fusestep.compiler.settings import Part, Settings
 from fusestep.modes import has_modes
+from fusestep.parameters.members import Groups, Members
+from fusestep.parameters.state import States
 from fusestep.runtime.atomic import run_atomically
 from fusestep.runtime.engine import PART, Engine
-from fusestep.runtime.members import Groups, Members
-from fusestep.runtime.state import States
 
 LeftOut = dict[str | int, str]  # for a parameter's name or number, the reason
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from fusestep.checkpoint.format import plain
-from fusestep.runtime.members import Groups
+from fusestep.parameters.members import Groups
 
 
 class Place(NamedTuple):

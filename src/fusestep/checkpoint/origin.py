@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from fusestep.compiler.compiled import CacheKey
 from fusestep.compiler.modes import TRAIN_MODE
 from fusestep.compiler.options import STORAGE_OPTIONS, SWITCHES, Options
 from fusestep.compiler.settings import Part, Settings
+from fusestep.language.rule import descendants
 from fusestep.modes import has_modes
 from fusestep.runtime.engine import PART
 
@@ -38,7 +39,7 @@ def can_read(rule: type[Options], writer: str | None) -> bool:
     if writer is None or writer in (x.__name__ for x in rule.__mro__):
         return True
     update = getattr(rule, "update", None)
-    namesakes = (x for x in _descendants(Options) if x.__name__ == writer)
+    namesakes = (x for x in descendants(Options) if x.__name__ == writer)
     return any(getattr(x, "update", None) is update for x in namesakes)
 
 
@@ -48,12 +49,6 @@ def refusal(rule: type[Options], writer: str | None, saved: Mapping[str, Any]) -
         f"another optimizer, {writer}, wrote it. If that is this rule under an earlier name, "
         f"set checkpoint[{HEADER!r}]{place} = {rule.__name__!r}"
     )
-
-
-def _descendants(rule: type[Options]) -> Iterator[type[Options]]:
-    for child in rule.__subclasses__():
-        yield child
-        yield from _descendants(child)
 
 
 def merged_group(

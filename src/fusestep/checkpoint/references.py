@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from fusestep.checkpoint.format import HEADER, check_structure
-from fusestep.runtime.members import Groups
-from fusestep.runtime.state import Entry
+from fusestep.parameters.members import Groups
+from fusestep.parameters.state import Entry
 
 
 def translated(

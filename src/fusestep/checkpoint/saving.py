@@ -11,10 +11,10 @@ from torch import Tensor
 from fusestep.checkpoint.format import FORMAT, HEADER, INT8, INT8_AND_BFLOAT16, plain
 from fusestep.compiler.options import Options
 from fusestep.compiler.settings import Part
+from fusestep.parameters.layout import layout_of
+from fusestep.parameters.members import Member, Members
+from fusestep.parameters.state import Entry, States, Transaction
 from fusestep.runtime.engine import Engine
-from fusestep.runtime.layout import layout_of
-from fusestep.runtime.members import Member, Members
-from fusestep.runtime.state import Entry, States, Transaction
 
 _ALWAYS_SAVED = ("maximize",)  # torch.optim's steps read it
 

@@ -74,11 +74,6 @@ class CompiledRule:
         return [x for format in formats for x in format.buffers if x.role == Role.STATE]
 
     @cached_property
-    def large_buffers(self) -> list[Buffer]:
-        """The parameter, and the states that grow with it."""
-        return [self.param.buffer, *(x for x in self.state_buffers if x.extent > Extent.TENSOR)]
-
-    @cached_property
     def needs_logical_order(self) -> bool:
         """Rows, blocks and matrices follow a tensor's shape, whatever order its memory is in."""
         has_blocks = any(buffer.extent == Extent.BLOCK for buffer in self.state_buffers)

@@ -92,7 +92,7 @@ class _Unfit(Exception):
 
 
 @dataclass(frozen=True)
-class Part:
+class FieldPart:
     """A field's single value, or one member of its tuple."""
 
     kind: type | Forms | tuple[Any, ...]  # a tuple lists the choices
@@ -152,7 +152,7 @@ class Field:
     name: str
     annotation: Any
     default: Any
-    parts: tuple[Part, ...]
+    parts: tuple[FieldPart, ...]
     is_tuple: bool
     optional: bool
     ordered: bool
@@ -218,18 +218,18 @@ def declare(name: str, annotation: Any, default: Any) -> Field:
     return Field(name, annotation, default, parts, is_tuple, optional, ORDERED in marks, advice)
 
 
-def _part(name: str, annotation: Any, usual: Range) -> Part:
+def _part(name: str, annotation: Any, usual: Range) -> FieldPart:
     kind, marks, optional = _unwrap(annotation)
     if get_origin(kind) is Literal:
-        return Part(get_args(kind), Range(), optional)
+        return FieldPart(get_args(kind), Range(), optional)
     if forms := Forms.of(kind):
-        return Part(forms, Range(), optional)
+        return FieldPart(forms, Range(), optional)
     if kind not in (float, int, bool, str, torch.dtype):
         raise TypeError(
             f"field {name!r} has the type {annotation!r}; a field is a float, int, bool, str or "
             "Literal, or a tuple of a fixed number of those, with or without None"
         )
-    return Part(kind, _range_in(marks, usual if kind is float else Range()), optional)
+    return FieldPart(kind, _range_in(marks, usual if kind is float else Range()), optional)
 
 
 def _range_in(marks: Sequence[Any], otherwise: Range) -> Range:

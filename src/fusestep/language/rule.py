@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import operator
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Literal, Self, dataclass_transform
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar, Literal, Self, TypeVar, dataclass_transform
 
 from fusestep.language.attributes import attributes_read
 from fusestep.language.declarations import (
@@ -18,6 +18,8 @@ from fusestep.language.declarations import (
 )
 from fusestep.language.fields import Field
 from fusestep.language.states import State, declared_states
+
+R = TypeVar("R", bound="Rule")
 
 REQUIRED: Any = inspect.Parameter.empty
 
@@ -210,6 +212,12 @@ class Rule:
     def lazy_by_default(self) -> bool:
         """Whether to leave alone the rows that a sparse gradient lacks, unless `lazy` says."""
         return True
+
+
+def descendants(rule: type[R]) -> Iterator[type[R]]:
+    for child in rule.__subclasses__():
+        yield child
+        yield from descendants(child)
 
 
 def _users_method(rule: type[Rule], name: str) -> Any:

@@ -1,1 +1,1 @@
-"""Runs programs over real tensors: checks, buckets, state, sparse rows and shards."""
+"""Takes a step: plans it, guards it, and lists the calls that make it."""

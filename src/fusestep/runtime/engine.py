@@ -19,16 +19,17 @@ from fusestep.backends.cpu.inspection import version_incrementer
 from fusestep.backends.launcher import Call
 from fusestep.backends.transfer import is_capturing, keep_for_replays
 from fusestep.compiler.settings import Part, Settings
-from fusestep.runtime import refusals, shards, sparse
+from fusestep.parameters import shards, sparse
+from fusestep.parameters.members import Groups, Members
+from fusestep.parameters.state import StateOwner, States, Transaction
+from fusestep.runtime import refusals
 from fusestep.runtime.atomic import run_atomically
 from fusestep.runtime.launch import Operands
-from fusestep.runtime.members import Groups, Members
 from fusestep.runtime.outcome import Outcome, findings
 from fusestep.runtime.piecewise import Piecewise
 from fusestep.runtime.plan import Plan
 from fusestep.runtime.planner import Conditions, Planner
 from fusestep.runtime.run import Run
-from fusestep.runtime.state import StateOwner, States, Transaction
 
 PART = "fusestep:part"  # the key of a group that says which of several rules it follows
 
@@ -52,7 +53,7 @@ class Engine:
         self.was_captured = False  # a CUDA graph holds the addresses of the state
         self.plan: Plan | None = None
         self._planner: Planner  # of that plan
-        self.run: Run | None = None  # the last one
+        self.last_run: Run | None = None
         self._settings: list[Settings] = []
         self._placeholders: list[Tensor] = []
         self._has_remote_ids = self._is_stepping = False
@@ -155,7 +156,7 @@ class Engine:
                 calls += run.lockstep.shared_calls()
                 calls += self.outcome.calls(run.home, *findings(run))
             calls += [partial(version_incrementer(), x.written) for x in operands]
-            self.run = run
+            self.last_run = run
             if self._planner.is_captured:
                 self.was_captured = True
                 keep_for_replays(run, self)

@@ -20,8 +20,8 @@ from torch import Tensor
 
 from fusestep import torch_private
 from fusestep.language.shapes import Axes
-from fusestep.runtime import shards
-from fusestep.runtime.layout import Layout
+from fusestep.parameters import shards
+from fusestep.parameters.layout import Layout
 from fusestep.runtime.matrices import stack_shape
 
 Shape = tuple[int, ...]

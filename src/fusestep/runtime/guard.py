@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fusestep.backends.cpu import inspection
-from fusestep.runtime.memory import Form, is_backed
+from fusestep.parameters.memory import Form, is_backed
 
 
 class Expectations:

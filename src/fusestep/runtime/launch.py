@@ -18,12 +18,12 @@ from fusestep.backends.launcher import Call, Launcher
 from fusestep.backends.tiling import offsets_for
 from fusestep.language.graph import F64, FACTS, INPUTS, Buffer, Extent, Role
 from fusestep.language.shapes import AXES
-from fusestep.runtime import shards, sparse
+from fusestep.parameters import shards, sparse
+from fusestep.parameters.members import Members
+from fusestep.parameters.memory import Form
+from fusestep.parameters.state import Entry, States
 from fusestep.runtime.guard import Guard
-from fusestep.runtime.members import Members
-from fusestep.runtime.memory import Form
 from fusestep.runtime.plan import Bucket
-from fusestep.runtime.state import Entry, States
 
 # Tensors that kernels cannot take as they lie are copied a wave at a time, into this many bytes
 # or into as many as the largest needs.

@@ -14,7 +14,7 @@ from fusestep.backends.launcher import Call
 from fusestep.compiler.options import NONFINITE, SQUARED_NORMS
 from fusestep.compiler.program import MatrixStage
 from fusestep.language.graph import F64, Buffer, Extent, Role
-from fusestep.runtime import shards
+from fusestep.parameters import shards
 from fusestep.runtime.launch import Launch
 from fusestep.runtime.waves import Wave
 

@@ -16,7 +16,7 @@ from fusestep.compiler.program import MatrixStage
 from fusestep.compiler.settings import Settings
 from fusestep.language.matrices import MatrixCall
 from fusestep.language.trace import RuleError
-from fusestep.runtime.members import Member
+from fusestep.parameters.members import Member
 
 # Bytes of scratch memory for the arguments of one wave, on each rank, unless one tensor needs more.
 _BUDGETS = {"cpu": 16 << 20}

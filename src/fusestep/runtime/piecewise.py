@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fusestep.backends.launcher import Call
 from fusestep.language.graph import F64
-from fusestep.runtime import shards
+from fusestep.parameters import shards
 from fusestep.runtime.atomic import run_atomically
 from fusestep.runtime.inputs import Inputs
 from fusestep.runtime.launch import Operands

@@ -16,9 +16,9 @@ from fusestep.backends.transfer import on_device
 from fusestep.compiler.compiled import CompiledRule
 from fusestep.language.graph import Buffer, Extent, Fact
 from fusestep.language.shapes import Axes
+from fusestep.parameters.layout import Layout
+from fusestep.parameters.memory import Form
 from fusestep.runtime.guard import Expectations
-from fusestep.runtime.layout import Layout
-from fusestep.runtime.memory import Form
 
 Indices = NDArray[np.int64]
 

@@ -14,15 +14,16 @@ from fusestep.backends.transfer import is_capturing
 from fusestep.compiler.cache import compile_rule
 from fusestep.compiler.compiled import CompiledRule
 from fusestep.compiler.settings import Settings
-from fusestep.runtime import refusals, sparse
+from fusestep.parameters import sparse
+from fusestep.parameters.layout import Layout, layout_of
+from fusestep.parameters.members import Member, Members
+from fusestep.parameters.memory import Form
+from fusestep.parameters.shards import Sharding, local
+from fusestep.parameters.state import Transaction
+from fusestep.runtime import refusals
 from fusestep.runtime.inputs import Inputs
-from fusestep.runtime.layout import Layout, layout_of
-from fusestep.runtime.members import Member, Members
-from fusestep.runtime.memory import Form
 from fusestep.runtime.plan import Assignment, BucketKey, Plan
 from fusestep.runtime.run import Run
-from fusestep.runtime.shards import Sharding, local
-from fusestep.runtime.state import Transaction
 
 
 class Conditions(NamedTuple):

@@ -10,9 +10,25 @@ from fusestep.compiler.compiled import CompiledRule
 from fusestep.compiler.program import Program
 from fusestep.compiler.settings import Settings, slot_of
 from fusestep.language.graph import INPUTS, Buffer, Role, in_order
-from fusestep.runtime import matrices, shards
-from fusestep.runtime.members import Member
+from fusestep.parameters import shards
+from fusestep.parameters.members import Member, Members
+from fusestep.runtime import matrices
 from fusestep.runtime.plan import BucketKey
+
+
+def check_new(members: Members, first: int) -> None:
+    """A new group's, numbered from `first`. Any other fault may be mended before a step."""
+    seen: dict[int, Member] = {}
+    for member in (x._replace(ordinal=first + x.ordinal) for x in members):
+        if not member.param.requires_grad:
+            continue
+        if (other := seen.setdefault(id(member.param), member)) is not member:
+            raise ValueError(f"{member.title}: it is listed twice, also as {other.label}")
+        if getattr(member.settings.rule, "_matrices_only", False):
+            matrices.check_is_matrix(member)
+        if sharding := shards.Sharding.of(member.param):
+            with member.named_in_errors():
+                sharding.check()
 
 
 def check_reach(member: Member, key: BucketKey, group: Any | None) -> None:
@@ -73,3 +89,10 @@ def check_agreement(uses: Iterable[tuple[int, CompiledRule]], settings: Sequence
                 f"{rule.__name__} keeps one state for all tensors, so groups {first} and {group} "
                 f"must agree on {', '.join(names) or 'the fields that shape it'}"
             )
+
+
+def overlap(first: str, second: str) -> ValueError:
+    return ValueError(
+        f"{first} shares memory with {second}, so the result would depend on the order of writes; "
+        "list it once, or clone() it"
+    )

@@ -13,13 +13,14 @@ from torch import Tensor
 from fusestep.backends.cpu.overlap import Ranges
 from fusestep.compiler.compiled import CompiledRule
 from fusestep.language.graph import Buffer, Extent, Role
+from fusestep.parameters.members import Member, Members
+from fusestep.parameters.memory import Form, check_backed, share_elements
+from fusestep.parameters.state import States
+from fusestep.runtime import refusals
 from fusestep.runtime.inputs import Inputs
 from fusestep.runtime.launch import Launch, Operands
 from fusestep.runtime.lockstep import Lockstep
-from fusestep.runtime.members import Member, Members
-from fusestep.runtime.memory import Form, check_backed, share_elements
 from fusestep.runtime.plan import Plan
-from fusestep.runtime.state import States
 from fusestep.runtime.waves import Scratch, Wave, divided
 
 
@@ -124,10 +125,7 @@ class Run:
                 and Form.of(a.tensor).lies_like(Form.of(b.tensor))
             )
             if not is_own and share_elements(a.tensor, b.tensor):
-                raise ValueError(
-                    f"{a.title} shares memory with {b}, so the result would depend on the order "
-                    "of writes; list it once, or clone() it"
-                )
+                raise refusals.overlap(a.title, str(b))
 
     def _each(self, operands: Sequence[Operands], members: Members) -> list[_Operand]:
         """In the order of the addresses."""

@@ -16,13 +16,13 @@ from fusestep import torch_private
 from fusestep.backends.launcher import Call
 from fusestep.compiler.program import MatrixStage, Program
 from fusestep.language.matrices import MatrixCall
+from fusestep.parameters.layout import Layout
+from fusestep.parameters.members import Members
+from fusestep.parameters.shards import local
 from fusestep.runtime import matrices
 from fusestep.runtime.exchange import Exchange, groups_of
 from fusestep.runtime.launch import Launch, Operands
-from fusestep.runtime.layout import Layout
-from fusestep.runtime.members import Members
 from fusestep.runtime.plan import Bucket, Indices
-from fusestep.runtime.shards import local
 
 
 def _waves_of(layouts: Sequence[Layout], program: Program) -> list[list[int]]:
@@ -124,13 +124,12 @@ class Wave(Launch):
             matrices.apply(self._stacks(stage, members), memory.device)
             self._exchange.scatter(memory)
         except Exception as error:
-            done = [members[i] for launch in updated for i in launch.ordinals.tolist()]
-            done = [x for x in done if not x.is_placeholder]
-            torch_private.increment_versions([y for x in done for y in {x.param, local(x.param)}])
-            names = ", ".join(x.label for x in done[:10]) + ", ..." * (len(done) > 10)
+            done = [i for launch in updated for i in launch.ordinals.tolist() if i < members.count]
+            params = [members.params[i] for i in done]
+            torch_private.increment_versions([y for x in params for y in {x, local(x)}])
             error.add_note(
                 f"This came from the matrix function {stage.call.name}. The step had updated "
-                + (f"{len(done)} of {members.count} parameters: {names}" if done else "nothing")
+                + (members.describe(done) if done else "nothing")
             )
             raise
 

@@ -13,8 +13,8 @@ from fusestep.backends.launcher import Entries
 from fusestep.compiler import settings
 from fusestep.compiler.compiled import CompiledRule
 from fusestep.language.graph import F32, F64, Extent
-from fusestep.runtime.memory import Form, check_backed
-from fusestep.runtime.shards import Sharding, local
+from fusestep.parameters.memory import Form, check_backed
+from fusestep.parameters.shards import Sharding, local
 
 
 class Rows(NamedTuple):

@@ -21,10 +21,10 @@ from fusestep.compiler.storage import (
     state_format,
 )
 from fusestep.language.graph import F32, Buffer, Extent
-from fusestep.runtime.layout import Layout, Spec, as_matrix
-from fusestep.runtime.members import Member
-from fusestep.runtime.memory import Form, check_backed, is_in_shared_memory
-from fusestep.runtime.shards import Sharding, is_sharded, local
+from fusestep.parameters.layout import Layout, Spec, as_matrix
+from fusestep.parameters.members import Member
+from fusestep.parameters.memory import Form, check_backed, is_in_shared_memory
+from fusestep.parameters.shards import Sharding, is_sharded, local
 
 
 def transcode(source: Format, old: Sequence[Tensor], target: Format, new: Sequence[Tensor]) -> None:

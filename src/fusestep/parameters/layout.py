@@ -18,8 +18,8 @@ from fusestep.compiler.program import ALONG_ROWS, Walk
 from fusestep.compiler.settings import Settings
 from fusestep.language.graph import BLOCK, Buffer, Extent
 from fusestep.language.shapes import AXES, Axes, axes_of_dims
-from fusestep.runtime.memory import Form, dense_strides
-from fusestep.runtime.shards import Sharding, local
+from fusestep.parameters.memory import Form, dense_strides
+from fusestep.parameters.shards import Sharding, local
 
 # Smaller or narrower tensors are not coded in int8: their scales would outweigh the saving.
 MIN_BLOCKED_NUMEL = 4096

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from fusestep import pending, torch_private
 from fusestep.backends.choice import backend, requested
+from fusestep.parameters.members import Members, is_trained
+from fusestep.parameters.shards import local
+from fusestep.parameters.state import States
 from fusestep.runtime.engine import Engine, Scaling
-from fusestep.runtime.members import Members, is_trained
 from fusestep.runtime.piecewise import Piecewise
-from fusestep.runtime.shards import local
-from fusestep.runtime.state import States
 
 WAITING_BYTES = 2 << 20  # of small gradients, which go together to share the cost of a launch
 
@@ -64,12 +64,9 @@ class StepInBackward:
             self._piecewise.finish(engine.outcome, engine.process_group if has_norm else None)
 
     def progress(self) -> str:
-        updated = [self._members[ordinal].label for ordinal in self._piecewise.updated]
-        if not updated:
+        if not (updated := self._piecewise.updated):
             return "The step inside backward had changed nothing."
-        names = ", ".join(updated[:10]) + ", ..." * (len(updated) > 10)
-        count = f"{len(updated)} of {self._members.count}"
-        return f"The step inside backward had already updated {count} parameters: {names}"
+        return f"The step inside backward had already updated {self._members.describe(updated)}"
 
     def _arrive(self, ordinal: int, param: Tensor) -> None:
         self.has_begun = True

@@ -14,10 +14,9 @@ from torch import Tensor
 from fusestep import torch_private
 from fusestep.compiler.settings import Settings
 from fusestep.language.graph import F32, F64
-from fusestep.runtime.errors import prefixed
-from fusestep.runtime.memory import Form
-from fusestep.runtime.shards import Sharding, local
-from fusestep.runtime.sparse import Gradient, form_of, sharding_of
+from fusestep.parameters.memory import Form
+from fusestep.parameters.shards import Sharding, local
+from fusestep.parameters.sparse import Gradient, form_of, sharding_of
 
 Groups = Sequence[Mapping[str, Any]]
 
@@ -43,8 +42,8 @@ class Member(NamedTuple):
     def title(self) -> str:
         return f"{self.settings.rule.__name__}: {self.label}"
 
-    def named_in_errors(self) -> prefixed:
-        return prefixed(self.title)
+    def named_in_errors(self) -> _NamedInErrors:
+        return _NamedInErrors(self)
 
     @property
     def can_have_state(self) -> bool:
@@ -83,6 +82,19 @@ class Member(NamedTuple):
             raise ValueError(f"it is {_describe(mine)}, but its gradient is {_describe(its)}")
 
 
+class _NamedInErrors(NamedTuple):
+    """A class, since a generator's context manager would show in the time of a small step."""
+
+    member: Member
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if isinstance(error, ValueError):
+            raise ValueError(f"{self.member.title}: {error}") from None
+
+
 class Members:
     """All parameters by ordinal, and then the placeholders. Each `Member` is made on demand."""
 
@@ -117,6 +129,11 @@ class Members:
 
     def of_group(self, index: int) -> range:
         return range(self._start(index), self.ends[index])
+
+    def describe(self, ordinals: Sequence[int]) -> str:
+        """How many these are of all, and the first few by name."""
+        names = ", ".join(self[i].label for i in ordinals[:10]) + ", ..." * (len(ordinals) > 10)
+        return f"{len(ordinals)} of {self.count} parameters: {names}"
 
     def _start(self, index: int) -> int:
         return self.ends[index - 1] if index else 0

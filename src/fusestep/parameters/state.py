@@ -9,11 +9,11 @@ from torch import Tensor
 
 from fusestep.compiler.storage import LOW_BITS, ROOT_SCALE_SUFFIX, SCALE_SUFFIX, Split
 from fusestep.language.graph import Extent
-from fusestep.runtime.conversion import Converter
-from fusestep.runtime.layout import Layout
-from fusestep.runtime.members import Member, Members
-from fusestep.runtime.memory import Form
-from fusestep.runtime.shards import local
+from fusestep.parameters.conversion import Converter
+from fusestep.parameters.layout import Layout
+from fusestep.parameters.members import Member, Members
+from fusestep.parameters.memory import Form
+from fusestep.parameters.shards import local
 
 Entry = dict[str, Any]  # one parameter's state, by checkpoint key
 States = MutableMapping[Tensor, Entry]

@@ -12,13 +12,14 @@ import torch.distributed as dist
 from fusestep.backends.cpu.overlap import Ranges
 from fusestep.compiler.compiled import CompiledRule
 from fusestep.compiler.options import SQUARED_NORMS
+from fusestep.parameters.layout import layout_of
+from fusestep.parameters.members import Member, Members, is_trained
+from fusestep.parameters.memory import Form, check_backed, share_elements
+from fusestep.parameters.shards import is_sharded, local, local_shards
+from fusestep.parameters.state import States, Transaction
 from fusestep.runtime import matrices, refusals
+from fusestep.runtime.engine import Engine
 from fusestep.runtime.guard import Expectations, Guard
-from fusestep.runtime.layout import layout_of
-from fusestep.runtime.members import Member, Members, is_trained
-from fusestep.runtime.memory import Form, check_backed, share_elements
-from fusestep.runtime.shards import is_sharded, local, local_shards
-from fusestep.runtime.state import States, Transaction
 
 _SEPARATELY = "call step() after backward()"
 
@@ -85,6 +86,16 @@ class Preflight:
             del draft.entries[member.param]
 
 
+def preflight(
+    last: Preflight | None, engine: Engine, members: Members, states: States, planner: object
+) -> Preflight:
+    """The last one if it still holds, since the checks take longer than a small step."""
+    if last and last.holds(members, states, planner):
+        return last
+    with torch.inference_mode(False), torch.no_grad():
+        return Preflight(members, states, engine.transaction(members, states), planner)
+
+
 def refuse_options(members: Members) -> None:
     for settings in members.settings:
         name, limit = settings.rule.__name__, settings["max_grad_norm"]
@@ -108,10 +119,7 @@ def _refuse_overlap(members: list[Member]) -> None:
     ranges = Ranges(starts, spans, np.ones(len(plain), bool))
     for i, j in [] if ranges.are_apart() else ranges.meeting():
         if share_elements(plain[i][1], plain[j][1]):
-            raise ValueError(
-                f"{plain[i][0].title} shares memory with {plain[j][0].label}, so the result would "
-                "depend on the order of writes; list it once, or clone() it"
-            )
+            raise refusals.overlap(plain[i][0].title, plain[j][0].label)
 
 
 def _tensors(members: Members, states: States) -> list[Any]:

@@ -1,0 +1,1 @@
+"""`step_in_backward`: the checks on entry, and the block itself."""

@@ -1,0 +1,1 @@
+"""What a parameter, its gradient and its state are, and how they lie in memory. Takes no step."""
