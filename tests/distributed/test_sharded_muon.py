@@ -67,7 +67,7 @@ def test_a_wave_takes_one_exchange_each_way_and_ranks_share_its_work():
     for count in (3, 12):
         params, wholes = twin_params(line(), [((7, 5), [Shard(0)])] * count)
         optimizer, _ = step_both(Muon, params, wholes)
-        with collectives() as sent, mock.patch.object(matrices, "apply") as apply:
+        with collectives() as sent, mock.patch.object(matrices, "_apply") as apply:
             optimizer.step()
         assert len(sent) == 2
         assert [call.args[1].shape for call in apply.call_args_list] == [(count // 3, 7, 5)]

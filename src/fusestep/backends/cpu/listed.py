@@ -157,8 +157,7 @@ class _Walk:
         f.store(start, self.position)
         with f.as_long_as(lambda: f.less(f.load("i64", self.position), end)):
             position = f.load("i64", self.position)
-            for i in range(4):
-                self._prefetch(f.add(position, i))
+            self._prefetch(position)
             row = f.read(self.words[Column.IDS], position)
             listed = self._rows_from(position, row, end, lanes)
             f.store(f.add(position, f.call("i64", "llvm.ctpop.i64", listed)), self.position)

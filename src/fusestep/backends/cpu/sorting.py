@@ -9,6 +9,7 @@ from enum import IntEnum
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from fusestep.backends.cpu import jit
 from fusestep.backends.cpu.ir import Function, Value
@@ -52,13 +53,38 @@ def sort(gradients: Sequence[Entries], rows: Sizes) -> Sorted:
     named: dict[int, NDArray[np.int64]] = {}
     for i, mask in ((i, x.ids) for i, x in enumerate(gradients) if x.is_mask):
         if id(mask) not in named:
-            named[id(mask)] = np.flatnonzero(np.append(mask.numpy(), True))
+            named[id(mask)] = _rows_in(mask)
         rows = named[id(mask)]
         tasks[i, _Word.LENGTH], tasks[i, _Word.KEYS] = len(rows) - 1, rows.ctypes.data
     given = [[0 if x is None else x.data_ptr() for x in (y.places, y.weights)] for y in gradients]
     places, weights = np.array(given, np.int64).T
     keys, bits = tasks[:, _Word.KEYS], tasks[:, _Word.NUMBER_BITS]
     return Sorted(lengths, keys, places, weights, (memory, named), bits)
+
+
+def _rows_in(mask: Tensor) -> NDArray[np.int64]:
+    """With the one word more. NumPy's own search takes as long as a step over a few rows."""
+    count = np.count_nonzero(mask.numpy())
+    rows = np.empty(count + 1, np.int64)
+    job = np.array([mask.data_ptr(), len(mask), rows.ctypes.data, count], np.int64)
+    _listing(jit.host()).call(job.ctypes.data)()
+    return rows[: min(count, job[-1]) + 1]  # safe even if another thread has changed the mask
+
+
+@functools.cache
+def _listing(target: jit.Target) -> jit.Kernel:
+    """Writes each row's number, and keeps those in the mask. The last word gets their count."""
+    f = Function()
+    mask, length, rows, count = (f.read(f.job, i, x) for i, x in enumerate(("ptr", "i64") * 2))
+    kept = f.variable("i64")
+    f.store(0, kept)
+    with f.loop(0, length) as row:
+        position = f.load("i64", kept)
+        f.store(row, f.at(rows, "i64", f.least(position, count)))
+        is_in = f.binary("icmp ne", f.load("i8", f.at(mask, "i8", row)), 0)
+        f.store(f.add(position, f.convert("zext", is_in, "i64")), kept)
+    f.store(f.load("i64", kept), f.at(f.job, "i64", 3))
+    return jit.kernel(str(f), target)
 
 
 def _task(entries: Entries, rows: int) -> list[int]:
