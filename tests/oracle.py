@@ -151,3 +151,4 @@ def bits(tensor):
 EVERY_RULE = fusestep.optimizers()
 MATRIX_RULES = {name: x for name, x in EVERY_RULE.items() if issubclass(x, fusestep.Muon)}
 RULES = {name: x for name, x in EVERY_RULE.items() if name not in MATRIX_RULES}  # for any shape
+DENSE_ONLY = ("Adafactor", "AdafactorHF", "CAME", *MATRIX_RULES)

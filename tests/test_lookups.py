@@ -5,7 +5,7 @@ import io
 
 import pytest
 import torch
-from oracle import RULES, bits, snapshot
+from oracle import DENSE_ONLY, RULES, bits, snapshot
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -41,7 +41,7 @@ class Twins:
 
 
 QUICK = ("RowwiseAdagrad", "ProximalYogi", "Momentum", "Lamb")
-SPARSE = [x for x in RULES if x not in ("Adafactor", "AdafactorHF", "CAME")]
+SPARSE = [x for x in RULES if x not in DENSE_ONLY]
 
 
 @pytest.mark.parametrize(

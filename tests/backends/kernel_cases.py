@@ -1,6 +1,7 @@
 """Rules, dtypes, layouts and options that between them need every kind of kernel."""
 
 import torch
+from oracle import DENSE_ONLY
 
 import fusestep
 from fusestep import MAX_WINDOW
@@ -29,5 +30,5 @@ def cases(everything):
     for dtype in (torch.float32, torch.float64):
         yield f"operations {dtype}", EveryOperation, dtype, "dense", {}
     for name, rule in fusestep.optimizers().items() if everything else ():
-        for layout in ("dense", "sparse"):
+        for layout in ("dense",) if name in DENSE_ONLY else ("dense", "sparse"):
             yield f"{name} {layout}", rule, bf16, layout, {"max_grad_norm": 1}

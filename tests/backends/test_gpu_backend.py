@@ -29,6 +29,7 @@ HERE = Path(__file__).parent
 
 def build(cache, *arguments):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache)}
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
     command = [sys.executable, HERE / "build_for_sm90.py", *arguments]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

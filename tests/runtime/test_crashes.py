@@ -15,7 +15,7 @@ from oracle import bits, follow, parameter, snapshot
 
 import fusestep
 from fusestep.backends.cpu import jit
-from fusestep.runtime import launch
+from fusestep.runtime import copies, launch
 
 FIRST_STEPS = """
 import gc, threading, torch, fusestep
@@ -230,7 +230,7 @@ def convolutions(memory_format, **options):
 
 
 def test_tensors_that_need_a_copy_go_in_waves_with_the_same_bits(monkeypatch, fast_device):
-    monkeypatch.setitem(launch.COPY_BUDGET, "cpu", 40_000)
+    monkeypatch.setitem(copies.BUDGETS, "cpu", 40_000)
     with torch.device(fast_device):
         optimizer, twin = (
             convolutions(x, state_dtype=torch.int8)

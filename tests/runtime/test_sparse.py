@@ -4,16 +4,16 @@ import copy
 
 import pytest
 import torch
-from oracle import EVERY_RULE, Oracle, bits, parameter, snapshot
+from oracle import DENSE_ONLY, EVERY_RULE, Oracle, bits, parameter, snapshot
 from torch import nn
 
 import fusestep
 from fusestep.compiler import settings
-from fusestep.runtime import launch
+from fusestep.runtime import copies
 
 COASTING = ("Momentum", "YellowFin", "GlobalYellowFin", "Lamb", "Lars", "Prodigy")
 COASTING += ("AdamWScheduleFree", "SGDScheduleFree")
-DENSE_ONLY = ("Adafactor", "AdafactorHF", "CAME", "Muon", "NorMuon")
+
 every_rule = pytest.mark.parametrize("name", [x for x in EVERY_RULE if x not in DENSE_ONLY])
 
 
@@ -169,8 +169,8 @@ def test_ids_of_three_digits(fast_device):
     assert torch.equal(param, -param.grad.to_dense())
 
 
-def test_tables_that_are_copied_in_waves(monkeypatch):
-    monkeypatch.setitem(launch.COPY_BUDGET, "cpu", 1)
+def test_tables_that_are_copied_in_batches(monkeypatch):
+    monkeypatch.setitem(copies.BUDGETS, "cpu", 1)
     params = [torch.randn(5, 9).t().requires_grad_() for _ in range(3)]
     oracle = Oracle(optimizer := fusestep.RowwiseAdagrad(params, lr=0.1, weight_decay=0.5))
     for param in params:

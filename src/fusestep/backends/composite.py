@@ -95,7 +95,3 @@ class _Composite(Launcher):
 
     def calls(self, index: int) -> list[Call]:
         return [call for x, i in self._stages[index] for call in self._parts[x].calls(i)]
-
-    @classmethod
-    def code(cls, program: Program, index: int) -> str:
-        raise NotImplementedError("ask code_of, with the back end")

@@ -107,6 +107,6 @@ class Launcher(ABC):
             call()
 
     @classmethod
-    @abstractmethod
     def code(cls, program: Program, index: int) -> str:
-        """What runs for one stage, as text."""
+        """What runs for one stage, as text. A launcher that only wraps others has none."""
+        raise NotImplementedError

@@ -209,7 +209,8 @@ class Engine:
             self.plan.including(assignments) if self.plan and not is_piece else Plan(assignments)
         )
         run = planner.new_run(self.plan, ordinals, members.settings, is_piece)
-        operands = run.gather(members.params, grads, transaction.entries, transaction.entries)
+        drafts = transaction.entries  # the placeholders' too
+        operands = run.gather(members.params, grads, drafts, drafts)
         if not run.holds(operands):
             run.refuse_unbacked(operands, members)
             raise RuntimeError("a parameter, gradient or state was changed while the step began")

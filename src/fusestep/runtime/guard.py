@@ -28,10 +28,10 @@ class Expectations:
 
         is_plain = all(form.is_plain for form in flat)
         self.spans = for_each_member([form.span if is_plain else 0 for form in flat])
-        self.addresses = None
+        self.words = None  # where the compiled loop finds what each tensor has to be
         if is_plain and not any(form.is_lazy for form in flat) and inspection.compiled_loops():
-            self._words = [inspection.expectation(*form[:5], form.span) for form in flat]
-            self.addresses = for_each_member([words.ctypes.data for words in self._words])
+            self._kept = [inspection.expectation(*form[:5], form.span) for form in flat]
+            self.words = for_each_member([words.ctypes.data for words in self._kept])
 
 
 class Guard:
@@ -41,13 +41,12 @@ class Guard:
         self, expected: Expectations, rows: NDArray[np.int64], addresses: NDArray[np.int64]
     ) -> None:
         self._expected, self._rows, self._addresses = expected, rows, addresses
-        if expected.addresses is not None:
-            self._inspect = inspection.Inspection(
-                expected.addresses.take(rows, 1).ravel(), addresses
-            )
+        self.addresses = addresses.reshape(-1, len(rows))  # after `holds`: a row for each operand
+        if expected.words is not None:
+            self._inspect = inspection.Inspection(expected.words.take(rows, 1).ravel(), addresses)
 
     def holds(self, tensors: list[Any]) -> bool:
-        if self._expected.addresses is not None:
+        if self._expected.words is not None:
             return self._inspect(tensors)
         forms = list(chain(*zip(*(self._expected.forms[row] for row in self._rows), strict=True)))
         if list(map(Form.of, tensors)) != forms or not all(map(is_backed, tensors)):

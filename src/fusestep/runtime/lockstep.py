@@ -34,6 +34,7 @@ class Lockstep:
         self._updated: list[Launch] = []  # in the order in which they write their parameters
         self.totals: dict[Total, Tensor] = {}
         self.has_folds = any(x.bucket.has_folds for x in launches)
+        # Mostly `Launcher.calls` for some stage, with sums and collectives between those.
         self._order: list[Callable[[], list[Call]]] = []
         self._next = dict.fromkeys(launches, 0)
         self._pending = {_total(x, buffer) for x in launches for buffer in x.program.terms}
@@ -49,11 +50,11 @@ class Lockstep:
             )
 
     def calls(self) -> list[Call]:
-        return [call for next_calls in self._order[: self._own] for call in next_calls()]
+        return [call for stage_calls in self._order[: self._own] for call in stage_calls()]
 
     def shared_calls(self) -> list[Call]:
         """The writes to shared state, which come after all that read it."""
-        return [call for next_calls in self._order[self._own :] for call in next_calls()]
+        return [call for stage_calls in self._order[self._own :] for call in stage_calls()]
 
     def _then(self, *calls: Call) -> None:
         self._order.append(partial(list, calls))
@@ -87,7 +88,7 @@ class Lockstep:
         if isinstance(launch, Wave) and isinstance(stage, MatrixStage):
             self._order.append(partial(launch.function_calls, stage, tuple(self._updated)))
         else:
-            self._order.append(partial(launch.calls, index))
+            self._order.append(partial(launch.launcher.calls, index))
         if any(buffer.role == Role.PARAM for buffer in stage.writes):
             self._updated.append(launch)
         self._next[launch] += 1
@@ -103,7 +104,7 @@ class Lockstep:
             self.totals[total], terms = sums[self._home][i], []
             for launch, buffer in self._users(total):
                 offsets = np.full(len(launch.ordinals), i)
-                launch.attach_at(buffer, sums[launch.key.device], offsets)
+                launch.launcher.attach_at(buffer, sums[launch.key.device], offsets)
                 if not launch.key.is_placeholder:
                     terms.append(launch.scratch[:, launch.program.terms[buffer][1]])
             self._add_up(terms, self.totals[total])

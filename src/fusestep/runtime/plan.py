@@ -29,7 +29,7 @@ class BucketKey(NamedTuple):
     compiled: CompiledRule
     part: int
     device: torch.device
-    launcher: type[Launcher]
+    backend: type[Launcher]
     is_sharded: bool
     groups: tuple[tuple[Axes, Any], ...]  # each process group, with the axis that it splits
     is_placeholder: bool

@@ -1,4 +1,4 @@
-"""The slow path: checks parameters, drafts their state, and gives them kernels and runs."""
+"""Checks parameters, drafts their state, gives them kernels, and keeps the runs that result."""
 
 from __future__ import annotations
 
@@ -97,18 +97,19 @@ class Planner:
         members: Members,
         ordinals: Sequence[int],
         grads: Sequence[Any],
-        states: Transaction,
+        transaction: Transaction,
     ) -> dict[int, Assignment]:
         assignments, captures = {}, is_capturing()
         for member, grad in zip(map(members.__getitem__, ordinals), grads, strict=True):
             forms = Form.of(local(member.param)), sparse.form_of(grad)
-            layout = self._layout(member, grad, forms, states)
-            key = layout, states.conform(member, layout), member.is_placeholder
+            layout = self._layout(member, grad, forms, transaction)
+            state_forms = transaction.conform(member, layout)  # which makes any state that it lacks
+            key = layout, state_forms, member.is_placeholder
             if (assignment := self._assignments.get(key)) is None:
-                assignment = self._assign(member, layout, (forms[0], *key[1]), forms[1])
+                assignment = self._assign(member, layout, (forms[0], *state_forms), forms[1])
                 self._assignments[key] = assignment
             refusals.check_reach(member, assignment.key, self._process_group)
-            if captures and states.changes_state:
+            if captures and transaction.changes_state:
                 raise ValueError(
                     f"{member.title}: a CUDA graph would reset its state at each replay: step once "
                     "first"
@@ -117,10 +118,14 @@ class Planner:
         return assignments
 
     def _layout(
-        self, member: Member, grad: Tensor | None, forms: tuple[Form, Form], states: Transaction
+        self,
+        member: Member,
+        grad: Tensor | None,
+        forms: tuple[Form, Form],
+        transaction: Transaction,
     ) -> Layout:
         param, settings = member.param, member.settings
-        found = states.found(member) if settings["state_dtype"] == torch.int8 else {}
+        found = transaction.found(member) if settings["state_dtype"] == torch.int8 else {}
         key = member.group, forms, param.shape, Sharding.of(param), sparse.sharding_of(grad)
         key += (*(getattr(x, "dtype", None) for x in found.values()),)
         if (layout := self._layouts.get(key)) is None:

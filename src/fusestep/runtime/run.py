@@ -84,11 +84,14 @@ class Run:
                 self.sharing[part] |= {(group, compiled) for group in bucket.groups[rows].tolist()}
 
     def gather(
-        self, params: Sequence[Tensor], grads: Sequence[Tensor], states: States, private: States
+        self,
+        params: Sequence[Tensor],
+        grads: Sequence[Tensor],
+        states: States,
+        of_placeholders: States,
     ) -> list[Operands]:
-        """`private` has the placeholders' state."""
         return [
-            launch.gather(params, grads, private if launch.key.is_placeholder else states)
+            launch.gather(params, grads, of_placeholders if launch.key.is_placeholder else states)
             for launch in self.launches
         ]
 

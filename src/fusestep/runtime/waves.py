@@ -105,7 +105,7 @@ class Wave(Launch):
         self._memory, self._members = dict(zip(stages, each, strict=True)), members
         if memory.data_ptr() != self._address:
             for stage, its in self._memory.items():
-                self.attach_at(stage.buffer, its, self._exchange.offsets)
+                self.launcher.attach_at(stage.buffer, its, self._exchange.offsets)
             self._address = memory.data_ptr()
         return super().load(operands, members, has_moved)
 
@@ -143,9 +143,9 @@ class Wave(Launch):
             yield call, self._memory[stage][held[0].start :][:size].view(-1, *sides)
 
     def release(self) -> None:
-        if not self.key.launcher.takes_addresses:  # it holds the memory itself
+        if not self.key.backend.takes_addresses:  # it holds the memory itself
             for stage in self._memory:
-                self.attach_at(stage.buffer, torch.empty(0), np.zeros_like(self.ordinals))
+                self.launcher.attach_at(stage.buffer, torch.empty(0), np.zeros_like(self.ordinals))
             self._address = None
         self._memory, self._members = {}, None
         self._shared.release()
