@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fusestep.language.matrices import matrix_function
+from fusestep.language.symbolic import Traced
 
 Triple = tuple[float, float, float]
 
@@ -26,6 +27,7 @@ _POLAR_EXPRESS = (
 )
 _CLASSICAL = (15 / 8, -10 / 8, 3 / 8)
 _USUAL_NORM = 1e10  # up to which, and down to its inverse, every square that matters is in range
+_LEAST_NORM = 1e-18  # which only zeros are below, once they are scaled
 _SAFETY = 1.01  # leaves room for a singular value that rounding has pushed past its bound
 
 
@@ -42,8 +44,6 @@ def orthogonalize(
 
         X ← X / max(‖X‖, eps), and then `steps` times:  A = X·Xᵀ;  X ← a·X + (b·A + c·A²)·X
 
-    The result has no gradient.
-
     Args:
         coefficients: One (a, b, c) for all steps, one for each step, or `"polar_express"`.
         dtype: Of the products. By default bfloat16 on a GPU and float32 elsewhere, and float64 for
@@ -59,8 +59,8 @@ def orthogonalize(
         raise ValueError(f"orthogonalize takes real numbers, and computes in one of {_DTYPES}")
     if len(pieces) != 2 or min(pieces) < 1:
         raise ValueError(f"split must be a positive integer or a pair of them, got {split!r}")
-    x = x.detach()
-    return newton_schulz(x, _for_each_step(coefficients, steps), eps, dtype, pieces)
+    triples, is_in_step = _for_each_step(coefficients, steps), isinstance(x, Traced)
+    return newton_schulz(x, triples, eps, dtype, pieces, is_in_step)
 
 
 def _for_each_step(coefficients: Any, steps: int) -> tuple[Triple, ...]:
@@ -81,8 +81,14 @@ def _for_each_step(coefficients: Any, steps: int) -> tuple[Triple, ...]:
 
 @matrix_function
 def newton_schulz(
-    x: Tensor, triples: Sequence[Triple], eps: Any, dtype: torch.dtype, pieces: Sequence[int]
+    x: Tensor,
+    triples: Sequence[Triple],
+    eps: Any,
+    dtype: torch.dtype,
+    pieces: Sequence[int],
+    is_in_step: bool,
 ) -> Tensor:
+    """In a step, nothing traces it or autocasts, so it may read values and overwrite X."""
     (count, rows, columns), (down, across) = x.shape, pieces
     if rows % down or columns % across:
         raise ValueError(
@@ -90,16 +96,16 @@ def newton_schulz(
         )
     if not x.numel():
         return x
-    if down * across > 1:
-        blocks = x.reshape(count, down, rows // down, across, columns // across).transpose(2, 3)
-        each = _iterated(blocks.flatten(0, 2), triples, eps, dtype)
-        return each.reshape(blocks.shape).transpose(2, 3).reshape(count, rows, columns)
-    return _iterated(x, triples, eps, dtype)
+    is_wide = dtype.itemsize >= 4 and bool(triples)
+    iterated = functools.partial(_steps_on_gram, is_in_step=is_in_step) if is_wide else _steps
+    if down * across == 1:
+        return iterated(x, triples, eps, dtype)
+    blocks = x.reshape(count, down, rows // down, across, columns // across).transpose(2, 3)
+    each = iterated(blocks.flatten(0, 2), triples, eps, dtype)
+    return each.reshape(blocks.shape).transpose(2, 3).reshape(count, rows, columns)
 
 
-def _iterated(x: Tensor, triples: Sequence[Triple], eps: float, dtype: torch.dtype) -> Tensor:
-    if dtype.itemsize >= 4 and triples:
-        return _steps_on_gram(x, triples, eps, dtype)
+def _steps(x: Tensor, triples: Sequence[Triple], eps: float, dtype: torch.dtype) -> Tensor:
     x = _normalized(x, eps).to(dtype)
     for a, b, c in triples:
         gram = _gram(x)
@@ -131,19 +137,22 @@ def _operands(x: Tensor, factor: Tensor) -> tuple[Tensor, Tensor]:
     return (factor.mT, x) if x.shape[1] < x.shape[2] else (x, factor)
 
 
-def _steps_on_gram(x: Tensor, triples: Sequence[Triple], eps: float, dtype: torch.dtype) -> Tensor:
-    """Overwrites X. A long one takes several steps for two products with it."""
+def _steps_on_gram(
+    x: Tensor, triples: Sequence[Triple], eps: float, dtype: torch.dtype, is_in_step: bool
+) -> Tensor:
+    """A long X takes several steps for two products with it."""
     short, long = sorted(x.shape[1:])
     # Rounding gives the Gram matrix negative eigenvalues, which every step multiplies by a².
     # So it is taken afresh from X after two steps, and then after every three.
     starts = [0, *range(2, len(triples), 3)] if 2 * long > 3 * short else range(len(triples))
-    if x.is_cpu and x.dtype == dtype:
+    if is_in_step and x.is_cpu and x.dtype == dtype:
         gram, scale = _normalized_gram(x, eps)
     else:
         gram, scale = _gram(x := _normalized(x, eps).to(dtype)), None
-    spare = torch.empty_like(x)
+    spare = torch.empty_like(x) if is_in_step else None
     for start, end in pairwise([*starts, len(triples)]):
-        gram, factors = _gram(x) if start else gram, list[Tensor]()
+        gram = _gram(x) if start else gram
+        factors: list[Tensor] = []
         for a, b, c in triples[start:end]:
             if factors:
                 gram = torch.bmm(factors[-1].mT, torch.bmm(gram, factors[-1]))
@@ -151,7 +160,7 @@ def _steps_on_gram(x: Tensor, triples: Sequence[Triple], eps: float, dtype: torc
             factors[-1].diagonal(dim1=1, dim2=2).add_(a)
         product = functools.reduce(torch.bmm, factors)
         product = product if start or scale is None else product.mul_(scale)
-        x, spare = torch.bmm(*_operands(x, product), out=spare), x
+        x, spare = torch.bmm(*_operands(x, product), out=spare), x if is_in_step else None
     return x
 
 
@@ -167,9 +176,9 @@ def _normalized_gram(x: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     norms, factors = norms_from(gram := _gram(x)), [1.0] * len(x)
     if odd := [i for i, norm in enumerate(norms) if not 1 / _USUAL_NORM < norm < _USUAL_NORM]:
         for i, largest in zip(odd, _largest(x[odd]).flatten().tolist(), strict=True):
-            factors[i] = 2.0 ** -math.frexp(largest)[1]
+            factors[i] = max(2.0 ** -math.frexp(largest)[1], torch.finfo(x.dtype).tiny)
         norms = norms_from(gram := _gram(x.mul_(x.new_tensor(factors).view(-1, 1, 1))))
     pairs = zip(norms, factors, strict=True)
-    scales = [1 / max(norm, eps * factor, 1 / _USUAL_NORM) for norm, factor in pairs]
+    scales = [1 / max(norm, eps * factor, _LEAST_NORM) for norm, factor in pairs]
     scale = x.new_tensor(scales).view(-1, 1, 1)
     return gram.mul_(scale * scale), scale

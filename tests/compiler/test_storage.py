@@ -187,6 +187,19 @@ def test_every_back_end_stores_the_same_bits(format, shape, device):
     assert torch.equal(generator, torch.get_rng_state())
 
 
+@pytest.mark.parametrize("dim", [1, None])
+def test_codes_of_a_value_that_is_the_same_for_many_elements(dim, device):
+    class Means(fusestep.Optimizer):
+        def update(self, p, g, square: fusestep.Squares):
+            square.copy_((g * g).mean(dim, keepdim=True))
+
+    param = parameter(64, 64, device=device)
+    param.grad = torch.randn_like(param)
+    (optimizer := Means([param], state_dtype=torch.int8)).step()
+    expected = param.grad.square().mean(dim, keepdim=True).expand(64, 64).cpu()
+    torch.testing.assert_close(widened(optimizer)["square"], expected, rtol=0.02, atol=0)
+
+
 @pytest.mark.parametrize("error", [-1 / 1500, 1 / 1500])
 @pytest.mark.parametrize("rounding", ["stochastic", "nearest"])
 def test_a_rough_root_changes_no_code(error, rounding, monkeypatch):

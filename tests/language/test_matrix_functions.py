@@ -175,3 +175,18 @@ def test_explain_shows_the_stage():
     flops, scratch = 2 * 2 * (2 * 4 * 4 * 8), 2 * 4 * 8 * 4
     assert f"matrix function cubed; {flops:,} FLOPs" in optimizer.explain()
     assert f"scratch: {scratch} bytes, in 1 wave" in optimizer.explain()
+
+
+def test_a_function_may_transpose_its_argument_in_place(device):
+    transposed = fusestep.matrix_function(lambda x: x.transpose_(1, 2))
+
+    class Transposing(fusestep.Optimizer):
+        matrix_view = "stack"
+
+        def update(self, p, g):
+            p += transposed(g)
+
+    param = torch.zeros(2 * torch.get_num_threads(), 5, 5, device=device)
+    param.grad = torch.randn_like(param)
+    Transposing([param]).step()
+    assert param.equal(param.grad.mT)

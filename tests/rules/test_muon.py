@@ -9,6 +9,7 @@ import pytest
 import torch
 from oracle import bits, follow, parameter, snapshot
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusestep
 from fusestep.in_backward import block
@@ -213,9 +214,38 @@ def test_huge_gradients_step_as_at_scale_one(dtype, fast_device):
 
 @pytest.mark.parametrize("odd", [0, 2.0**-120, 2.0**120, math.nan])
 def test_an_odd_matrix_changes_no_bit_of_the_others(odd):
-    x = torch.randn(2, 8, 20) * torch.logspace(0, -30, 8)[:, None]
-    stack = torch.cat([x, x[:1] * odd]).requires_grad_()
-    assert bits(orthogonalize(stack)[:2]) == bits(orthogonalize(x))
+    grad, stack = torch.randn(2, 8, 20) * torch.logspace(0, -30, 8)[:, None], {"matrices": "stack"}
+    with_odd = stepped([torch.cat([grad, grad[:1] * odd])], **stack)
+    assert bits(with_odd[:2]) == bits(stepped([grad], **stack))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "flushes"),
+    [(torch.float32, 1e38, True), (torch.float64, 1e308, True), (torch.float64, 1e-318, False)],
+)
+def test_the_ends_of_the_range(dtype, size, flushes):
+    class Plain(fusestep.Optimizer):
+        def update(self, p, g):
+            p += orthogonalize(g, eps=0)
+
+    param = torch.zeros(2, 2, dtype=dtype)
+    param.grad = torch.eye(2, dtype=dtype) * size
+    torch.set_flush_denormal(flushes)
+    try:
+        Plain([param]).step()
+    finally:
+        torch.set_flush_denormal(False)
+    torch.testing.assert_close(param, orthogonalize(torch.eye(2, dtype=dtype)))
+
+
+@pytest.mark.parametrize("shape", [(8, 8), (8, 20)])
+def test_outside_a_rule_it_is_plain_pytorch(shape):
+    x = torch.randn(shape)
+    expected = orthogonalize(x)
+    torch.testing.assert_close(make_fx(lambda x: orthogonalize(x))(x)(x * 128), expected)
+    torch.testing.assert_close(torch.vmap(orthogonalize)(x[None])[0], expected)
+    with torch.autocast("cpu"):
+        assert (orthogonalize(x) - expected).norm() < 0.2 * expected.norm()
 
 
 def test_a_step_fades_below_eps_and_a_lower_eps_restores_it():

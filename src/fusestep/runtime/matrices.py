@@ -54,10 +54,12 @@ def _apply(call: MatrixCall, stack: Tensor) -> None:
         most = multiple * (_FOR_A_THREAD // size)
     for some in stack.split(most) if len(stack) > most else [stack]:
         spare = -len(some) % multiple
-        result = call(torch.cat([some, *[some[:1]] * spare]))[:-spare] if spare else call(some)
-        if result is not some:
-            is_view = result.untyped_storage().data_ptr() == stack.untyped_storage().data_ptr()
-            some.copy_(result.clone() if is_view else result)
+        # A view of its own, since the function may change its argument's strides.
+        result = call(torch.cat([some, *[some[:1]] * spare]))[:-spare] if spare else call(some[:])
+        if result.untyped_storage().data_ptr() != some.untyped_storage().data_ptr():
+            some.copy_(result)
+        elif not (result.is_set_to(some) and result.dtype == some.dtype):
+            some.copy_(result.clone())
 
 
 def stack_shape(shape: Sequence[int], stacked: bool) -> tuple[int, int, int]:

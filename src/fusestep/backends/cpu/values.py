@@ -158,6 +158,8 @@ class Values:
 
     def _rough_rsqrt(self, x: Value) -> Value:
         """An estimate from a table, which leaves the divider to the rule's own roots."""
+        if not x.lanes:
+            return self.f.binary("fdiv", literal(1, F32), self.f.call(x.type, "llvm.sqrt.f32", x))
         if x.lanes > (16 if self._has_avx512 else 8):
             return self.f.pick(range(x.lanes), *map(self._rough_rsqrt, self._halves(x)))
         if x.lanes == 8:
