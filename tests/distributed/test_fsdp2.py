@@ -119,7 +119,7 @@ def test_offloaded_shards_never_visit_the_device_of_their_mesh():
     optimizer.load_state_dict(reference.state_dict())
     for one in (optimizer, reference):
         one.step()
-    assert optimizer._engine.plan.buckets[0].key.backend.name == "cpu"
+    assert optimizer._engine.plan.buckets[0].key.launcher_class.name == "cpu"
     assert optimizer.state[param]["exp_avg"].to_local().is_cpu
     (master,), (expected,) = optimizer.master_weights(), reference.master_weights()
     assert_close(master.to_local(), offloaded(expected).to_local())

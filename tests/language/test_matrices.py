@@ -87,7 +87,10 @@ def test_any_matrix_fills_the_device_and_leaves_few_partial_results(rule, shape,
     optimizer.param_groups[0]["params"][0].grad = torch.ones(1, 2, device=device)
     optimizer.step()
     (bucket,) = optimizer._engine.plan.buckets
-    backend, scratch = bucket.key.backend, torch.zeros(1, 64, dtype=torch.float64, device=device)
+    backend, scratch = (
+        bucket.key.launcher_class,
+        torch.zeros(1, 64, dtype=torch.float64, device=device),
+    )
     if not backend.takes_addresses:
         pytest.skip("has no chunks")
     launcher = build_launcher(backend, bucket.program, device, [Matrix(*shape)], scratch)

@@ -71,7 +71,7 @@ def _launches(bucket: Bucket, optimizer: Optimizer) -> Iterator[tuple[Launcher, 
     program = Program(tuple(map(_bare_pass, passes)), Walk.FLAT, scratch_slots=2)
     for index, stage in enumerate(passes):
         shapes = [Matrix(1, grad.numel() // (2 if _reads_pairs(stage) else 1)) for grad in grads]
-        launcher = bucket.key.backend(program, bucket.key.device, shapes)
+        launcher = bucket.key.launcher_class(program, bucket.key.device, shapes)
         for buffer, tensors in columns.items():
             launcher.attach(buffer, tensors)
             launcher.attach(_as_pairs(buffer), tensors)

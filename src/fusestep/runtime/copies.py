@@ -38,7 +38,7 @@ class CopyingLauncher(Launcher):
     """One launcher for each batch. All batches use the same memory in turn."""
 
     def __init__(self, bucket: Bucket, rows: Indices, scratch: Tensor) -> None:
-        backend, program, device = bucket.key.backend, bucket.program, bucket.key.device
+        backend, program, device = bucket.key.launcher_class, bucket.program, bucket.key.device
         self._operands, shapes = bucket.operands, bucket.matrices[rows]
         self._needs = [bucket.assignments[row].copies for row in rows]
         sizes = [sum(_padded(form) for _, form in needs) for needs in self._needs]

@@ -69,7 +69,7 @@ class Launch:
         self.launcher = (
             CopyingLauncher(bucket, rows, self.scratch)
             if bucket.has_copies
-            else build_launcher(self.key.backend, self.program, device, shapes, self.scratch)
+            else build_launcher(self.key.launcher_class, self.program, device, shapes, self.scratch)
         )
         self.launcher.attach_at(FACTS, bucket.facts, rows * bucket.facts.shape[1])
         self.launcher.attach_at(INPUTS, inputs, bucket.groups[rows] * inputs.shape[1])
@@ -154,9 +154,9 @@ class Launch:
     def partials(self, index: int) -> list[shards.Partial]:
         """What a stage has reduced only over this rank's shards."""
         stage, found = self.program.stages[index], []
-        for store in (x for x in stage.stores if x.fold and self.key.groups):
+        for store in (x for x in stage.stores if x.fold and self.key.process_groups):
             axes = AXES[stage.extent] & ~AXES[store.buffer.extent]
-            groups = tuple(group for axis, group in self.key.groups if axis in axes)
+            groups = tuple(group for axis, group in self.key.process_groups if axis in axes)
             if groups:
                 is_scalar = store.buffer.extent == Extent.TENSOR
                 values = self.scratch[:, store.slot] if is_scalar else self._results[store.buffer]

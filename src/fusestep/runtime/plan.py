@@ -29,9 +29,9 @@ class BucketKey(NamedTuple):
     compiled: CompiledRule
     part: int
     device: torch.device
-    backend: type[Launcher]
+    launcher_class: type[Launcher]  # the back end, such as CpuLauncher
     is_sharded: bool
-    groups: tuple[tuple[Axes, Any], ...]  # each process group, with the axis that it splits
+    process_groups: tuple[tuple[Axes, Any], ...]  # each with the axis that it splits
     is_placeholder: bool
 
 

@@ -165,10 +165,10 @@ class Planner:
             compiled,
             member.settings.part,
             layout.device,
-            launcher_for(layout.form.device, subclass),
-            sharding is not None,
-            layout.groups,
-            member.is_placeholder,
+            launcher_class=launcher_for(layout.form.device, subclass),
+            is_sharded=sharding is not None,
+            process_groups=layout.groups,
+            is_placeholder=member.is_placeholder,
         )
         matrix = layout.matrix(sparse.row_dims(grad, compiled) if grad.sparse_dims else None)
         copies = tuple((i, form) for i, form in enumerate(wanted) if not forms[i].lies_like(form))

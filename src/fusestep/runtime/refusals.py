@@ -36,7 +36,7 @@ def check_reach(member: Member, key: BucketKey, group: Any | None) -> None:
     program, rule = key.compiled.program, member.settings.rule.__name__
     matrices.check(member, key.compiled)
     sums_over_group = group is not None and program.terms
-    if sums_over_group and any(shards.shares_ranks(group, x) for _, x in key.groups):
+    if sums_over_group and any(shards.shares_ranks(group, x) for _, x in key.process_groups):
         raise ValueError(
             f"{member.title} is a DTensor sharded over ranks of process_group, so a global "
             "norm would count it twice: name only ranks that hold other parameters"

@@ -143,7 +143,7 @@ class Wave(Launch):
             yield call, self._memory[stage][held[0].start :][:size].view(-1, *sides)
 
     def release(self) -> None:
-        if not self.key.backend.takes_addresses:  # it holds the memory itself
+        if not self.key.launcher_class.takes_addresses:  # it holds the memory itself
             for stage in self._memory:
                 self.launcher.attach_at(stage.buffer, torch.empty(0), np.zeros_like(self.ordinals))
             self._address = None

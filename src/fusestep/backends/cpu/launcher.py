@@ -67,6 +67,7 @@ class CpuLauncher(TableLauncher):
     def __init__(
         self, program: Program, device: torch.device, shapes: Shapes, scratch: Tensor | None = None
     ) -> None:
+        # A kernel for each stage. Sparse steps choose theirs later, with a list for each width.
         self._kernels = [] if program.walk.is_sparse else [_stage_kernels(program, jit.host())]
         self._room = np.zeros(len(Room), np.int64)
         self._jobs = np.zeros((len(program.stages), len(Job)), np.int64)
@@ -75,6 +76,7 @@ class CpuLauncher(TableLauncher):
         self._jobs[:, Job.ROOM] = self._room.ctypes.data
         self._job_addresses = [job.ctypes.data for job in self._jobs]
         super().__init__(program, device, shapes, scratch)
+        self._jobs[:, Job.TABLE] = self.words.ctypes.data
 
     def _spans_of(self, rows: NDArray[np.int64], widths: NDArray[np.int64]) -> ArrayLike:
         """Long chunks stream better, and short ones share out evenly. Threads play no part."""
@@ -102,7 +104,6 @@ class CpuLauncher(TableLauncher):
         costs = np.repeat(elements / self.chunk_counts + _COST_OF_A_CHUNK, self.chunk_counts)
         self._shares = Shares(costs, jit.threads_for(self._threads))
         self._jobs[:, Job.SHARES] = self._shares.address
-        self._jobs[:, Job.TABLE] = self.words.ctypes.data
         self._jobs[:, Job.OWNERS] = self._owners.ctypes.data
         self._jobs[:, Job.PARTIALS] = self._partials.ctypes.data
         self._fold_calls = [self._folding(folds) if folds else [] for folds in self._folds]
