@@ -12,7 +12,7 @@ import torch
 from fusestep.compiler import rounding
 from fusestep.compiler.program import Store
 from fusestep.compiler.rounding import Noise
-from fusestep.language.graph import F32, I32, Buffer, Extent, Node, Role, load, reduce, select
+from fusestep.language.graph import F32, I32, Buffer, Extent, Node, Role, load, reduce, seldom, select
 
 # A colon keeps these keys apart from any state that a rule can name.
 LOW_BITS = "param:low"
@@ -119,7 +119,7 @@ class Blocks:
         value = self._power(level * rounding.from_bfloat16(load(self.scales)))
         value = value.copysign(code) if self.coding == Coding.ROOTS else value
         special = select(code.eq(-128), math.nan, code * math.inf)
-        return select(abs(code) > self.LAST_CODE, special, value)
+        return seldom(abs(code) > self.LAST_CODE, special, value)
 
     def store(self, value: Node, noise: Noise | None, slot: int = 0) -> list[Store]:
         value = value.cast(F32)
@@ -143,7 +143,7 @@ class Blocks:
         else:
             code = level.copysign(value)
         special = select(value.is_nan(), -128, value.like(self.LAST_CODE + 1).copysign(value))
-        codes = select(finite, code, special).cast(I32)
+        codes = seldom(~finite, special, code).cast(I32)
         return [Store(self.buffer, codes), Store(self.scales, rounding.top_half(scale.bits()))]
 
 

@@ -13,7 +13,7 @@
 | `rough_fourth_root` | likewise, but good to only one part in 1,500 |
 | `low_product` | the low 16 bits of a product of int32 |
 | `gate` | an int16, or zero where a second one is; that one is never negative |
-| `lt le eq ne`, `select` | comparison and choice |
+| `lt le eq ne`, `select` | comparison and choice; a `select` with an `attr` is seldom true |
 | `and or xor shl shr` | logic and bits; `shr` shifts zeros in |
 | `cast`, `bitcast` | another type for the same value, or for the same bits |
 | `block_max` | the greatest of a block's non-negative numbers |
@@ -269,6 +269,11 @@ def select(condition: Node, yes: Operand, no: Operand) -> Node:
     typed = yes if isinstance(yes, Node) else no
     assert isinstance(typed, Node)
     return node("select", (condition, typed.like(yes), typed.like(no)), typed.dtype)
+
+
+def seldom(condition: Node, yes: Operand, no: Node) -> Node:
+    """`select`, where a back end may do better to look first whether any lane needs `yes`."""
+    return node("select", (condition, no.like(yes), no), no.dtype, "seldom")
 
 
 def reduce(op: str, value: Node, extent: Extent, source: Extent = Extent.ELEMENT) -> Node:

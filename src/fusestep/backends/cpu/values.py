@@ -96,7 +96,7 @@ class Values:
         if node.op == "rough_fourth_root":
             return self._rough_rsqrt(self._rough_rsqrt(*args))
         if node.op == "select":
-            return self.f.select(*args)
+            return self._seldom(*args) if node.attr and args[0].lanes else self.f.select(*args)
         if node.op == "cast":
             return self.convert(args[0], node.args[0].dtype, node.dtype)
         if node.op == "bitcast":
@@ -165,6 +165,14 @@ class Values:
         if x.lanes == 8:
             return self.f.call(x.type, "llvm.x86.avx.rsqrt.ps.256", x)
         return self.f.call(x.type, "llvm.x86.avx512.rsqrt14.ps.512", x, x, Value("i16", "-1"))
+
+    def _seldom(self, condition: Value, yes: Value, no: Value) -> Value:
+        """LLVM moves what only `yes` needs into the branch."""
+        f, result = self.f, self.f.variable(no.type)
+        f.store(no, result)
+        with f.when(f.call("i1", f"llvm.vector.reduce.or.{mangled(condition.type)}", condition)):
+            f.store(f.select(condition, yes, no), result)
+        return f.load(no.type, result)
 
     def _gate(self, x: Value, guide: Value) -> Value:
         if x.lanes:
