@@ -12,7 +12,18 @@ import torch
 from fusestep.compiler import rounding
 from fusestep.compiler.program import Store
 from fusestep.compiler.rounding import Noise
-from fusestep.language.graph import F32, I32, Buffer, Extent, Node, Role, load, reduce, seldom, select
+from fusestep.language.graph import (
+    F32,
+    I32,
+    Buffer,
+    Extent,
+    Node,
+    Role,
+    load,
+    reduce,
+    seldom,
+    select,
+)
 
 # A colon keeps these keys apart from any state that a rule can name.
 LOW_BITS = "param:low"

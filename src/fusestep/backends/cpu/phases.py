@@ -13,8 +13,16 @@ from fusestep.compiler.program import Stage, Store
 from fusestep.language.graph import BOOL, F32, F64, Extent, Node, Role, in_order
 
 MOST_PHASES = 8  # a power of two
-_CYCLES = {"sqrt": 16, "div": 11, "block_max": 16, "fma": 4, "mul": 3, "add": 3, "sub": 3}
-_CYCLES["rough_fourth_root"] = 16
+_CYCLES = {
+    "sqrt": 16,
+    "rough_fourth_root": 16,
+    "block_max": 16,
+    "div": 11,
+    "fma": 4,
+    "mul": 3,
+    "add": 3,
+    "sub": 3,
+}
 _LONG_CHAIN = 12  # cycles: a chain is cut where both parts are this long
 _MOST_HANDED_ON = 128  # values: bounds the stack, and a wider graph keeps the processor busy
 

@@ -111,7 +111,8 @@ class _Sort:
     def __init__(self, f: Function, task: Value) -> None:
         self.f, self.task = f, task
         self.words = {x: f.read(task, x, "ptr" if x >= _Word.IDS else "i64") for x in _Word}
-        self.counts, self.starts = (f.variable(f"[{1 << _MOST_DIGIT_BITS} x i64]") for _ in "12")
+        histogram = f"[{1 << _MOST_DIGIT_BITS} x i64]"
+        self.counts, self.starts = f.variable(histogram), f.variable(histogram)
         self.radix = f.binary("shl", 1, self.words[_Word.DIGIT_BITS])
 
     def write(self) -> None:
