@@ -80,13 +80,16 @@ class _ListedPass(Pass):
     def __init__(
         self, program: Program, stage: Stage, target: Target, f: Function, traits: Traits
     ) -> None:
-        """Narrow rows take short vectors, unless that would change the order of a sum."""
+        """Takes short vectors, unless that would change the order of a sum.
+
+        A masked move waits for every cache line that it spans, even one in which it has no lane.
+        """
         extents = {x.extent for x in stage.nodes} | {x.extent for x in stage.buffers}
         has_folds = any(x.fold for x in stage.stores)
         self.is_elementwise = not (has_folds or extents & {Extent.ROW, Extent.BLOCK})
         self.is_narrow = self.is_elementwise and 0 < (traits.width or 0) < _NARROW
         self._lanes_in_use: Value | None = None
-        super().__init__(program, stage, target, f, target.lanes if self.is_narrow else None)
+        super().__init__(program, stage, target, f, target.lanes if self.is_elementwise else None)
 
     def update_lanes(self, first: Value, mask: Value, gradient: Value) -> None:
         """Some of the elements of one vector, which go the way of a tail."""
@@ -151,14 +154,14 @@ class _Walk:
             self._by_rows(start, end)
 
     def _by_windows(self, start: Value, end: Value) -> None:
-        """Takes as many rows as a vector has lanes, from a listed one on, as flat memory."""
+        """Takes as many rows as a vector has lanes, as flat memory in aligned vectors."""
         f, (only,), width = self.f, self.passes, self.words[Column.WIDTH]
         lanes, columns = only.lanes, self.traits.width or 1
         f.store(start, self.position)
         with f.as_long_as(lambda: f.less(f.load("i64", self.position), end)):
             position = f.load("i64", self.position)
             self._prefetch(position)
-            row = f.read(self.words[Column.IDS], position)
+            row = f.binary("and", f.read(self.words[Column.IDS], position), -lanes)
             listed = self._rows_from(position, row, end, lanes)
             f.store(f.add(position, f.call("i64", "llvm.ctpop.i64", listed)), self.position)
             bits = f.splat(f.convert("trunc", listed, "i32"), lanes)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fusestep.backends.cpu import jit
-from fusestep.backends.cpu.ir import Function, Value
+from fusestep.backends.cpu.ir import Function, Value, vector
 from fusestep.backends.cpu.shares import Shares, claimed_chunks
 from fusestep.backends.launcher import Entries
 from fusestep.backends.table import Sorted
@@ -73,16 +73,23 @@ def _rows_in(mask: Tensor) -> NDArray[np.int64]:
 
 @functools.cache
 def _listing(target: jit.Target) -> jit.Kernel:
-    """Writes each row's number, and keeps those in the mask. The last word gets their count."""
+    """Writes the numbers of the rows in the mask. The last word gets their count."""
     f = Function()
     mask, length, rows, count = (f.read(f.job, i, x) for i, x in enumerate(("ptr", "i64") * 2))
-    kept = f.variable("i64")
+    kept, left = f.variable("i64"), f.variable("i64")
     f.store(0, kept)
-    with f.loop(0, length) as row:
-        position = f.load("i64", kept)
-        f.store(row, f.at(rows, "i64", f.least(position, count)))
-        is_in = f.binary("icmp ne", f.load("i8", f.at(mask, "i8", row)), 0)
-        f.store(f.add(position, f.convert("zext", is_in, "i64")), kept)
+    whole = f.binary("and", length, -64)
+    for start, end, lanes in ((0, whole, 64), (whole, length, 1)):
+        with f.loop(start, end, lanes) as first:
+            are_in = f.binary("icmp ne", f.load(vector("i8", lanes), f.at(mask, "i8", first)), 0)
+            bits = f.reinterpret(are_in, f"i{lanes}", 0)
+            f.store(bits if lanes == 64 else f.convert("zext", bits, "i64"), left)
+            with f.as_long_as(lambda: f.binary("icmp ne", f.load("i64", left), 0)):
+                bits, position = f.load("i64", left), f.load("i64", kept)
+                row = f.add(first, f.call("i64", "llvm.cttz.i64", bits, Value("i1", "1")))
+                f.store(row, f.at(rows, "i64", f.least(position, count)))
+                f.store(f.add(position, 1), kept)
+                f.store(f.binary("and", bits, f.add(bits, -1)), left)
     f.store(f.load("i64", kept), f.at(f.job, "i64", 3))
     return jit.kernel(str(f), target)
 
