@@ -133,7 +133,11 @@ class _Sort:
             source, target = f.load("ptr", keys), f.load("ptr", spare)
             shift = f.mul(place, words[_Word.DIGIT_BITS])
             self._start_each_digit()
-            self._by_digit(source, target, length, shift)
+            is_last = f.binary("icmp eq", f.add(place, 1), words[_Word.DIGITS])
+            with f.when(is_last):  # counting zeros, each key would wait for the one before
+                self._by_digit(source, target, length, shift, counts_next=False)
+            with f.when(f.binary("xor", is_last, 1)):
+                self._by_digit(source, target, length, shift, counts_next=True)
             f.store(target, keys)
             f.store(source, spare)
 
@@ -173,10 +177,13 @@ class _Sort:
             f.store(f.add(start, f.read(self.counts, digit)), total)
             f.store(0, f.at(self.counts, "i64", digit))
 
-    def _by_digit(self, source: Value, target: Value, length: Value, shift: Value) -> None:
+    def _by_digit(
+        self, source: Value, target: Value, length: Value, shift: Value, counts_next: bool
+    ) -> None:
         f, shift = self.f, self.f.add(shift, self.words[_Word.NUMBER_BITS])
         with f.loop(0, length) as i:
             key = f.read(source, i)
             digits = f.binary("lshr", key, shift)
             f.store(key, f.at(target, "i64", self._count(self.starts, digits)))
-            self._count(self.counts, f.binary("lshr", digits, self.words[_Word.DIGIT_BITS]))
+            if counts_next:
+                self._count(self.counts, f.binary("lshr", digits, self.words[_Word.DIGIT_BITS]))
