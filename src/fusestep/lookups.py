@@ -66,8 +66,14 @@ class _FusedBag(nn.EmbeddingBag):
         weight = self.weight
         if not self._can_fuse(weight, input, offsets):
             return super().forward(input, offsets, scales)
-        output = self._look_up(weight.detach(), input, offsets, scales)
         bags = _Bags(self, input, offsets, scales)
+        table = weight.detach()  # for which PyTorch prepares no backward
+        if bags.regular and scales is None and self.max_norm is None and self.padding_idx is None:
+            # The usual case, without the checks and the new offsets that would cost as much again.
+            mode = ("sum", "mean").index(self.mode)
+            output = torch.embedding_bag(table, bags.ids, bags.regular.starts, False, mode)[0]
+        else:
+            output = self._look_up(table, input, offsets, scales)
         if not output.requires_grad:
             return _attached(weight, bags, [output])
         # PyTorch's own backward serves the samples' weights, and a term of zero the table.
@@ -76,16 +82,6 @@ class _FusedBag(nn.EmbeddingBag):
     def _look_up(
         self, weight: Tensor, ids: Tensor, offsets: Tensor | None, scales: Tensor | None
     ) -> Tensor:
-        """From a weight without a gradient, for which PyTorch prepares no backward."""
-        if (
-            offsets is None
-            and scales is None
-            and self.max_norm is None
-            and self.padding_idx is None
-        ):
-            # The usual case, without the checks and the new offsets that would cost as much again.
-            starts, mode = _regular(ids).starts, ("sum", "mean").index(self.mode)
-            return torch.embedding_bag(weight, ids.flatten(), starts, False, mode)[0]
         return nn.functional.embedding_bag(
             ids,
             weight,
@@ -128,21 +124,23 @@ class _Bags:
     def __init__(
         self, module: nn.EmbeddingBag, ids: Tensor, offsets: Tensor | None, weights: Tensor | None
     ) -> None:
-        self._ids, self._is_mean = ids.flatten().clone(), module.mode == "mean"
-        self._places = _regular(ids).places if offsets is None else None
+        self.ids, self._is_mean = ids.flatten().clone(), module.mode == "mean"
+        self.regular = _regular(ids) if offsets is None else None
         self._weights = None if weights is None else weights.detach().flatten().clone()
         self._starts, self._padding = None, module.padding_idx
         if offsets is not None:
             self._starts = offsets[1 : len(offsets) - module.include_last_offset].clone()
 
     def entries(self, grad: Tensor) -> Entries:
-        ids, places, bags = self._ids.long(), self._places, grad.shape[0]
+        ids, bags = self.ids.long(), grad.shape[0]
         if self._padding is not None:
             ids = ids.masked_fill(ids == self._padding, -1)
-        if self._starts is not None:
+        if self.regular:
+            places = self.regular.places
+        else:
+            assert self._starts is not None
             ones = ids.new_ones(len(self._starts))
             places = ids.new_zeros(len(ids) + 1).index_add_(0, self._starts, ones).cumsum(0)[:-1]
-        assert places is not None
         if not self._is_mean:
             return Entries(
                 ids, grad.clone(memory_format=torch.contiguous_format), places, self._weights
