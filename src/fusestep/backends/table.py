@@ -40,7 +40,7 @@ class Listed(IntEnum):
     VALUES = 1
     WEIGHTS = 2  # for each id, or 0 if there are none
     EVERY_ROW = 3  # whether the units to walk are all rows, and not the entries
-    IS_DENSE = 4  # whether each id comes once, and has the row of values with its own number
+    BITMAP = 4  # of a mask, whose rows have the values with their own numbers; or 0
     SUMS = 5  # of long runs of one id, where a back end makes them before the pass; or 0
     NUMBER_BITS = 6  # below each id, where a back end sorts each entry's number along with it
 
@@ -54,6 +54,7 @@ class Sorted(NamedTuple):
     weights: Sizes  # 0 where there are none
     memory: object
     number_bits: Sizes | int = 0  # with these, places and weights stay in their order, by number
+    bitmaps: Sizes | int = 0
 
 
 def _folds_in_parts(program: Program) -> list[Store]:
@@ -205,9 +206,8 @@ class TableLauncher(Launcher):
         self.words[:, Column.IDS], self.words[:, Column.PLACES] = found.ids, found.places
         listed = self.words[:, tile_column(self.program, 0) :].T
         listed[Listed.LENGTH], listed[Listed.WEIGHTS] = found.lengths, found.weights
-        listed[Listed.NUMBER_BITS] = found.number_bits
+        listed[Listed.NUMBER_BITS], listed[Listed.BITMAP] = found.number_bits, found.bitmaps
         listed[Listed.VALUES] = [x.values.data_ptr() for x in gradients]
-        listed[Listed.IS_DENSE] = [x.is_mask for x in gradients]
         listed[Listed.EVERY_ROW], listed[Listed.SUMS] = every_row, sums
         self._divide(units := self.words[:, Column.ROWS] if every_row else found.lengths)
         return units

@@ -138,8 +138,8 @@ class Function:
         function = self.convert("inttoptr", word(address), "ptr").name
         return self.emit(type, f"call {type} {function}({', '.join(map(str, args))})")
 
-    def prefetch(self, address: Value) -> None:
-        hint = [Value("i32", x) for x in "031"]  # to read, into every cache, data
+    def prefetch(self, address: Value, level: int = 1) -> None:
+        hint = [Value("i32", str(x)) for x in (0, 4 - level, 1)]  # to read, into that cache, data
         self.call("void", "llvm.prefetch.p0", address, *hint)
 
     def at(self, base: Value, element: str, offset: Value | int) -> Value:

@@ -85,7 +85,8 @@ class CpuLauncher(TableLauncher):
         )
         if self.program.walk == Walk.FLAT:
             return elements
-        elements = _WORTH_A_THREAD if self.program.walk.is_sparse else elements
+        if self.program.walk.is_sparse:  # a listed row costs a cache line, however narrow it is
+            elements, widths = _WORTH_A_THREAD, np.maximum(widths, 16)
         return np.asarray(np.maximum(elements // np.maximum(widths, 1), 1))
 
     def _tiling_of(self, matrices: Sizes, heights: Sizes, widths: Sizes) -> Tiling:
@@ -151,9 +152,9 @@ class CpuLauncher(TableLauncher):
         if units < _WORTH_COMPILING or len(widths) > _MOST_WIDTHS:
             return [Traits(dtype)]
         words = self.words[:, tile_column(self.program, 0) :].T
-        switches = (Listed.WEIGHTS, Listed.EVERY_ROW, Listed.IS_DENSE, Listed.NUMBER_BITS)
+        switches = (Listed.WEIGHTS, Listed.EVERY_ROW, Listed.BITMAP, Listed.NUMBER_BITS)
         zeros = tuple(x for x in switches if not words[x].any())
-        are_masks = bool(words[Listed.IS_DENSE].all()) and Listed.EVERY_ROW in zeros
+        are_masks = bool(words[Listed.BITMAP].all()) and Listed.EVERY_ROW in zeros
         return [Traits(dtype, width, zeros, are_masks) for width in widths]
 
     def _make_room(self, longest: int, dtype: torch.dtype) -> Tensor:

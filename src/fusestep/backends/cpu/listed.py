@@ -18,7 +18,9 @@ from fusestep.compiler.program import Program, Stage, Walk
 from fusestep.language.graph import Buffer, Extent, Role
 
 _AHEAD = 16  # entries, whose memory is asked for before it is needed
+_LEVEL = 2  # of the cache that they go to, which can wait for more lines at once than the first
 _NARROW = 16  # columns, below which a vector takes several rows under a mask
+_BATCH = 4096  # rows whose vectors are queued at a time
 _CACHE_LINE = 64
 _MOST_AHEAD = 8 * _CACHE_LINE  # of one row
 
@@ -139,7 +141,7 @@ class _Walk:
         f.store(literal(1, self.sum_dtype), self.one)
 
     def write(self, entry: Value, start: Value, end: Value) -> None:
-        f, addresses = self.f, (Listed.VALUES, Listed.WEIGHTS)
+        f, addresses = self.f, (Listed.VALUES, Listed.WEIGHTS, Listed.BITMAP)
         self.words = self.passes[0].words
         self.listed = {
             x: f.read(entry, tile_column(self.program, x), "ptr" if x in addresses else "i64")
@@ -149,41 +151,49 @@ class _Walk:
             self.listed[zero] = Value("ptr", "null") if zero in addresses else word(0)
         is_in_place = self.traits.are_masks and self.dtype == self.sum_dtype
         if is_in_place and len(self.passes) == 1 and self.passes[0].is_narrow:
-            self._by_windows(start, end)
+            self._by_vectors(start, end)
         else:
             self._by_rows(start, end)
 
-    def _by_windows(self, start: Value, end: Value) -> None:
-        """Takes as many rows as a vector has lanes, as flat memory in aligned vectors."""
-        f, (only,), width = self.f, self.passes, self.words[Column.WIDTH]
-        lanes, columns = only.lanes, self.traits.width or 1
-        f.store(start, self.position)
-        with f.as_long_as(lambda: f.less(f.load("i64", self.position), end)):
-            position = f.load("i64", self.position)
-            self._prefetch(position)
-            row = f.binary("and", f.read(self.words[Column.IDS], position), -lanes)
-            listed = self._rows_from(position, row, end, lanes)
-            f.store(f.add(position, f.call("i64", "llvm.ctpop.i64", listed)), self.position)
-            bits = f.splat(f.convert("trunc", listed, "i32"), lanes)
-            with f.loop(0, lanes * columns, lanes) as offset:
-                elements = f.splat(f.convert("trunc", offset, "i32"), lanes)
-                rows = f.binary("udiv", f.add(elements, integers(range(lanes))), columns)
-                mask = f.convert("trunc", f.binary("lshr", bits, rows), "i1")
-                with f.when(f.call("i1", f"llvm.vector.reduce.or.v{lanes}i1", mask)):
-                    first = f.add(f.mul(row, width), offset)
-                    gradient = f.at(self.listed[Listed.VALUES], TYPES[self.dtype], first)
-                    only.update_lanes(first, mask, gradient)
+    def _by_vectors(self, start: Value, end: Value) -> None:
+        """Takes narrow rows as flat memory. A queue spares the branches that nothing predicts."""
+        f, (only,) = self.f, self.passes
+        lanes, values = only.lanes, self.listed[Listed.VALUES]
+        queue = f.variable(f"[{_BATCH * _NARROW // lanes} x i64]")
+        rows = self._row_at(start), f.add(self._row_at(f.add(end, -1)), 1)
+        with f.loop(f.binary("and", rows[0], -lanes), rows[1], _BATCH) as batch:
+            count = self._enqueue(queue, batch, *rows)
+            with f.loop(0, f.add(count, _AHEAD)) as lead:
+                with f.when(f.less(lead, count)):
+                    first = f.binary("lshr", f.read(queue, lead), lanes)
+                    self._prefetch_elements(first, lanes, f.at(values, TYPES[self.dtype], first))
+                with f.when(f.less(position := f.add(lead, -_AHEAD), count)):
+                    first = f.binary("lshr", item := f.read(queue, position), lanes)
+                    mask = f.reinterpret(f.convert("trunc", item, f"i{lanes}"), "i1", lanes)
+                    only.update_lanes(first, mask, f.at(values, TYPES[self.dtype], first))
 
-    def _rows_from(self, position: Value, row: Value, end: Value, count: int) -> Value:
-        """A bit for each of so many rows, which is set if the chunk lists it."""
-        f, type = self.f, vector("i64", count)
-        inside = f.first_lanes(f.least(f.binary("sub", end, position), count), count)
-        ids = f.masked_load(type, f.at(self.words[Column.IDS], "i64", position), inside)
-        distances = f.binary("sub", ids, f.splat(row, count))
-        is_near = f.binary("and", inside, f.less(distances, count))
-        bits = f.binary("shl", f.splat(word(1), count), f.binary("and", distances, count - 1))
-        bits = f.select(is_near, bits, Value(type, "zeroinitializer"))
-        return f.call("i64", f"llvm.vector.reduce.or.{mangled(type)}", bits)
+    def _enqueue(self, queue: Value, batch: Value, start: Value, end: Value) -> Value:
+        """Counts the vectors that have some of these rows. Each gets its offset above its mask."""
+        f, lanes, width = self.f, self.passes[0].lanes, self.traits.width or 1
+        count, positions = f.variable("i64"), integers(range(lanes))
+        f.store(0, count)
+        with f.loop(batch, f.least(f.add(batch, _BATCH), end), lanes) as row:
+            place = f.at(self.listed[Listed.BITMAP], "i8", f.binary("lshr", row, 3))
+            bits = f.convert("zext", f.load(f"i{lanes}", place), "i64")
+            before, until = (
+                f.binary("shl", -1, f.least(f.binary("sub", x, f.least(row, x)), lanes))
+                for x in (start, end)
+            )
+            bits = f.binary("and", bits, f.binary("xor", before, until))  # the chunk's own
+            each = f.splat(f.convert("trunc", bits, "i32"), lanes)
+            for offset in range(0, lanes * width, lanes):
+                rows = f.binary("udiv", f.add(positions, offset), width)
+                mask = f.convert("trunc", f.binary("lshr", each, rows), "i1")
+                mask = f.convert("zext", f.reinterpret(mask, f"i{lanes}", 0), "i64")
+                first, length = f.add(f.mul(row, width), offset), f.load("i64", count)
+                f.store(f.add(f.binary("shl", first, lanes), mask), f.at(queue, "i64", length))
+                f.store(f.add(length, f.least(mask, 1)), count)
+        return f.load("i64", count)
 
     def _by_rows(self, start: Value, end: Value) -> None:
         f = self.f
@@ -253,7 +263,7 @@ class _Walk:
         if self.dtype != self.sum_dtype:
             self._sum(row)
             return
-        is_dense = f.binary("icmp ne", self.listed[Listed.IS_DENSE], 0)
+        is_dense = f.is_set(self.listed[Listed.BITMAP])
         with f.when(is_dense):
             self._take_in_place(row, most)
         with f.when(f.binary("xor", is_dense, 1)):
@@ -313,20 +323,25 @@ class _Walk:
         f, width = self.f, self.words[Column.WIDTH]
         ahead = f.least(f.add(position, _AHEAD), f.add(self.listed[Listed.LENGTH], -1))
         row = self._row_at(ahead)
-        pairs = (pair for one in self.passes for pair in one.bases.items())
-        bases = {x: its for x, its in pairs if x.role in (Role.PARAM, Role.STATE)}
-        starts = {self.dtype.itemsize: [self._values_at(ahead)]}
-        for buffer, base in bases.items():
-            if buffer.extent == Extent.ROW:
-                f.prefetch(f.at(base, TYPES[buffer.dtype], row))
-            elif buffer.extent == Extent.ELEMENT:
-                start = f.at(base, TYPES[buffer.dtype], f.mul(row, width))
-                starts.setdefault(buffer.dtype.itemsize, []).append(start)
+        for buffer, base in self._bases(Extent.ROW):
+            f.prefetch(f.at(base, TYPES[buffer.dtype], row), _LEVEL)
+        self._prefetch_elements(f.mul(row, width), width, self._values_at(ahead))
+
+    def _prefetch_elements(self, first: Value, length: Value | int, values: Value) -> None:
+        f, starts = self.f, {self.dtype.itemsize: [values]}
+        for buffer, base in self._bases(Extent.ELEMENT):
+            start = f.at(base, TYPES[buffer.dtype], first)
+            starts.setdefault(buffer.dtype.itemsize, []).append(start)
         for itemsize, its in starts.items():
-            size = f.least(f.mul(width, itemsize), _MOST_AHEAD)
+            size = f.least(f.mul(length, itemsize), _MOST_AHEAD)
             with f.loop(0, size, _CACHE_LINE) as byte:
                 for start in its:
-                    f.prefetch(f.at(start, "i8", byte))
+                    f.prefetch(f.at(start, "i8", byte), _LEVEL)
             with f.when(f.binary("icmp ne", f.binary("and", size, _CACHE_LINE - 1), 0)):
                 for start in its:  # such a row may reach into one more line
-                    f.prefetch(f.at(start, "i8", f.add(size, -1)))
+                    f.prefetch(f.at(start, "i8", f.add(size, -1)), _LEVEL)
+
+    def _bases(self, extent: Extent) -> list[tuple[Buffer, Value]]:
+        bases = {x: base for one in self.passes for x, base in one.bases.items()}
+        kept = (Role.PARAM, Role.STATE)
+        return [(x, base) for x, base in bases.items() if x.role in kept and x.extent == extent]

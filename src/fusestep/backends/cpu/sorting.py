@@ -8,11 +8,10 @@ from enum import IntEnum
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
 
 from fusestep.backends.cpu import jit
-from fusestep.backends.cpu.ir import Function, Value, vector
+from fusestep.backends.cpu.ir import Function, Value
+from fusestep.backends.cpu.masks import Listing, listing_of
 from fusestep.backends.cpu.shares import Shares, claimed_chunks
 from fusestep.backends.launcher import Entries
 from fusestep.backends.table import Sorted
@@ -50,48 +49,15 @@ def sort(gradients: Sequence[Entries], rows: Sizes) -> Sorted:
         _kernel(jit.host()).call(job.ctypes.data, threads)()
 
     # A mask is in order already, and its rows are their own numbers. Many tensors may share one.
-    named: dict[int, NDArray[np.int64]] = {}
+    listings, bitmaps = dict[int, Listing](), np.zeros_like(lengths)
     for i, mask in ((i, x.ids) for i, x in enumerate(gradients) if x.is_mask):
-        if id(mask) not in named:
-            named[id(mask)] = _rows_in(mask)
-        rows = named[id(mask)]
-        tasks[i, _Word.LENGTH], tasks[i, _Word.KEYS] = len(rows) - 1, rows.ctypes.data
+        if id(mask) not in listings:
+            listings[id(mask)] = listing_of(mask)
+        _, bitmaps[i], lengths[i], tasks[i, _Word.KEYS] = listings[id(mask)]
     given = [[0 if x is None else x.data_ptr() for x in (y.places, y.weights)] for y in gradients]
     places, weights = np.array(given, np.int64).T
     keys, bits = tasks[:, _Word.KEYS], tasks[:, _Word.NUMBER_BITS]
-    return Sorted(lengths, keys, places, weights, (memory, named), bits)
-
-
-def _rows_in(mask: Tensor) -> NDArray[np.int64]:
-    """With the one word more. NumPy's own search takes as long as a step over a few rows."""
-    count = np.count_nonzero(mask.numpy())
-    rows = np.empty(count + 1, np.int64)
-    job = np.array([mask.data_ptr(), len(mask), rows.ctypes.data, count], np.int64)
-    _listing(jit.host()).call(job.ctypes.data)()
-    return rows[: min(count, job[-1]) + 1]  # safe even if another thread has changed the mask
-
-
-@functools.cache
-def _listing(target: jit.Target) -> jit.Kernel:
-    """Writes the numbers of the rows in the mask. The last word gets their count."""
-    f = Function()
-    mask, length, rows, count = (f.read(f.job, i, x) for i, x in enumerate(("ptr", "i64") * 2))
-    kept, left = f.variable("i64"), f.variable("i64")
-    f.store(0, kept)
-    whole = f.binary("and", length, -64)
-    for start, end, lanes in ((0, whole, 64), (whole, length, 1)):
-        with f.loop(start, end, lanes) as first:
-            are_in = f.binary("icmp ne", f.load(vector("i8", lanes), f.at(mask, "i8", first)), 0)
-            bits = f.reinterpret(are_in, f"i{lanes}", 0)
-            f.store(bits if lanes == 64 else f.convert("zext", bits, "i64"), left)
-            with f.as_long_as(lambda: f.binary("icmp ne", f.load("i64", left), 0)):
-                bits, position = f.load("i64", left), f.load("i64", kept)
-                row = f.add(first, f.call("i64", "llvm.cttz.i64", bits, Value("i1", "1")))
-                f.store(row, f.at(rows, "i64", f.least(position, count)))
-                f.store(f.add(position, 1), kept)
-                f.store(f.binary("and", bits, f.add(bits, -1)), left)
-    f.store(f.load("i64", kept), f.at(f.job, "i64", 3))
-    return jit.kernel(str(f), target)
+    return Sorted(lengths, keys, places, weights, (memory, listings), bits, bitmaps)
 
 
 def _task(entries: Entries, rows: int) -> list[int]:
