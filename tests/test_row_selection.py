@@ -44,14 +44,15 @@ def test_only_masked_rows_are_read_or_written(name, device):
 @pytest.mark.parametrize(
     ("dtype", "widths", "storage", "is_large"),
     [
-        (torch.float32, (1, 3, 15, 45), {}, True),
+        (torch.float32, (1, 3, 15, 45, 64, 65), {}, True),
         (torch.float64, (1, 45), {}, False),
+        (torch.float64, (17,), {}, True),
         (torch.complex64, (3,), {"state_dtype": torch.bfloat16}, True),
         (torch.bfloat16, (3, 45), {"state_dtype": torch.int8}, False),
     ],
 )
 def test_masked_rows_get_the_bits_of_a_dense_step(dtype, widths, storage, is_large, fast_device):
-    count = 40_000 if is_large else 3000  # many rows get kernels for their widths
+    count = 40_001 if is_large else 3000  # many rows get kernels for their widths
     wholes = [parameter(count, x, dtype=dtype, device=fast_device) for x in widths]
     masked, starts = copy.deepcopy(wholes), copy.deepcopy(wholes)
     for a, b in zip(wholes, masked, strict=True):
@@ -61,6 +62,19 @@ def test_masked_rows_get_the_bits_of_a_dense_step(dtype, widths, storage, is_lar
     fusestep.AdamW(masked, **storage).step(rows=mask)
     for found, whole, start in zip(masked, wholes, starts, strict=True):
         assert bits(found) == bits(torch.where(mask[:, None], whole, start))
+
+
+@pytest.mark.parametrize("width", [3, 45])
+def test_masks_of_any_length_and_pattern(width, monkeypatch):
+    monkeypatch.setattr("fusestep.backends.cpu.launcher._WORTH_COMPILING", 0)
+    for count in (1, 15, 16, 17, 63, 64, 65, 5003):
+        row = torch.arange(count)
+        ends = (row == 0) | (row == count - 1)
+        for mask in (row < 0, row >= 0, ends, row % 7 > 0, row // 100 % 9 == 1):
+            param = torch.zeros(count, width, requires_grad=True)
+            param.grad = torch.randn_like(param)
+            fusestep.SGD([param], lr=1).step(rows=mask)
+            assert torch.equal(param, -param.grad * mask[:, None])
 
 
 @pytest.mark.skipif("+avx2" not in jit.host().features, reason="runs AVX2 code")

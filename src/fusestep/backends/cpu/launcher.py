@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fusestep.backends.cpu import jit, kernels, listed, sorting
 from fusestep.backends.cpu.kernels import Job
-from fusestep.backends.cpu.listed import Traits
+from fusestep.backends.cpu.listed_pass import Traits
 from fusestep.backends.cpu.shares import Shares
 from fusestep.backends.cpu.sums import Room
 from fusestep.backends.launcher import Call, Entries, Shapes

@@ -3,35 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import llvmlite.binding as llvm
-import torch
 
-from fusestep.backends.cpu.ir import Function, Value, integers, mangled, vector, word
+from fusestep.backends.cpu.ir import Function, Value, word
 from fusestep.backends.cpu.jit import Target, optimized
-from fusestep.backends.cpu.kernels import Pass
+from fusestep.backends.cpu.listed_pass import ListedPass, Traits, prefetch_elements, prefetch_row
+from fusestep.backends.cpu.masked import MaskedWalk, widest_row
 from fusestep.backends.cpu.sums import Sums
 from fusestep.backends.cpu.values import TYPES, literal
 from fusestep.backends.table import FAN_IN, Column, Listed, tile_column
 from fusestep.compiler.program import Program, Stage, Walk
-from fusestep.language.graph import Buffer, Extent, Role
+from fusestep.language.graph import Extent, Role
 
 _AHEAD = 16  # entries, whose memory is asked for before it is needed
-_LEVEL = 2  # of the cache that they go to, which can wait for more lines at once than the first
-_NARROW = 16  # columns, below which a vector takes several rows under a mask
-_BATCH = 4096  # rows whose vectors are queued at a time
-_CACHE_LINE = 64
-_MOST_AHEAD = 8 * _CACHE_LINE  # of one row
-
-
-class Traits(NamedTuple):
-    """What a kernel takes for granted of its gradients."""
-
-    dtype: torch.dtype  # of the values
-    width: int | None = None  # it leaves tensors of any other width alone
-    zeros: tuple[Listed, ...] = ()  # words that are zero for every tensor
-    are_masks: bool = False
 
 
 def passes_at(program: Program, index: int) -> Sequence[Stage]:
@@ -57,7 +42,7 @@ def passes_at(program: Program, index: int) -> Sequence[Stage]:
 
 def source(program: Program, stages: Sequence[Stage], traits: Traits, target: Target) -> str:
     f = Function()
-    passes = [_ListedPass(program, stage, target, f, traits) for stage in stages]
+    passes = [ListedPass(program, stage, target, f) for stage in stages]
     walk = _Walk(passes, traits, target)
     for earlier in passes[:-1]:
         earlier.clear_spares()
@@ -78,59 +63,13 @@ def _simplified(source: str, target: Target) -> str:
     return str(module)
 
 
-class _ListedPass(Pass):
-    def __init__(
-        self, program: Program, stage: Stage, target: Target, f: Function, traits: Traits
-    ) -> None:
-        """Takes short vectors, unless that would change the order of a sum.
-
-        A masked move waits for every cache line that it spans, even one in which it has no lane.
-        """
-        extents = {x.extent for x in stage.nodes} | {x.extent for x in stage.buffers}
-        has_folds = any(x.fold for x in stage.stores)
-        self.is_elementwise = not (has_folds or extents & {Extent.ROW, Extent.BLOCK})
-        self.is_narrow = self.is_elementwise and 0 < (traits.width or 0) < _NARROW
-        self._lanes_in_use: Value | None = None
-        super().__init__(program, stage, target, f, target.lanes if self.is_elementwise else None)
-
-    def update_lanes(self, first: Value, mask: Value, gradient: Value) -> None:
-        """Some of the elements of one vector, which go the way of a tail."""
-        self._gradient, self._lanes_in_use = gradient, mask
-        self._segment(first, word(1), first)
-
-    def update(self, row: Value, rows: Value, unit: Value, gradient: Value) -> None:
-        """Several rows only if the pass treats all elements alike."""
-        self._gradient, width = gradient, self.words[Column.WIDTH]
-        if self.is_elementwise:
-            self._segment(self.f.mul(row, width), self.f.mul(rows, width), row)
-        else:
-            self._row(row, unit)
-
-    def _start_of(self, buffer: Buffer, first: Value) -> Value:
-        return self._gradient if buffer.role == Role.GRAD else self._address(buffer, first)
-
-    def _copy_tail(self, buffer: Buffer, tail: Value, length: Value, inwards: bool) -> None:
-        """Every narrow row is a tail, and a masked move is much quicker than a call."""
-        feature = "+avx512bw" if buffer.dtype.itemsize < 4 else "+avx2"
-        if feature not in self.target.features and not self._lanes_in_use:
-            super()._copy_tail(buffer, tail, length, inwards)
-            return
-        f, type = self.f, vector(TYPES[buffer.dtype], self.lanes)
-        mask = self._lanes_in_use or f.first_lanes(length, self.lanes)
-        if inwards:
-            f.store(f.masked_load(type, tail, mask), self.spare[buffer])
-        else:
-            name = f"llvm.masked.store.{mangled(type)}.p0"
-            f.call("void", name, f.load(type, self.spare[buffer]), tail, Value("i32", "1"), mask)
-
-
 class _Walk:
     """A chunk's units are sorted entries, or rows if every row is updated.
 
     The chunk that has the first entry of an id does all of that row, so no two threads share it.
     """
 
-    def __init__(self, passes: Sequence[_ListedPass], traits: Traits, target: Target) -> None:
+    def __init__(self, passes: Sequence[ListedPass], traits: Traits, target: Target) -> None:
         self.passes, self.program, self.traits = passes, passes[0].program, traits
         self.dtype = dtype = traits.dtype
         self.f = f = passes[0].f
@@ -149,51 +88,15 @@ class _Walk:
         }
         for zero in self.traits.zeros:
             self.listed[zero] = Value("ptr", "null") if zero in addresses else word(0)
+        (only, *others), width = self.passes, self.traits.width or 0
         is_in_place = self.traits.are_masks and self.dtype == self.sum_dtype
-        if is_in_place and len(self.passes) == 1 and self.passes[0].is_narrow:
-            self._by_vectors(start, end)
+        is_flat = only.is_elementwise and not others and 0 < width <= widest_row(only.target)
+        if is_in_place and is_flat:
+            bitmap, values = self.listed[Listed.BITMAP], self.listed[Listed.VALUES]
+            rows = self._row_at(start), f.add(self._row_at(f.add(end, -1)), 1)
+            MaskedWalk(only, width, bitmap, values, self.dtype).write(*rows)
         else:
             self._by_rows(start, end)
-
-    def _by_vectors(self, start: Value, end: Value) -> None:
-        """Takes narrow rows as flat memory. A queue spares the branches that nothing predicts."""
-        f, (only,) = self.f, self.passes
-        lanes, values = only.lanes, self.listed[Listed.VALUES]
-        queue = f.variable(f"[{_BATCH * _NARROW // lanes} x i64]")
-        rows = self._row_at(start), f.add(self._row_at(f.add(end, -1)), 1)
-        with f.loop(f.binary("and", rows[0], -lanes), rows[1], _BATCH) as batch:
-            count = self._enqueue(queue, batch, *rows)
-            with f.loop(0, f.add(count, _AHEAD)) as lead:
-                with f.when(f.less(lead, count)):
-                    first = f.binary("lshr", f.read(queue, lead), lanes)
-                    self._prefetch_elements(first, lanes, f.at(values, TYPES[self.dtype], first))
-                with f.when(f.less(position := f.add(lead, -_AHEAD), count)):
-                    first = f.binary("lshr", item := f.read(queue, position), lanes)
-                    mask = f.reinterpret(f.convert("trunc", item, f"i{lanes}"), "i1", lanes)
-                    only.update_lanes(first, mask, f.at(values, TYPES[self.dtype], first))
-
-    def _enqueue(self, queue: Value, batch: Value, start: Value, end: Value) -> Value:
-        """Counts the vectors that have some of these rows. Each gets its offset above its mask."""
-        f, lanes, width = self.f, self.passes[0].lanes, self.traits.width or 1
-        count, positions = f.variable("i64"), integers(range(lanes))
-        f.store(0, count)
-        with f.loop(batch, f.least(f.add(batch, _BATCH), end), lanes) as row:
-            place = f.at(self.listed[Listed.BITMAP], "i8", f.binary("lshr", row, 3))
-            bits = f.convert("zext", f.load(f"i{lanes}", place), "i64")
-            before, until = (
-                f.binary("shl", -1, f.least(f.binary("sub", x, f.least(row, x)), lanes))
-                for x in (start, end)
-            )
-            bits = f.binary("and", bits, f.binary("xor", before, until))  # the chunk's own
-            each = f.splat(f.convert("trunc", bits, "i32"), lanes)
-            for offset in range(0, lanes * width, lanes):
-                rows = f.binary("udiv", f.add(positions, offset), width)
-                mask = f.convert("trunc", f.binary("lshr", each, rows), "i1")
-                mask = f.convert("zext", f.reinterpret(mask, f"i{lanes}", 0), "i64")
-                first, length = f.add(f.mul(row, width), offset), f.load("i64", count)
-                f.store(f.add(f.binary("shl", first, lanes), mask), f.at(queue, "i64", length))
-                f.store(f.add(length, f.least(mask, 1)), count)
-        return f.load("i64", count)
 
     def _by_rows(self, start: Value, end: Value) -> None:
         f = self.f
@@ -323,25 +226,5 @@ class _Walk:
         f, width = self.f, self.words[Column.WIDTH]
         ahead = f.least(f.add(position, _AHEAD), f.add(self.listed[Listed.LENGTH], -1))
         row = self._row_at(ahead)
-        for buffer, base in self._bases(Extent.ROW):
-            f.prefetch(f.at(base, TYPES[buffer.dtype], row), _LEVEL)
-        self._prefetch_elements(f.mul(row, width), width, self._values_at(ahead))
-
-    def _prefetch_elements(self, first: Value, length: Value | int, values: Value) -> None:
-        f, starts = self.f, {self.dtype.itemsize: [values]}
-        for buffer, base in self._bases(Extent.ELEMENT):
-            start = f.at(base, TYPES[buffer.dtype], first)
-            starts.setdefault(buffer.dtype.itemsize, []).append(start)
-        for itemsize, its in starts.items():
-            size = f.least(f.mul(length, itemsize), _MOST_AHEAD)
-            with f.loop(0, size, _CACHE_LINE) as byte:
-                for start in its:
-                    f.prefetch(f.at(start, "i8", byte), _LEVEL)
-            with f.when(f.binary("icmp ne", f.binary("and", size, _CACHE_LINE - 1), 0)):
-                for start in its:  # such a row may reach into one more line
-                    f.prefetch(f.at(start, "i8", f.add(size, -1)), _LEVEL)
-
-    def _bases(self, extent: Extent) -> list[tuple[Buffer, Value]]:
-        bases = {x: base for one in self.passes for x, base in one.bases.items()}
-        kept = (Role.PARAM, Role.STATE)
-        return [(x, base) for x, base in bases.items() if x.role in kept and x.extent == extent]
+        prefetch_row(self.passes, row)
+        prefetch_elements(self.passes, f.mul(row, width), width, self._values_at(ahead), self.dtype)
