@@ -46,7 +46,7 @@ class Ranges:
     def are_apart(self) -> bool:
         self._check()
         if not self._job[_Job.ARE_APART]:  # or the written ones have changed their order
-            self._written[:] = self._written[self._starts[self._written].argsort()]
+            self._written[:] = self._written[self._starts[self._written].argsort(kind="stable")]
             self._check()
         return bool(self._job[_Job.ARE_APART])
 
