@@ -6,7 +6,7 @@ import operator
 import warnings
 import weakref
 from collections.abc import Iterable, Sequence
-from itertools import accumulate, repeat
+from itertools import accumulate, chain, repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +28,7 @@ class _Waiting(NamedTuple):
 
 _SUSPICIOUS = 256  # lookups of one table without a step
 
+_params = operator.itemgetter("params")
 _waiting: dict[int, _Waiting] = {}  # by the weight's id
 _optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
@@ -42,9 +43,8 @@ def hand_over(weight: Tensor, entries: Entries, context: Any) -> bool:
     is_trained = weight.requires_grad and torch_private.will_accumulate(context)
     if torch.is_grad_enabled() or not is_trained:
         return False
-    takers = takers_of(weight)
-    own_hooks = sum(x._is_in_backward for x in takers)
-    if not takers or torch_private.count_gradient_hooks(weight) > own_hooks:
+    takers, hooks = takers_of(weight), torch_private.count_gradient_hooks(weight)
+    if not takers or (hooks and hooks > sum(x._is_in_backward for x in takers)):
         return False
     key = id(weight)
     new = _Waiting(weakref.ref(weight, lambda _: _waiting.pop(key, None)), [])
@@ -59,12 +59,12 @@ def hand_over(weight: Tensor, entries: Entries, context: Any) -> bool:
 
 
 def takers_of(weight: Tensor) -> list[Any]:
-    return [x for x in map(operator.call, _optimizers.valuerefs()) if _has(x, weight)]
-
-
-def _has(optimizer: torch.optim.Optimizer | None, weight: Tensor) -> bool:
-    groups = getattr(optimizer, "param_groups", ())
-    return any(any(map(operator.is_, x["params"], repeat(weight))) for x in groups)
+    takers = []
+    for optimizer in map(operator.call, _optimizers.valuerefs()):
+        params = chain.from_iterable(map(_params, getattr(optimizer, "param_groups", ())))
+        if any(map(operator.is_, params, repeat(weight))):
+            takers.append(optimizer)
+    return takers
 
 
 def waits_for(param: Tensor) -> bool:

@@ -101,7 +101,7 @@ def _ours(tables: Tables, device: torch.device, is_fused: bool = True) -> Traine
     if is_fused:
         optimizer.fuse_lookups(bags)
     ids, grads = _batches(tables, device)
-    batches, grads_by_table = cycle(ids), grads.unbind()
+    batches, grads_by_table = cycle(map(Tensor.unbind, ids)), grads.unbind()
 
     def step() -> None:
         outputs = [bag(its) for bag, its in zip(bags, next(batches), strict=True)]
