@@ -65,7 +65,11 @@ def test_masked_rows_get_the_bits_of_a_dense_step(dtype, widths, storage, is_lar
 
 
 @pytest.mark.parametrize("width", [3, 45])
-def test_masks_of_any_length_and_pattern(width, monkeypatch):
+@pytest.mark.parametrize("has_avx512", [False, True])
+def test_masks_of_any_length_and_pattern(width, has_avx512, monkeypatch):
+    target = jit.host()._replace(features=jit.host().features + ",+sse2" * (1 + has_avx512))
+    monkeypatch.setattr(jit, "host", lambda: target)  # a target of its own, for the caches
+    monkeypatch.setattr(jit.Target, "has_avx512", has_avx512)
     monkeypatch.setattr("fusestep.backends.cpu.launcher._WORTH_COMPILING", 0)
     for count in (1, 15, 16, 17, 63, 64, 65, 5003):
         row = torch.arange(count)
@@ -75,6 +79,21 @@ def test_masks_of_any_length_and_pattern(width, monkeypatch):
             param.grad = torch.randn_like(param)
             fusestep.SGD([param], lr=1).step(rows=mask)
             assert torch.equal(param, -param.grad * mask[:, None])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_rows_beside_masked_ones_keep_any_bits(dtype, monkeypatch):
+    monkeypatch.setattr("fusestep.backends.cpu.launcher._WORTH_COMPILING", 0)
+    param = torch.zeros(9001, 3, dtype=dtype, requires_grad=True)
+    optimizer, mask = stepped(fusestep.Adam([param]), 1), torch.rand(9001) < 0.5
+    tensors = [param.detach(), *(optimizer.state[param][x] for x in ("exp_avg", "exp_avg_sq"))]
+    for tensor in tensors:  # subnormals and signalling NaNs among them
+        noise = torch.empty_like(tensor).view(torch.uint8).random_()
+        tensor.view(torch.uint8)[~mask] = noise[~mask]
+    before = [x.view(torch.uint8)[~mask] for x in tensors]
+    optimizer.step(rows=mask)
+    assert all(map(torch.equal, (x.view(torch.uint8)[~mask] for x in tensors), before))
+    assert param[mask].isfinite().all()
 
 
 @pytest.mark.skipif("+avx2" not in jit.host().features, reason="runs AVX2 code")

@@ -9,7 +9,7 @@ import llvmlite.binding as llvm
 from fusestep.backends.cpu.ir import Function, Value, word
 from fusestep.backends.cpu.jit import Target, optimized
 from fusestep.backends.cpu.listed_pass import ListedPass, Traits, prefetch_elements, prefetch_row
-from fusestep.backends.cpu.masked import MaskedWalk, widest_row
+from fusestep.backends.cpu.masked import WIDEST_ROW, MaskedWalk
 from fusestep.backends.cpu.sums import Sums
 from fusestep.backends.cpu.values import TYPES, literal
 from fusestep.backends.table import FAN_IN, Column, Listed, tile_column
@@ -90,11 +90,13 @@ class _Walk:
             self.listed[zero] = Value("ptr", "null") if zero in addresses else word(0)
         (only, *others), width = self.passes, self.traits.width or 0
         is_in_place = self.traits.are_masks and self.dtype == self.sum_dtype
-        is_flat = only.is_elementwise and not others and 0 < width <= widest_row(only.target)
+        is_flat = only.is_elementwise and not others and 0 < width <= WIDEST_ROW
         if is_in_place and is_flat:
             bitmap, values = self.listed[Listed.BITMAP], self.listed[Listed.VALUES]
             rows = self._row_at(start), f.add(self._row_at(f.add(end, -1)), 1)
-            MaskedWalk(only, width, bitmap, values, self.dtype).write(*rows)
+            MaskedWalk(only, width, bitmap, values, self.dtype).write(
+                *rows, f.binary("sub", end, start)
+            )
         else:
             self._by_rows(start, end)
 

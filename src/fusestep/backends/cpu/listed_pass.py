@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -29,6 +30,15 @@ class Traits(NamedTuple):
     are_masks: bool = False
 
 
+class Lanes(NamedTuple):
+    """Some of the elements of one vector."""
+
+    first: Value
+    in_use: Value
+    gradient: Value  # its address
+    blends: Value  # only if the other lanes exist too, and are no other thread's
+
+
 class ListedPass(Pass):
     def __init__(self, program: Program, stage: Stage, target: Target, f: Function) -> None:
         """Takes short vectors, unless that would change the order of a sum.
@@ -38,13 +48,13 @@ class ListedPass(Pass):
         extents = {x.extent for x in stage.nodes} | {x.extent for x in stage.buffers}
         has_folds = any(x.fold for x in stage.stores)
         self.is_elementwise = not (has_folds or extents & {Extent.ROW, Extent.BLOCK})
-        self._lanes_in_use: Value | None = None
+        self._some: Lanes | None = None
         super().__init__(program, stage, target, f, target.lanes if self.is_elementwise else None)
 
-    def update_lanes(self, first: Value, mask: Value, gradient: Value) -> None:
-        """Some of the elements of one vector, which go the way of a tail."""
-        self._gradient, self._lanes_in_use = gradient, mask
-        self._segment(first, word(1), first)
+    def update_lanes(self, some: Lanes) -> None:
+        """They go the way of a tail."""
+        self._gradient, self._some = some.gradient, some
+        self._segment(some.first, word(1), some.first)
 
     def update(self, row: Value, rows: Value, unit: Value, gradient: Value) -> None:
         """Several rows only if the pass treats all elements alike."""
@@ -59,12 +69,28 @@ class ListedPass(Pass):
 
     def _copy_tail(self, buffer: Buffer, tail: Value, length: Value, inwards: bool) -> None:
         """Every narrow row is a tail, and a masked move is much quicker than a call."""
-        feature = "+avx512bw" if buffer.dtype.itemsize < 4 else "+avx2"
-        if feature not in self.target.features and not self._lanes_in_use:
+        f, feature = self.f, "+avx512bw" if buffer.dtype.itemsize < 4 else "+avx2"
+        if some := self._some:
+            with f.when(some.blends):
+                self._blend(buffer, tail, some.in_use, inwards)
+            with f.when(f.binary("xor", some.blends, 1)):
+                self._move_masked(buffer, tail, some.in_use, inwards)
+        elif feature in self.target.features:
+            self._move_masked(buffer, tail, f.first_lanes(length, self.lanes), inwards)
+        else:
             super()._copy_tail(buffer, tail, length, inwards)
-            return
+
+    def _blend(self, buffer: Buffer, tail: Value, mask: Value, inwards: bool) -> None:
+        """Moves the whole vector. The lanes that are not in use get their own bits back."""
+        f, type, spare = self.f, vector(TYPES[buffer.dtype], self.lanes), self.spare[buffer]
+        if inwards:
+            f.store(f.load(type, tail), spare)
+        else:
+            blended = f.select(mask, f.load(type, spare), f.load(type, tail))
+            f.do(f"store volatile {blended}, {tail}, align 1")  # or LLVM makes it a masked store
+
+    def _move_masked(self, buffer: Buffer, tail: Value, mask: Value, inwards: bool) -> None:
         f, type = self.f, vector(TYPES[buffer.dtype], self.lanes)
-        mask = self._lanes_in_use or f.first_lanes(length, self.lanes)
         if inwards:
             f.store(f.masked_load(type, tail, mask), self.spare[buffer])
         else:
@@ -83,10 +109,8 @@ def prefetch_elements(
     passes: Sequence[ListedPass], first: Value, length: Value, values: Value, dtype: torch.dtype
 ) -> None:
     """Those of the parameter and its state, and as many of the gradient's `values`."""
-    f, starts = passes[0].f, {dtype.itemsize: [values]}
-    for buffer, base in _bases(passes, Extent.ELEMENT):
-        starts.setdefault(buffer.dtype.itemsize, []).append(f.at(base, TYPES[buffer.dtype], first))
-    for itemsize, its in starts.items():
+    f = passes[0].f
+    for itemsize, its in _starts(passes, first, values, dtype).items():
         size = f.least(f.mul(length, itemsize), _MOST_AHEAD)
         with f.loop(0, size, _CACHE_LINE) as byte:
             for start in its:
@@ -94,6 +118,22 @@ def prefetch_elements(
         with f.when(f.binary("icmp ne", f.binary("and", size, _CACHE_LINE - 1), 0)):
             for start in its:  # such a row may reach into one more line
                 f.prefetch(f.at(start, "i8", f.add(size, -1)), _LEVEL)
+
+
+def prefetch_vector(only: ListedPass, some: Lanes, dtype: torch.dtype) -> None:
+    for itemsize, its in _starts([only], some.first, some.gradient, dtype).items():
+        for byte, start in product(range(0, only.lanes * itemsize, _CACHE_LINE), its):
+            only.f.prefetch(only.f.at(start, "i8", byte), _LEVEL)
+
+
+def _starts(
+    passes: Sequence[ListedPass], first: Value, values: Value, dtype: torch.dtype
+) -> dict[int, list[Value]]:
+    """By the size of an element."""
+    f, starts = passes[0].f, {dtype.itemsize: [values]}
+    for buffer, base in _bases(passes, Extent.ELEMENT):
+        starts.setdefault(buffer.dtype.itemsize, []).append(f.at(base, TYPES[buffer.dtype], first))
+    return starts
 
 
 def _bases(passes: Sequence[ListedPass], extent: Extent) -> list[tuple[Buffer, Value]]:
