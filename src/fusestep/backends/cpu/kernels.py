@@ -86,7 +86,7 @@ class Pass:
         can = {"low_product": True, "short_nan": paired, "gate": target.has_avx2 and lanes == 16}
         can["rough_fourth_root"] = target.has_avx2
         self.program, self.stage = program, _expanded(stage, [op for op in can if can[op]])
-        self.phases = phases_of(self.stage)
+        self.phases = phases_of(self.stage, registers=lanes // target.lanes)
         self.f, self.target = f, target
         self._only_reduces = all(store.fold for store in stage.stores)
         self.values = Values(f, lanes, paired, target.has_avx512)

@@ -24,6 +24,7 @@ _CYCLES = {
     "sub": 3,
 }
 _LONG_CHAIN = 12  # cycles: a chain is cut where both parts are this long
+_LONG_CHAIN_OF_FOUR = 18  # four registers to a vector hide more of it, and take longer to hand on
 _MOST_HANDED_ON = 128  # values: bounds the stack, and a wider graph keeps the processor busy
 
 
@@ -33,15 +34,17 @@ class Phase(NamedTuple):
     stores: list[Store]
 
 
-def phases_of(stage: Stage) -> list[Phase]:
-    phases = _divided(stage, MOST_PHASES)
-    return phases if sum(len(x.takes) for x in phases) <= _MOST_HANDED_ON else _divided(stage, 1)
+def phases_of(stage: Stage, registers: int) -> list[Phase]:
+    long_chain = _LONG_CHAIN if registers < 4 else _LONG_CHAIN_OF_FOUR
+    phases = _divided(stage, MOST_PHASES, long_chain)
+    fit = sum(len(x.takes) for x in phases) <= _MOST_HANDED_ON
+    return phases if fit else _divided(stage, 1, long_chain)
 
 
-def _divided(stage: Stage, most: int) -> list[Phase]:
+def _divided(stage: Stage, most: int, long_chain: int) -> list[Phase]:
     """Stores and the ends of chains come as early as they can, and the rest when it is needed."""
     inner = [node for node in stage.nodes if node.extent >= Extent.BLOCK]
-    earliest, ends = _chains(inner, most)
+    earliest, ends = _chains(inner, most, long_chain)
     stores = [x for x in stage.stores if x.fold or x.buffer.extent >= Extent.BLOCK]
     result, done = [], set[Node]()
     for number in range(max(earliest.values(), default=0) + 1):
@@ -59,7 +62,9 @@ def _divided(stage: Stage, most: int) -> list[Phase]:
     return result
 
 
-def _chains(nodes: list[Node], most: int) -> tuple[dict[Node, int], dict[Node, None]]:
+def _chains(
+    nodes: list[Node], most: int, long_chain: int
+) -> tuple[dict[Node, int], dict[Node, None]]:
     """The first phase that each node can be in, and the nodes at which a chain is cut."""
     ready: dict[Node, tuple[int, int]] = {}  # in which phase, and after how many cycles
     ends: dict[Node, None] = {}
@@ -68,7 +73,7 @@ def _chains(nodes: list[Node], most: int) -> tuple[dict[Node, int], dict[Node, N
         starts = [(0, 0)]
         for arg in filter(ready.__contains__, node.args):
             phase, cycles = ready[arg]
-            is_due = min(cycles, to_go[node]) >= _LONG_CHAIN or _widens(node)
+            is_due = min(cycles, to_go[node]) >= long_chain or _widens(node)
             if is_due and phase + 1 < most and arg.dtype != BOOL:
                 ends[arg], phase, cycles = None, phase + 1, 0
             starts.append((phase, cycles))
