@@ -97,12 +97,26 @@ def newton_schulz(
     if not x.numel():
         return x
     is_wide = dtype.itemsize >= 4 and bool(triples)
-    iterated = functools.partial(_steps_on_gram, is_in_step=is_in_step) if is_wide else _steps
+    steps = functools.partial(_steps_on_gram, is_in_step=is_in_step) if is_wide else _steps
+
+    def iterated(stack: Tensor) -> Tensor:
+        padded = _aligned(stack) if is_in_step and stack.is_cpu else stack
+        return steps(padded, triples, eps, dtype)[:, : stack.shape[1], : stack.shape[2]]
+
     if down * across == 1:
-        return iterated(x, triples, eps, dtype)
+        return iterated(x)
     blocks = x.reshape(count, down, rows // down, across, columns // across).transpose(2, 3)
-    each = iterated(blocks.flatten(0, 2), triples, eps, dtype)
+    each = iterated(blocks.flatten(0, 2))
     return each.reshape(blocks.shape).transpose(2, 3).reshape(count, rows, columns)
+
+
+def _aligned(x: Tensor) -> Tensor:
+    """Padded with zeros, which stay zeros, to sides that are multiples of 4.
+
+    Some CPUs round a product by its operands' alignment, and so by a matrix's place in the stack.
+    """
+    rows, columns = (-side % 4 for side in x.shape[1:])
+    return torch.nn.functional.pad(x, (0, columns, 0, rows)) if rows or columns else x
 
 
 def _steps(x: Tensor, triples: Sequence[Triple], eps: float, dtype: torch.dtype) -> Tensor:

@@ -283,6 +283,20 @@ def test_a_matrix_has_the_same_bits_in_any_stack(shape, threads):
         torch.set_num_threads(before)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("split", [1, 2])
+def test_a_matrix_has_the_same_bits_beside_other_shapes(dtype, split):
+    shapes = [(2, 3), (14, 7), (10, 10), (18, 20), (8, 16), (20, 12), (66, 65)] * 2
+    together, alone = (
+        [torch.zeros(shape, dtype=dtype, requires_grad=True) for shape in shapes] for _ in range(2)
+    )
+    for param, twin in zip(together, alone, strict=True):
+        param.grad = twin.grad = torch.randn_like(param)
+        Muon([twin], split=split).step()
+    Muon(together, split=split).step()
+    assert list(map(bits, together)) == list(map(bits, alone))
+
+
 @pytest.mark.parametrize("rule", [Muon, NorMuon])
 def test_waves_and_stepping_inside_backward_change_no_bit(rule):
     model = nn.Sequential(*(nn.Linear(*x, bias=False) for x in [(9, 20), (20, 9)] * 3))

@@ -23,6 +23,7 @@ _BUDGETS = {"cpu": 16 << 20}
 _GPU_BUDGET = 256 << 20
 _SMALL = 1 << 17  # elements of a matrix that one thread multiplies better than several
 _FOR_A_THREAD = 1 << 18  # elements of small matrices at a time, which stay in its cache
+_ALIGNMENT = 16  # bytes; on some CPUs, a product of less aligned operands rounds differently
 
 _ELSEWHERE = "give it to AdamW, as MuonAdamW does"
 
@@ -54,8 +55,10 @@ def _apply(call: MatrixCall, stack: Tensor) -> None:
         most = multiple * (_FOR_A_THREAD // size)
     for some in stack.split(most) if len(stack) > most else [stack]:
         spare = -len(some) % multiple
-        # A view of its own, since the function may change its argument's strides.
-        result = call(torch.cat([some, *[some[:1]] * spare]))[:-spare] if spare else call(some[:])
+        if spare or (stack.is_cpu and some.data_ptr() % _ALIGNMENT):
+            result = call(torch.cat([some, *[some[:1]] * spare]))[: len(some)]
+        else:
+            result = call(some[:])  # a view of its own, since the function may change its strides
         if result.untyped_storage().data_ptr() != some.untyped_storage().data_ptr():
             some.copy_(result)
         elif not (result.is_set_to(some) and result.dtype == some.dtype):
