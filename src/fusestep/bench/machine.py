@@ -42,6 +42,7 @@ def processor(device: torch.device) -> str:
 def versions(*others: str) -> dict[str, str]:
     names = ("fusestep", "torch", "llvmlite", "triton", *others)
     found = {name: x.version for name in names for x in metadata.distributions(name=name)}
+    found["torch"] = str(torch.__version__)  # PyPI's metadata lacks the build, such as +cu130
     return {"python": platform.python_version(), **found}
 
 
