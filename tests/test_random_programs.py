@@ -57,8 +57,16 @@ class Player:
             grad = self.noise(*param.shape)
             grad = grad.to_sparse(1) if self.name == "SparseAdam" else grad
             param.grad = grad if param.requires_grad and self.random.random() < 0.7 else None
+        if self.rule is torch.optim.Adagrad and torch.__version__ < "2.13":
+            self.start_missing_state()
         self.optimizer.step()
         self.optimizer.zero_grad()
+
+    def start_missing_state(self):
+        """An older Adagrad starts state only in its constructor, and fails where there is none."""
+        for param in params_of(self.optimizer):
+            if param.grad is not None and not self.optimizer.state.get(param):
+                self.optimizer.state[param] = self.built([param]).state[param]
 
     def save(self):
         self.files.append(through_file(self.optimizer.state_dict()))
