@@ -152,3 +152,4 @@ EVERY_RULE = fusestep.optimizers()
 MATRIX_RULES = {name: x for name, x in EVERY_RULE.items() if issubclass(x, fusestep.Muon)}
 RULES = {name: x for name, x in EVERY_RULE.items() if name not in MATRIX_RULES}  # for any shape
 DENSE_ONLY = ("Adafactor", "AdafactorHF", "CAME", *MATRIX_RULES)
+WITH_A_RATE = {"AdafactorHF": {"lr": 0.01, "relative_step": False}}

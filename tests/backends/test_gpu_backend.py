@@ -17,7 +17,7 @@ from typing import Annotated
 import pytest
 import torch
 from conftest import needs_triton
-from oracle import RULES, follow, parameter, snapshot
+from oracle import DENSE_ONLY, RULES, WITH_A_RATE, follow, parameter, snapshot
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusestep
@@ -184,9 +184,11 @@ def on_the_gpu(name):
         parameter(9, 8, device="cuda"),
     ]
     params[0].grad = torch.randn_like(params[0])
-    params[1].grad = torch.randn_like(params[1]).triu(3).to_sparse(1)
+    grad = torch.randn_like(params[1]).triu(3)
+    params[1].grad = grad if name in DENSE_ONLY else grad.to_sparse(1)
     lr = torch.tensor(0.01, device="cuda")
-    return lr, RULES[name](params, lr=lr, max_grad_norm=1, skip_nonfinite=True)
+    fields = WITH_A_RATE.get(name, {}) | {"lr": lr}
+    return lr, RULES[name](params, **fields, max_grad_norm=1, skip_nonfinite=True)
 
 
 @pytest.mark.gpu

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from oracle import RULES, Oracle, bits, follow, parameter, snapshot
+from oracle import RULES, WITH_A_RATE, Oracle, bits, follow, parameter, snapshot
 from torch.optim import lr_scheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -24,7 +24,6 @@ OPTIONS = {
     "decoupled_decay": 0.2,
     "param_bounds": (-1, 1.2),
 }
-WITH_A_RATE = {"AdafactorHF": {"lr": 0.01, "relative_step": False}}
 PASSES = {"Adafactor": 3, "AdafactorHF": 3, "CAME": 4}
 PASSES |= dict.fromkeys(("Lamb", "Lars", "GlobalYellowFin", "RowwiseAdagrad", "Prodigy"), 2)
 ALONE = [{key: value} for key, value in OPTIONS.items()]
