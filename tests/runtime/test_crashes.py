@@ -216,7 +216,8 @@ def test_loading_in_inference_mode_and_an_absurd_count(device):
 def allocated_by(step):
     with torch.profiler.profile(profile_memory=True) as profile:
         step()
-    return sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
+    usage = ((x.self_cpu_memory_usage, x.self_device_memory_usage) for x in profile.events())
+    return sum(max(*its, 0) for its in usage)
 
 
 def convolutions(memory_format, **options):
@@ -230,7 +231,7 @@ def convolutions(memory_format, **options):
 
 
 def test_tensors_that_need_a_copy_go_in_waves_with_the_same_bits(monkeypatch, fast_device):
-    monkeypatch.setitem(copies.BUDGETS, "cpu", 40_000)
+    monkeypatch.setitem(copies.BUDGETS, fast_device.type, 40_000)
     with torch.device(fast_device):
         optimizer, twin = (
             convolutions(x, state_dtype=torch.int8)
