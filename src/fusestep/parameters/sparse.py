@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -122,10 +123,13 @@ def of_coo(grad: Tensor, dims: int = 1) -> tuple[Entries, Tensor | None]:
 def _check_range(columns: tuple[Tensor, ...], sizes: torch.Size) -> Tensor | None:
     if not columns[0].numel():
         return None
-    ends = [(*torch.aminmax(ids), size) for ids, size in zip(columns, sizes, strict=True)]
+    pairs = zip(columns, sizes, strict=True)
     if not settings.host_can_read(columns[0]):
-        return torch.stack([(low < 0) | (high >= size) for low, high, size in ends]).any()
-    for dim, (low, high, size) in enumerate(ends):
+        # An id is in range if and only if its quotient is 0, which takes the fewest launches.
+        flags = ((ids // size if size else torch.ones_like(ids)).any() for ids, size in pairs)
+        return functools.reduce(torch.logical_or, flags)
+    for dim, (ids, size) in enumerate(pairs):
+        low, high = torch.aminmax(ids)
         if int(low) < 0 or int(high) >= size:
             raise ValueError(
                 f"its sparse gradient names the id {int(low if low < 0 else high)}, "

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fusestep.backends.transfer import is_capturing, on_device, upload
 from fusestep.compiler.settings import GRAD_SCALE, SKIP, Settings
-from fusestep.language.graph import F64
+from fusestep.language.graph import BOOL, F64
 
 
 class Inputs:
@@ -44,7 +44,7 @@ class Inputs:
             matrix[:, GRAD_SCALE] = torch.as_tensor(grad_scale).reshape(()).to(device)
         if self.skip is None:
             return
-        skips = [torch.as_tensor(flag != 0).reshape(()).to(device) for flag in skips]
+        skips = [torch.as_tensor(flag).to(device, BOOL).reshape(()) for flag in skips]
         if self._remote:
             places, lowest, highest = self._remote
             tensors = [live.tensor for one in settings for _, live in sorted(one.remote.items())]
@@ -52,7 +52,7 @@ class Inputs:
             matrix.view(-1).index_copy_(0, places, values)
             skips.append(~((values >= lowest) & (values <= highest)).all())
         if skips:
-            matrix[:, SKIP] = torch.stack(skips).any()
+            matrix[:, SKIP] = torch.stack(skips).any() if skips[1:] else skips[0]
         else:
             matrix[:, SKIP].zero_()
 

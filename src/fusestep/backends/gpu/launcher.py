@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from fusestep.backends.gpu import kernels, library, sorting, sums
+from fusestep.backends.gpu.launching import launch
 from fusestep.backends.gpu.listed import ListedPass
 from fusestep.backends.gpu.writer import type_of
 from fusestep.backends.launcher import Call, Entries, Shapes
@@ -23,12 +24,7 @@ from fusestep.backends.table import FAN_IN, Column, Sorted, TableLauncher, in_on
 from fusestep.backends.tiling import LEAST_BAND, Sizes, Tiling, offsets_for, pieces
 from fusestep.backends.transfer import is_capturing, keep_for_replays, on_device, upload
 from fusestep.compiler.program import Program, Walk
-from fusestep.language.graph import BLOCK, F64, I32, I64
-
-# Without flushing, or fusing more than the graph asks for, a rule rounds alike under any options.
-OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
-if torch.version.hip is None:
-    OPTIONS["enable_reflect_ftz"] = False
+from fusestep.language.graph import BLOCK, F64, I64
 
 _ENOUGH_PROGRAMS = 2048  # to fill a device
 _LEAST_STRIP = 8  # blocks for each line, which keeps the partial results of rows small
@@ -65,6 +61,23 @@ def check_device(device: torch.device) -> None:
         )
 
 
+class _Division:
+    """Of a launch's work among the tensors. Batches of one size have the same at every step."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._counts = device, b""
+
+    def divide(self, counts: Sizes) -> Tensor:
+        """Returns the tensor that owns each piece."""
+        if (wanted := counts.tobytes()) != self._counts:
+            self._counts, bounds = b"", np.concatenate([[0], counts.cumsum()])
+            self.bounds = on_device(bounds, self._device)
+            numbers = torch.arange(bounds[-1], device=self._device)
+            self.owners = torch.searchsorted(self.bounds[1:], numbers, right=True, out_int32=True)
+            self._counts = wanted
+        return self.owners
+
+
 class GpuLauncher(TableLauncher):
     name = "gpu"
     tiled_walks = (Walk.TILES, Walk.ROWS)
@@ -74,6 +87,7 @@ class GpuLauncher(TableLauncher):
     ) -> None:
         check_device(device)
         self._kernels: list[Any] = []
+        self._chunks, self._spans = _Division(device), _Division(device)
         super().__init__(program, device, shapes, scratch)
         self._table = torch.empty(self.words.shape, dtype=I64, device=device)
         if not program.walk.is_sparse:
@@ -101,9 +115,7 @@ class GpuLauncher(TableLauncher):
         return Tiling.of(matrices, heights, widths, rows, strip, fan)
 
     def _allocate(self) -> None:
-        self._bounds = on_device(np.concatenate([[0], self.chunk_counts.cumsum()]), self.device)
-        chunks = torch.arange(self.chunks, device=self.device)
-        self._owners = torch.searchsorted(self._bounds[1:], chunks, right=True).to(I32)
+        self._chunks.divide(self.chunk_counts)
         size = max(self._partial_count, 1)
         self._partials = torch.empty(size, dtype=F64, device=self.device)
 
@@ -114,25 +126,18 @@ class GpuLauncher(TableLauncher):
         return [functools.partial(self._stage, self._kernels[index], index, load_only=False)]
 
     def _stage(self, kernel: Any, index: int, load_only: bool) -> None:
-        launch = functools.partial(self._launch, load_only=load_only)
-        stages, tensors = self.program.stages, len(self.shapes)
+        start = functools.partial(launch, load_only=load_only)
+        stages, tensors, device = self.program.stages, len(self.shapes), self.device
         if not stages[index].is_pass:
-            launch(kernel, -(-tensors // library.TENSORS.value), self._table, tensors)
+            start(kernel, device, -(-tensors // library.TENSORS.value), self._table, tensors)
             return
-        backwards = self.program.runs_backwards(index)
-        launch(kernel, self.chunks, self._table, self._owners, self._partials, backwards)
+        backwards, owners = self.program.runs_backwards(index), self._chunks.owners
+        start(kernel, device, self.chunks, self._table, owners, self._partials, backwards)
         folds, slots = self._folds[index], self.scratch.shape[1]
         for i, store in enumerate(folds):
-            partials = (self._partials, len(folds), i, self._bounds)
-            launch(
-                library.fold_partials,
-                tensors,
-                *partials,
-                self.scratch,
-                store.slot,
-                slots,
-                store.fold,
-            )
+            partials = (self._partials, len(folds), i, self._chunks.bounds)
+            results = (self.scratch, store.slot, slots, store.fold)
+            start(library.fold_partials, device, tensors, *partials, *results)
 
     def attach_entries(self, gradients: Sequence[Entries], every_row: bool) -> Sizes:
         gradients = in_one_dtype(gradients)
@@ -159,23 +164,13 @@ class GpuLauncher(TableLauncher):
         addresses = (memory.data_ptr() + memory.itemsize * offsets) * has_runs
         values = [x.values.data_ptr() for x in gradients]
         words = [spans.cumsum() - spans, found.lengths, widths, *found[1:4], values, addresses]
-        tasks = on_device(np.stack(words, 1), self.device)
-        owners = on_device(np.repeat(np.arange(len(spans)), spans), self.device)
+        tasks = on_device(np.array(words, np.int64).T.copy(), self.device)
+        owners = self._spans.divide(spans)
         types, stride = [getattr(tl, type_of(x).removeprefix("tl.")) for x in dtypes], 0
         while stride < spans.max():
-            self._launch(sums.sum_level, 2 * len(owners), tasks, owners, stride, *types)
+            launch(sums.sum_level, self.device, 2 * len(owners), tasks, owners, stride, *types)
             stride = max(stride * FAN_IN, 1)
         return addresses, memory
-
-    def _launch(self, kernel: Any, programs: int, *args: Any, load_only: bool = False) -> None:
-        if library.INTERPRETED:
-            with np.errstate(all="ignore"):
-                kernel[(programs,)](*args)
-            return
-        with torch.cuda.device(self.device):
-            compiled = kernel.run(*args, grid=(programs,), warmup=load_only, **OPTIONS)
-            if load_only:
-                compiled[programs, 1, 1]  # loads it, which a warm-up leaves to the first launch
 
     @classmethod
     def code(cls, program: Program, index: int) -> str:
