@@ -115,7 +115,7 @@ class BaseOptimizer(torch.optim.Optimizer):
         self._refuse_inside_block("step()")
         if closure is not None:
             loss = self._evaluate(closure)
-        scaling = Scaling(*map(vars(self).get, Scaling._fields))
+        scaling = Scaling.left_on(self)
         try:
             with engine.lock:
                 if not self._is_already_taken():
@@ -184,7 +184,7 @@ class BaseOptimizer(torch.optim.Optimizer):
         return all(grad is None for grad in pending.gradients(members)[: members.count])
 
     def _refuse_inside_block(self, what: str) -> None:
-        if self._is_in_backward:
+        if self._block:
             raise RuntimeError(f"{what} cannot be called inside step_in_backward(), which steps")
 
     @contextmanager
@@ -260,11 +260,11 @@ class BaseOptimizer(torch.optim.Optimizer):
 
         @functools.wraps(func)
         def step(self: BaseOptimizer, *args: Any, **kwargs: Any) -> Any:
-            is_observed = torch_private.is_dynamo_watching() or torch_private.is_step_observed(self)
-            has_closure = any([*args, kwargs.get("closure")])
-            if is_observed and not has_closure and self._is_already_taken():
+            if not (torch_private.is_dynamo_watching() or torch_private.is_step_observed(self)):
+                return func(self, *args, **kwargs)
+            if not any([*args, kwargs.get("closure")]) and self._is_already_taken():
                 return None
-            return (observed if is_observed else func)(self, *args, **kwargs)
+            return observed(self, *args, **kwargs)
 
         return step
 

@@ -77,7 +77,7 @@ def among(params: Iterable[Tensor]) -> list[tuple[int, Tensor]]:
 
 
 def clear(params: Iterable[Tensor]) -> None:
-    for _, param in among(params):
+    for param in params if _waiting else ():
         _waiting.pop(id(param), None)
 
 

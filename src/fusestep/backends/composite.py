@@ -81,10 +81,12 @@ class _Composite(Launcher):
         for part, seen in self._users(buffer):
             part.attach_at(seen, memory, offsets)
 
-    def attach_addresses(self, buffers: Sequence[Buffer], addresses: NDArray[np.int64]) -> None:
+    def address_calls(self, buffers: Sequence[Buffer], addresses: NDArray[np.int64]) -> list[Call]:
+        calls = []
         for buffer, its in zip(buffers, addresses, strict=True):
             for part, seen in self._users(buffer):
-                part.attach_addresses([seen], its[None])
+                calls += part.address_calls([seen], its[None])
+        return calls
 
     def attach_entries(self, gradients: Sequence[Entries], every_row: bool) -> NDArray[np.int64]:
         return self._elements.attach_entries(gradients, every_row)

@@ -84,8 +84,11 @@ class Launcher(ABC):
     def attach_at(self, buffer: Buffer, memory: Tensor, offsets: NDArray[np.int64]) -> None:
         """The same, where each tensor's begins so many elements into one contiguous tensor."""
 
-    def attach_addresses(self, buffers: Sequence[Buffer], addresses: NDArray[np.int64]) -> None:
-        """The same, with a row of addresses for each buffer, if it `takes_addresses`."""
+    def address_calls(self, buffers: Sequence[Buffer], addresses: NDArray[np.int64]) -> list[Call]:
+        """What attaches a row of addresses to each buffer, if it `takes_addresses`.
+
+        They can be kept, and read the array as it is when they are made.
+        """
         raise NotImplementedError
 
     @abstractmethod

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import functools
+import operator
 from abc import abstractmethod
 from collections.abc import Sequence
 from enum import IntEnum
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -96,7 +97,7 @@ _PARTS = Buffer(Role.SCRATCH, "parts", Extent.ELEMENT, F64)
 _WHOLE = Buffer(Role.SCRATCH, "whole", Extent.COLUMN, F64)
 
 
-@functools.cache
+@cache
 def _combining(fold: str) -> Program:
     """Partial results are the rows of a matrix, so they combine as its columns are reduced."""
     return Program((Stage(Extent.ELEMENT, (Store(_WHOLE, load(_PARTS), fold=fold),)),), Walk.TILES)
@@ -159,7 +160,7 @@ class TableLauncher(Launcher):
                 if len(tensors):
                     shapes = np.stack([parts, length, np.ones_like(parts)], 1)[tensors]
                     combiner = type(self)(_combining(store.fold), self.device, shapes)
-                    combiner.attach_addresses([_PARTS], addresses[None])
+                    combiner._attach(_PARTS, addresses)
                 column = column_of(program, stage, store.buffer)
                 self._parts[store.buffer] = _Parts(index, column, tensors, addresses, combiner)
                 start += size
@@ -175,22 +176,29 @@ class TableLauncher(Launcher):
         self._allocate()
 
     def attach(self, buffer: Buffer, tensors: Sequence[Tensor]) -> None:
-        self.attach_addresses([buffer], np.array([list(map(Tensor.data_ptr, tensors))]))
+        self._attach(buffer, np.array(list(map(Tensor.data_ptr, tensors))))
 
     def attach_at(self, buffer: Buffer, memory: Tensor, offsets: NDArray[np.int64]) -> None:
-        self.attach_addresses([buffer], memory.data_ptr() + memory.itemsize * offsets[None])
+        self._attach(buffer, memory.data_ptr() + memory.itemsize * offsets)
 
-    def attach_addresses(self, buffers: Sequence[Buffer], addresses: NDArray[np.int64]) -> None:
-        self.changed = True
-        for column, its in zip(map(self._columns.get, buffers), addresses, strict=True):
-            if column:
-                self.words[:, column] = its
-        for buffer, its in zip(buffers, addresses, strict=True) if self._parts else ():
+    def _attach(self, buffer: Buffer, addresses: NDArray[np.int64]) -> None:
+        for call in self.address_calls([buffer], addresses[None]):
+            call()
+
+    def address_calls(self, buffers: Sequence[Buffer], addresses: NDArray[np.int64]) -> list[Call]:
+        calls: list[Call] = [partial(setattr, self, "changed", True)]
+        by_column, put = self.words.T, operator.setitem
+        for buffer, its in zip(buffers, addresses, strict=True):
+            if column := self._columns.get(buffer):
+                calls.append(partial(put, by_column[column], ..., its))
             if parts := self._parts.get(buffer):
-                self.words[:, parts.column] = its
-                self.words[parts.tensors, parts.column] = parts.addresses
+                calls.append(partial(put, by_column[parts.column], ..., its))
+                calls.append(partial(put, by_column[parts.column], parts.tensors, parts.addresses))
                 if parts.combiner:
-                    parts.combiner.attach_addresses([_WHOLE], its[None, parts.tensors])
+                    wholes = np.empty_like(parts.addresses)
+                    calls.append(partial(its.take, parts.tensors, out=wholes))
+                    calls += parts.combiner.address_calls([_WHOLE], wholes[None])
+        return calls
 
     def calls(self, index: int) -> list[Call]:
         calls = self._stage_calls(index)

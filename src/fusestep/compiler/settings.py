@@ -78,10 +78,10 @@ class Settings:
         except KeyError:
             found = self._find(self._completed(group))
         revision = self.rule._revision()
-        if constants := self.rule._constants:
-            self._refuse_constants(constants & group.keys(), group)
-        changed = list(compress(count(), map(operator.is_not, found, self._given)))
-        changed = [i for i in changed if not self._took_plain_float(i, found[i])]
+        if constants := group.keys() & self.rule._constants:
+            self._refuse_constants(constants, group)
+        others = compress(count(), map(operator.is_not, found, self._given))
+        changed = [i for i in others if not self._took_plain_float(i, found[i])]
         if not changed and revision == self._revision:
             return
         for i in changed:
@@ -171,7 +171,11 @@ class Settings:
         return self.floats[slot] == other.floats[slot]
 
     def satisfies(self, guards: Mapping[tuple[int, float], bool]) -> bool:
-        return all((self.known(slot) == x) == equal for (slot, x), equal in guards.items())
+        live, floats = self.live, self.floats
+        for (slot, constant), is_equal in guards.items():
+            if (slot not in live and floats[slot] == constant) != is_equal:
+                return False
+        return True
 
     def check(self, check: Callable[[Any], None]) -> None:
         """Runs a check of several fields together."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -103,9 +102,10 @@ class Members:
     ) -> None:
         self.groups, self.settings, self.placeholders = groups, settings, placeholders
         self.params: list[Tensor] = []
+        self.ends: list[int] = []
         for group in groups:
             self.params += group["params"]
-        self.ends = list(accumulate(len(group["params"]) for group in groups))
+            self.ends.append(len(self.params))
         self.count = len(self.params)
         self.params += placeholders
 

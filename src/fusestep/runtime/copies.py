@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -58,9 +58,9 @@ class CopyingLauncher(Launcher):
         for members, launcher, _ in self._batches:
             launcher.attach_at(buffer, memory, offsets[members])
 
-    def attach_addresses(self, buffers: Sequence[Buffer], addresses: Indices) -> None:
-        for members, launcher, _ in self._batches:
-            launcher.attach_addresses(buffers, addresses[:, members])
+    def address_calls(self, buffers: Sequence[Buffer], addresses: Indices) -> list[Call]:
+        each = (x.launcher.address_calls(buffers, addresses[:, x.members]) for x in self._batches)
+        return list(chain(*each))
 
     def attach_entries(self, gradients: Sequence[Entries], every_row: bool) -> Indices:
         counts = [x.launcher.attach_entries(gradients[x.members], every_row) for x in self._batches]

@@ -25,7 +25,7 @@ from fusestep.parameters.state import StateOwner, States, Transaction
 from fusestep.runtime import refusals
 from fusestep.runtime.atomic import run_atomically
 from fusestep.runtime.launch import Operands
-from fusestep.runtime.outcome import Outcome, findings
+from fusestep.runtime.outcome import Outcome
 from fusestep.runtime.piecewise import Piecewise
 from fusestep.runtime.plan import Plan
 from fusestep.runtime.planner import Conditions, Planner
@@ -33,12 +33,24 @@ from fusestep.runtime.run import Run
 
 PART = "fusestep:part"  # the key of a group that says which of several rules it follows
 
+_part, _structure = operator.attrgetter("part"), operator.attrgetter("structure")
+
 
 class Scaling(NamedTuple):
     """What `GradScaler` leaves to the step."""
 
     grad_scale: Tensor | None = None
     found_inf: Tensor | None = None
+
+    @staticmethod
+    def left_on(optimizer: object) -> Scaling:
+        own = vars(optimizer)
+        if "grad_scale" in own or "found_inf" in own:
+            return Scaling(own.get("grad_scale"), own.get("found_inf"))
+        return _NO_SCALING
+
+
+_NO_SCALING = Scaling()
 
 
 class Engine:
@@ -60,8 +72,8 @@ class Engine:
 
     def members(self, groups: Groups) -> Members:
         """Reads the groups again."""
-        if [group.get(PART, 0) for group in groups] != [x.part for x in self._settings]:
-            parts = [group.get(PART, 0) for group in groups]
+        parts = [group.get(PART, 0) for group in groups]
+        if parts != list(map(_part, self._settings)):
             if len(self.parts) > 1 and any(PART not in group for group in groups):
                 raise ValueError(
                     f"Combined: a group lacks {PART!r}, which names its rule: use "
@@ -116,7 +128,7 @@ class Engine:
         conditions = Conditions(
             requested.get(),
             members.ends,
-            [one.structure for one in settings],
+            list(map(_structure, settings)),
             scaling.grad_scale is not None,
             scaling.found_inf is not None or self._has_remote_ids,
             self._method,
@@ -149,13 +161,14 @@ class Engine:
                 members, ordinals, grads, states, scaling, bool(piecewise)
             )
             self._load(run, operands, members, scaling, piecewise)
+            # Before the writes, so that autograd also hears of those of a step that raises.
+            calls += [partial(version_incrementer(), x.written) for x in operands]
             calls += run.lockstep.calls()
             if piecewise:
                 calls += piecewise.calls(run, operands)
             else:
-                calls += run.lockstep.shared_calls()
-                calls += self.outcome.calls(run.home, *findings(run))
-            calls += [partial(version_incrementer(), x.written) for x in operands]
+                calls += run.lockstep.shared_calls() if run.shared_names else ()
+                calls += self.outcome.calls(run.home, *run.findings)
             self.last_run = run
             if self._planner.is_captured:
                 self.was_captured = True
@@ -181,10 +194,9 @@ class Engine:
         if not run:
             return None
         operands = run.gather(members.params, grads, states, owner.of_placeholders)
-        holds = run.holds(operands) and all(
-            owner.has_one_copy(names, part, members, states)
-            for part, names in run.shared_names.items()
-        )
+        holds = run.holds(operands)
+        for part, names in run.shared_names.items():
+            holds = holds and owner.has_one_copy(names, part, members, states)
         return (run, operands, []) if holds else None
 
     def _planned(

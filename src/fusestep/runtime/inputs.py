@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
+from struct import Struct
 
 import numpy as np
 import torch
@@ -20,6 +22,10 @@ class Inputs:
         self.skip = self.matrix[0, SKIP] if skippable else None
         self._device, self._is_on_host = device, device.type == "cpu"
         self._floats = self.matrix.numpy() if self._is_on_host else np.zeros(self.matrix.shape)
+        self._packers = [
+            partial(Struct(f"{len(one.floats)}d").pack_into, row.data, 0)
+            for one, row in zip(settings, self._floats, strict=True)
+        ]
         self._uploaded = b""
         remote = [
             (group * width + slot, *live.bounds)
@@ -35,7 +41,7 @@ class Inputs:
         if is_capturing():
             _check_capture(settings, device)
         for group, one in enumerate(settings):
-            self._floats[group, : len(one.floats)] = one.floats
+            self._packers[group](*one.floats)
         if not self._is_on_host and (floats := self._floats.tobytes()) != self._uploaded:
             self._uploaded = b""
             upload(self._floats, matrix)

@@ -71,6 +71,10 @@ class Launch:
             if bucket.has_copies
             else build_launcher(self.key.launcher_class, self.program, device, shapes, self.scratch)
         )
+        if self.launcher.takes_addresses:
+            self._address_calls = self.launcher.address_calls(
+                bucket.operands, self._guard.addresses
+            )
         self.launcher.attach_at(FACTS, bucket.facts, rows * bucket.facts.shape[1])
         self.launcher.attach_at(INPUTS, inputs, bucket.groups[rows] * inputs.shape[1])
         self._results: dict[Buffer, Tensor] = {}  # for rows, columns and matrices
@@ -124,7 +128,8 @@ class Launch:
             for buffer, column in zip(buffers, self._columns(operands), strict=True):
                 launcher.attach(buffer, column)
         elif has_moved:
-            launcher.attach_addresses(buffers, self._guard.addresses)
+            for call in self._address_calls:
+                call()
         if self.bucket.has_copies:
             assert isinstance(launcher, CopyingLauncher)
             launcher.attach_copies(self._columns(operands), self._memory_for_copies)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -50,11 +52,11 @@ class Lockstep:
             )
 
     def calls(self) -> list[Call]:
-        return [call for stage_calls in self._order[: self._own] for call in stage_calls()]
+        return list(chain(*map(operator.call, self._order[: self._own])))
 
     def shared_calls(self) -> list[Call]:
         """The writes to shared state, which come after all that read it."""
-        return [call for stage_calls in self._order[self._own :] for call in stage_calls()]
+        return list(chain(*map(operator.call, self._order[self._own :])))
 
     def _then(self, *calls: Call) -> None:
         self._order.append(partial(list, calls))

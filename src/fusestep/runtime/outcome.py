@@ -9,10 +9,7 @@ from torch import Tensor
 
 from fusestep.backends.launcher import Call
 from fusestep.backends.transfer import is_capturing
-from fusestep.compiler.options import NONFINITE, SQUARED_NORMS
 from fusestep.language.graph import BOOL, F64, I64
-from fusestep.runtime.lockstep import ALL_PARTS
-from fusestep.runtime.run import Run
 
 
 class Outcome:
@@ -33,7 +30,7 @@ class Outcome:
         self._device = device
 
     def calls(self, home: torch.device, squared: list[Tensor], reasons: list[Tensor]) -> list[Call]:
-        """What records a step's `findings`."""
+        """What records a run's `findings`."""
         calls: list[Call] = [partial(setattr, self, "has_norm", bool(squared))]
         if home != self._device:
             if is_capturing():
@@ -45,12 +42,3 @@ class Outcome:
             calls.append(partial(torch.logical_or, reasons[0], reasons[-1], out=self._is_skipped))
             calls.append(partial(self.skipped_steps.add_, self._is_skipped))
         return calls
-
-
-def findings(run: Run) -> tuple[list[Tensor], list[Tensor]]:
-    """Where a run leaves the square of the norm, if it has one, and its reasons to skip."""
-    totals, skip = run.lockstep.totals, run.inputs[run.home].skip
-    if not totals:
-        return [], [] if skip is None else [skip]
-    squared = [totals[name, ALL_PARTS] for name in SQUARED_NORMS if (name, ALL_PARTS) in totals]
-    return squared[:1], [x for x in (skip, totals.get((NONFINITE, ALL_PARTS))) if x is not None]

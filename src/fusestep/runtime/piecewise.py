@@ -14,7 +14,7 @@ from fusestep.parameters import shards
 from fusestep.runtime.atomic import run_atomically
 from fusestep.runtime.inputs import Inputs
 from fusestep.runtime.launch import Operands
-from fusestep.runtime.outcome import Outcome, findings
+from fusestep.runtime.outcome import Outcome
 from fusestep.runtime.run import Run
 
 
@@ -34,7 +34,7 @@ class Piecewise:
             kept_alive = run, [x.written for x in operands]
             self._last[frozenset(run.shared_names)] = run.lockstep.shared_calls(), kept_alive
         self._home = self._home if run.home.type == "cpu" else run.home
-        squared, reasons = findings(run)
+        squared, reasons = run.findings
         calls: list[Call] = [partial(self.updated.extend, run.ordinals)]
         for found, kept in ((squared, self._squared_norms), (reasons, self._skips)):
             kept += [torch.zeros_like(x) for x in found]

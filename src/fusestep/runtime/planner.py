@@ -55,17 +55,15 @@ class Planner:
         self._process_group = process_group
         self._layouts: dict[Any, Layout] = {}
         self._assignments: dict[Any, Assignment] = {}
-        self._branches: set[tuple[int, int, float, bool]] = set()  # what each `if` has asked
+        # For each group, what each `if` has asked, and the answer.
+        self._branches: list[dict[tuple[int, float], bool]] = [{} for _ in settings]
         self._inputs: dict[torch.device, Inputs] = {}
         self._runs: dict[tuple[Any, ...], Run] = {}
         self._members_in_runs = 0
 
     def holds(self, conditions: Conditions, settings: Sequence[Settings]) -> bool:
         is_free = conditions == self.conditions and not self.is_captured
-        return is_free and all(
-            (settings[group].known(slot) == constant) == answer
-            for group, slot, constant, answer in self._branches
-        )
+        return is_free and all(map(Settings.satisfies, settings, self._branches))
 
     def run(
         self, plan: Plan, ordinals: list[int], settings: Sequence[Settings], is_piece: bool
@@ -136,11 +134,8 @@ class Planner:
             layout = self._layouts[key] = layout_of(
                 param, settings, found, None if grad is None else grad.is_sparse
             )
-            self._note_branches(member, layout.compiled)
+            self._branches[member.group] |= layout.compiled.guards
         return layout
-
-    def _note_branches(self, member: Member, compiled: CompiledRule) -> None:
-        self._branches |= {(member.group, *asked, its) for asked, its in compiled.guards.items()}
 
     def _assign(
         self, member: Member, layout: Layout, forms: tuple[Form, ...], grad: Form
@@ -154,7 +149,7 @@ class Planner:
                     "elements share memory; clone() it"
                 )
         compiled, sharding = self._compiled(member, layout, grad), layout.sharding
-        self._note_branches(member, compiled)
+        self._branches[member.group] |= compiled.guards
         wanted = [layout.form, *layout.state_forms]
         if compiled.takes_gradient and grad.sparse_dims is None:
             forms, wanted = (*forms, grad), [*wanted, layout.form._replace(dtype=grad.dtype)]

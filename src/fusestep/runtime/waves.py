@@ -12,13 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fusestep import torch_private
 from fusestep.backends.launcher import Call
 from fusestep.compiler.program import MatrixStage, Program
 from fusestep.language.matrices import MatrixCall
 from fusestep.parameters.layout import Layout
 from fusestep.parameters.members import Members
-from fusestep.parameters.shards import local
 from fusestep.runtime import matrices
 from fusestep.runtime.exchange import Exchange, groups_of
 from fusestep.runtime.launch import Launch, Operands
@@ -125,8 +123,6 @@ class Wave(Launch):
             self._exchange.scatter(memory)
         except Exception as error:
             done = [i for launch in updated for i in launch.ordinals.tolist() if i < members.count]
-            params = [members.params[i] for i in done]
-            torch_private.increment_versions([y for x in params for y in {x, local(x)}])
             error.add_note(
                 f"This came from the matrix function {stage.call.name}. The step had updated "
                 + (members.describe(done) if done else "nothing")

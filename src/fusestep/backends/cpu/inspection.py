@@ -26,6 +26,9 @@ from fusestep.torch_private import ObjectLayout
 _CODES = ("layout", "dtype", "device_type", "device_index")
 _NUMBERS = ("dim", "sizes", "strides", "data_ptr", "storage_offset", "storage_size")
 _AHEAD = 4  # tensors, whose memory is asked for before it is needed
+# Words of a list, where the macros in Python's headers read them.
+_LIST_LENGTH = object.__basicsize__ // 8
+_LIST_ITEMS = _LIST_LENGTH + 1
 
 
 class _Job(IntEnum):
@@ -61,23 +64,24 @@ class Inspection:
     """Calling it with the tensors says whether all are as expected, and fills in `addresses`."""
 
     def __init__(self, expected: NDArray[np.int64], addresses: NDArray[np.int64]) -> None:
-        self._loops = compiled_loops()
-        self._arrays = expected, addresses
+        loops = compiled_loops()
+        assert loops
+        self._count, self._in_use = len(expected), (loops, expected, addresses)
         words = 0, len(expected), expected.ctypes.data, addresses.ctypes.data, 0
         self._job = (ctypes.c_int64 * len(_Job))(*words)
+        self._inspect = functools.partial(loops.inspect, ctypes.addressof(self._job))
 
     def __call__(self, tensors: list[Any]) -> bool:
-        job: Any = self._job
-        if len(tensors) != job[_Job.COUNT]:
+        if len(tensors) != self._count:
             return False
-        job[_Job.TENSORS] = id(tensors)
-        self._loops.inspect(job)  # type: ignore[union-attr]
-        return bool(job[_Job.HOLDS])
+        self._job[_Job.TENSORS] = id(tensors)
+        self._inspect()
+        return bool(self._job[_Job.HOLDS])
 
 
 class _Loops(NamedTuple):
     kernels: list[jit.Kernel]  # which keep the functions alive
-    inspect: Callable[[Any], None]
+    inspect: Callable[[int], None]
     increment_versions: Callable[[list[Tensor]], None]
 
 
@@ -102,19 +106,15 @@ def version_incrementer() -> Callable[[list[Tensor]], None]:
     return loops.increment_versions if loops else torch_private.increment_versions
 
 
-def _python_api(name: str) -> int:
-    return ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
-
-
 def _item(f: Function, items: Value, count: Value, index: Value) -> tuple[Value, Value]:
     """The index, or the last one if it is past the end, and the list's item there."""
     index = f.least(index, f.add(count, -1))
-    return index, f.call_address("ptr", _python_api("PyList_GetItem"), items, index)
+    return index, f.read(f.read(items, _LIST_ITEMS, "ptr"), index, "ptr")
 
 
 def _counting(layout: ObjectLayout) -> str:
     f = Function()
-    count = f.call_address("i64", _python_api("PyList_Size"), f.job)
+    count = f.read(f.job, _LIST_LENGTH)
     with f.loop(0, count) as i:
         far, near, next, this = (
             _item(f, f.job, count, f.add(i, x * _AHEAD))[1] for x in (3, 2, 1, 0)

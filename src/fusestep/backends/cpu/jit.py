@@ -123,8 +123,12 @@ def _entry(target: Target) -> str:
     return entries.get(target.triple.partition("-")[0], _PLAIN_ENTRY)
 
 
+def team() -> int:
+    return 1 if _forked else torch.get_num_threads()
+
+
 def threads_for(most: int) -> int:
-    return 1 if most <= 1 or _forked else min(most, torch.get_num_threads())
+    return 1 if most <= 1 else min(most, team())
 
 
 @functools.lru_cache(1024)

@@ -20,6 +20,7 @@ from fusestep.language.graph import BLOCK, F64, Buffer, Extent, Node, Role
 
 _BYTES_AHEAD = 256  # further ahead slowed the heavy rules
 _BYTES_AHEAD_TO_REDUCE = 1024  # such a pass has few streams, and so goes through each quickly
+_TENSORS_AHEAD = 8  # each has its scalars in an allocation of their own
 _MOST_IN_PLACE = 24  # elementary functions: LLVM takes 20 ms for each that is spelled out
 
 
@@ -58,9 +59,16 @@ def _expanded(stage: Stage, native: Iterable[str]) -> Stage:
 def _scalar_stage(program: Program, stage: Stage) -> str:
     f = Function()
     values, table = Values(f, lanes=0), f.read(f.job, Job.TABLE, "ptr")
-    with f.loop(0, f.read(f.job, Job.TENSORS)) as tensor:
+    tensors = f.read(f.job, Job.TENSORS)
+
+    def bases_of(tensor: Value) -> dict[Buffer, Value]:
         entry = f.at(table, "i64", f.mul(tensor, row_length(program)))
-        bases = {x: f.read(entry, column_of(program, stage, x), "ptr") for x in stage.buffers}
+        return {x: f.read(entry, column_of(program, stage, x), "ptr") for x in stage.buffers}
+
+    with f.loop(0, tensors) as tensor:
+        for base in bases_of(f.least(f.add(tensor, _TENSORS_AHEAD), f.add(tensors, -1))).values():
+            f.prefetch(base)
+        bases = bases_of(tensor)
         for node in stage.nodes:
             if node.op == "load":
                 buffer, slot = node.attr

@@ -74,6 +74,7 @@ class CpuLauncher(TableLauncher):
         self._jobs[:, Job.TENSORS] = len(shapes)
         self._jobs[:, Job.BACKWARDS] = list(map(program.runs_backwards, range(len(self._jobs))))
         self._jobs[:, Job.ROOM] = self._room.ctypes.data
+        self._calls: dict[tuple[int, int], list[Call]] = {}  # of a stage, for so many threads
         self._job_addresses = [job.ctypes.data for job in self._jobs]
         super().__init__(program, device, shapes, scratch)
         self._jobs[:, Job.TABLE] = self.words.ctypes.data
@@ -97,6 +98,7 @@ class CpuLauncher(TableLauncher):
         return Tiling.of(matrices, heights, widths, rows, strips, np.ones_like(widths))
 
     def _allocate(self) -> None:
+        self._calls = {}
         self._owners = np.repeat(np.arange(len(self.shapes), dtype=np.int64), self.chunk_counts)
         self._partials = np.empty(self._partial_count)
         units = self.words[:, Column.ROWS if self.program.walk == Walk.TILES else Column.COUNT]
@@ -121,6 +123,12 @@ class CpuLauncher(TableLauncher):
             )
             for i, store in enumerate(folds)
         ]
+
+    def calls(self, index: int) -> list[Call]:
+        key = index, jit.team()
+        if key not in self._calls:
+            self._calls[key] = super().calls(index)
+        return self._calls[key]
 
     def _stage_calls(self, index: int) -> list[Call]:
         kernel, job = self._kernels[0][index], self._job_addresses[index]
