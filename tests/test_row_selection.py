@@ -81,6 +81,17 @@ def test_masks_of_any_length_and_pattern(width, has_avx512, monkeypatch):
             assert torch.equal(param, -param.grad * mask[:, None])
 
 
+@pytest.mark.parametrize("width", [1, 7, 64])
+def test_each_masked_row_is_stepped_once_where_chunks_meet(width):
+    param = torch.zeros(70_003, width, requires_grad=True)
+    param.grad, optimizer = torch.ones_like(param), fusestep.SGD([param], lr=1)
+    clusters = (torch.arange(len(param)) // 5000 % 3) ** 3 / 9 + 0.02
+    masks = [torch.rand(len(param)) < share for share in (0.3, 0.999, clusters)]
+    for mask in masks:
+        optimizer.step(rows=mask)
+    assert torch.equal(param, -param.grad * sum(masks)[:, None])
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_rows_beside_masked_ones_keep_any_bits(dtype, monkeypatch):
     monkeypatch.setattr("fusestep.backends.cpu.launcher._WORTH_COMPILING", 0)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from enum import IntEnum
 from typing import NamedTuple
@@ -149,7 +149,7 @@ class Pass:
 
     def enter(self, chunk: Value, entry: Value, width: int | None = None) -> tuple[Value, Value]:
         """Computes what is the same for a whole chunk. Returns the range of its units."""
-        f, stage = self.f, self.stage
+        f, stage, self.entered = self.f, self.stage, (chunk, entry)
         self.words = {
             x: f.read(entry, x, "ptr" if x in (Column.IDS, Column.PLACES) else "i64")
             for x in Column
@@ -282,11 +282,8 @@ class Pass:
 
     def _vector(self, phase: Phase, places: dict[Buffer, Value], i: Value) -> None:
         f, values = self.f, self.values
-        if phase is self.phases[0] and not self.program.walk.is_sparse:
-            ahead = _BYTES_AHEAD_TO_REDUCE if self._only_reduces else _BYTES_AHEAD
-            for buffer in self.elements:  # amid arithmetic, the processor looks too little ahead
-                if buffer not in self.columns:
-                    f.prefetch(f.at(places[buffer], "i8", ahead))
+        if phase is self.phases[0]:
+            self._prefetch(places)
         turn = f.binary("and", i, MOST_PHASES * self.lanes - 1)
         for node in phase.takes:
             lanes = self.lanes if node.extent == Extent.ELEMENT else 0
@@ -296,7 +293,18 @@ class Pass:
             values[node] = self._value(node, lambda buffer, _: places[buffer])
             if node in self.rings:
                 f.store(values[node], f.at(self.rings[node], TYPES[node.dtype], turn))
-        for store in phase.stores:
+        self._store(phase.stores, places)
+
+    def _prefetch(self, places: dict[Buffer, Value]) -> None:
+        """Amid arithmetic, the processor looks too little ahead."""
+        ahead = _BYTES_AHEAD_TO_REDUCE if self._only_reduces else _BYTES_AHEAD
+        for buffer in self.elements:
+            if buffer not in self.columns:
+                self.f.prefetch(self.f.at(places[buffer], "i8", ahead))
+
+    def _store(self, stores: Sequence[Store], places: dict[Buffer, Value]) -> None:
+        f, values = self.f, self.values
+        for store in stores:
             if store.fold:
                 place = self.running.get(store) or places[store.buffer]  # a column's is in memory
                 running = f.load(vector("double", self.lanes), place)

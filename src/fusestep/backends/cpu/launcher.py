@@ -61,6 +61,17 @@ def _stage_kernels(
     return [jit.kernel(source, target) if source else None for source in sources]
 
 
+def _chunk_sizes(elements: Sizes) -> Sizes:
+    """Long chunks stream better, and short ones share out evenly. Threads play no part."""
+    return np.asarray(np.clip(elements >> 4 & -_WORTH_A_THREAD, _WORTH_A_THREAD, _LONGEST_CHUNK))
+
+
+def _listed_spans(widths: Sizes, masked_rows: Sizes | int = 0) -> Sizes:
+    """A listed row costs a cache line, however narrow it is. Only those of a mask can stream."""
+    costs = np.maximum(widths, 16)
+    return np.asarray(np.maximum(_chunk_sizes(masked_rows * costs) // costs, 1))
+
+
 class CpuLauncher(TableLauncher):
     name = "cpu"
 
@@ -80,15 +91,11 @@ class CpuLauncher(TableLauncher):
         self._jobs[:, Job.TABLE] = self.words.ctypes.data
 
     def _spans_of(self, rows: NDArray[np.int64], widths: NDArray[np.int64]) -> ArrayLike:
-        """Long chunks stream better, and short ones share out evenly. Threads play no part."""
-        elements: ArrayLike = np.clip(
-            rows * widths >> 4 & -_WORTH_A_THREAD, _WORTH_A_THREAD, _LONGEST_CHUNK
-        )
         if self.program.walk == Walk.FLAT:
-            return elements
-        if self.program.walk.is_sparse:  # a listed row costs a cache line, however narrow it is
-            elements, widths = _WORTH_A_THREAD, np.maximum(widths, 16)
-        return np.asarray(np.maximum(elements // np.maximum(widths, 1), 1))
+            return _chunk_sizes(rows * widths)
+        if self.program.walk.is_sparse:
+            return _listed_spans(widths)
+        return np.asarray(np.maximum(_chunk_sizes(rows * widths) // np.maximum(widths, 1), 1))
 
     def _tiling_of(self, matrices: Sizes, heights: Sizes, widths: Sizes) -> Tiling:
         strips = np.full_like(widths, _WIDEST_STRIP)
@@ -147,6 +154,8 @@ class CpuLauncher(TableLauncher):
         target = jit.host()
         gradients = in_one_dtype(gradients, takes_half=target.converts_half)
         found = sorting.sort(gradients, self.words[:, Column.ROWS])
+        if gradients[0].is_mask:
+            self.words[:, Column.SPAN] = _listed_spans(self.words[:, Column.WIDTH], found.lengths)
         units = self._list(gradients, found, every_row)
         traits = self._traits(gradients[0].values.dtype, int(units.sum()))
         self._kernels = [_stage_kernels(self.program, target, its) for its in traits]

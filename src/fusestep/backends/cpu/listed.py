@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import llvmlite.binding as llvm
 
+from fusestep.backends.cpu import masked
 from fusestep.backends.cpu.ir import Function, Value, word
 from fusestep.backends.cpu.jit import Target, optimized
 from fusestep.backends.cpu.listed_pass import ListedPass, Traits, prefetch_elements, prefetch_row
-from fusestep.backends.cpu.masked import WIDEST_ROW, MaskedWalk
 from fusestep.backends.cpu.sums import Sums
 from fusestep.backends.cpu.values import TYPES, literal
 from fusestep.backends.table import FAN_IN, Column, Listed, tile_column
@@ -90,15 +90,22 @@ class _Walk:
             self.listed[zero] = Value("ptr", "null") if zero in addresses else word(0)
         (only, *others), width = self.passes, self.traits.width or 0
         is_in_place = self.traits.are_masks and self.dtype == self.sum_dtype
-        is_flat = only.is_elementwise and not others and 0 < width <= WIDEST_ROW
+        is_flat = only.is_elementwise and not others and 0 < width <= masked.WIDEST_ROW
         if is_in_place and is_flat:
             bitmap, values = self.listed[Listed.BITMAP], self.listed[Listed.VALUES]
-            rows = self._row_at(start), f.add(self._row_at(f.add(end, -1)), 1)
-            MaskedWalk(only, width, bitmap, values, self.dtype).write(
-                *rows, f.binary("sub", end, start)
-            )
+            grad = masked.Masked(bitmap, values, self.dtype, width)
+            masked.walk(only, grad, *self._groups_of_rows(start, end), f.binary("sub", end, start))
         else:
             self._by_rows(start, end)
+
+    def _groups_of_rows(self, start: Value, end: Value) -> tuple[Value, Value]:
+        """From that of the first entry to that of the last, unless the next chunk begins in it."""
+        f, size, rows = self.f, masked.ROWS_TOGETHER, self.words[Column.ROWS]
+        first, last, following = (
+            f.binary("and", self._id_at(x), -size) for x in (start, f.add(end, -1), end)
+        )
+        limit = f.select(f.less(end, self.listed[Listed.LENGTH]), following, rows)
+        return first, f.least(f.add(last, size), limit)
 
     def _by_rows(self, start: Value, end: Value) -> None:
         f = self.f

@@ -36,7 +36,7 @@ class Lanes(NamedTuple):
     first: Value
     in_use: Value
     gradient: Value  # its address
-    blends: Value  # only if the other lanes exist too, and are no other thread's
+    blends: Value  # only if the other lanes exist too
 
 
 class ListedPass(Pass):
@@ -67,6 +67,9 @@ class ListedPass(Pass):
     def _start_of(self, buffer: Buffer, first: Value) -> Value:
         return self._gradient if buffer.role == Role.GRAD else self._address(buffer, first)
 
+    def _prefetch(self, places: dict[Buffer, Value]) -> None:
+        """The walk does that, since it knows which rows come next."""
+
     def _copy_tail(self, buffer: Buffer, tail: Value, length: Value, inwards: bool) -> None:
         """Every narrow row is a tail, and a masked move is much quicker than a call."""
         f, feature = self.f, "+avx512bw" if buffer.dtype.itemsize < 4 else "+avx2"
@@ -86,8 +89,7 @@ class ListedPass(Pass):
         if inwards:
             f.store(f.load(type, tail), spare)
         else:
-            blended = f.select(mask, f.load(type, spare), f.load(type, tail))
-            f.do(f"store volatile {blended}, {tail}, align 1")  # or LLVM makes it a masked store
+            f.store_whole(f.select(mask, f.load(type, spare), f.load(type, tail)), tail)
 
     def _move_masked(self, buffer: Buffer, tail: Value, mask: Value, inwards: bool) -> None:
         f, type = self.f, vector(TYPES[buffer.dtype], self.lanes)

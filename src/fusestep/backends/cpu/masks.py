@@ -14,7 +14,7 @@ from fusestep.backends.cpu.ir import Function, Value
 
 class Listing(NamedTuple):
     memory: object
-    bitmap: int  # the address of a bit for each row, in whole words
+    bitmap: int  # the address of a bit for each row, in whole words and one more
     length: int
     rows: int  # their address; a pass may read one word more
 
@@ -22,7 +22,7 @@ class Listing(NamedTuple):
 def listing_of(mask: Tensor) -> Listing:
     """Reads the mask once, so the bits and the rows agree even if another thread is changing it."""
     packed, words = np.packbits(mask.numpy(), bitorder="little"), -(-len(mask) // 64)
-    bitmap = np.zeros(8 * words, np.uint8)
+    bitmap = np.zeros(8 * (words + 1), np.uint8)
     bitmap[: len(packed)] = packed
     job = np.array([bitmap.ctypes.data, words, 0], np.int64)
     counting, listing = (x.call(job.ctypes.data) for x in _kernels(jit.host()))

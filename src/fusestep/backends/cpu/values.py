@@ -146,9 +146,13 @@ class Values:
         stored = self.f.load(vector(TYPES[buffer.dtype], lanes), address)
         return self.convert(stored, buffer.dtype, buffer.loaded_dtype)
 
-    def store(self, buffer: Buffer, node: Node, address: Value) -> None:
+    def stored(self, buffer: Buffer, node: Node) -> Value:
+        """As it is to lie in the buffer."""
         value = self.spread(node) if buffer.extent == Extent.ELEMENT else self[node]
-        self.f.store(self.convert(value, node.dtype, buffer.dtype), address)
+        return self.convert(value, node.dtype, buffer.dtype)
+
+    def store(self, buffer: Buffer, node: Node, address: Value) -> None:
+        self.f.store(self.stored(buffer, node), address)
 
     def _low_product(self, a: Value, b: Value) -> Value:
         """In one instruction, which LLVM does not find."""
