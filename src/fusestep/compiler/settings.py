@@ -171,9 +171,8 @@ class Settings:
         return self.floats[slot] == other.floats[slot]
 
     def satisfies(self, guards: Mapping[tuple[int, float], bool]) -> bool:
-        live, floats = self.live, self.floats
         for (slot, constant), is_equal in guards.items():
-            if (slot not in live and floats[slot] == constant) != is_equal:
+            if (self.known(slot) == constant) != is_equal:
                 return False
         return True
 
