@@ -24,9 +24,9 @@ from twins import (
     twin_params,
 )
 
+from fusestep.backends import stacks
 from fusestep.rules.muon import Muon, NorMuon
 from fusestep.rules.muon_adamw import MuonAdamW
-from fusestep.runtime import matrices
 
 
 def step_both(rule, params, wholes, **options):
@@ -56,7 +56,7 @@ def test_three_uneven_ranks_equal_one_process(view):
     assert_same_params(params, wholes, **EXACT)
 
     params, wholes = twin_params(line(), UNEVEN, torch.float64)
-    with mock.patch.object(matrices, "budget_on", return_value=1):
+    with mock.patch.object(stacks, "budget_on", return_value=1):
         optimizers = step_both(NorMuon, params, wholes, matrices=view, max_grad_norm=1.0)
     assert_same_state(*optimizers, **TIGHT)
     assert_same_params(params, wholes, **TIGHT)
@@ -67,7 +67,7 @@ def test_a_wave_takes_one_exchange_each_way_and_ranks_share_its_work():
     for count in (3, 12):
         params, wholes = twin_params(line(), [((7, 5), [Shard(0)])] * count)
         optimizer, _ = step_both(Muon, params, wholes)
-        with collectives() as sent, mock.patch.object(matrices, "_apply") as apply:
+        with collectives() as sent, mock.patch.object(stacks, "_apply") as apply:
             optimizer.step()
         assert len(sent) == 2
         assert [call.args[1].shape for call in apply.call_args_list] == [(count // 3, 7, 5)]

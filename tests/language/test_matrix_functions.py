@@ -8,9 +8,9 @@ import torch
 from oracle import follow, parameter, snapshot
 
 import fusestep
+from fusestep.backends import stacks
 from fusestep.bench.memory import peak_extra_bytes
 from fusestep.language.matrices import matrix_function
-from fusestep.runtime import matrices
 
 seen = []
 
@@ -48,7 +48,7 @@ def with_gradients(*shapes, **options):
 
 
 def tiny_budget(size=1):
-    return mock.patch.object(matrices, "budget_on", return_value=size)
+    return mock.patch.object(stacks, "budget_on", return_value=size)
 
 
 def chained(self, m):

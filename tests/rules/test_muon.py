@@ -12,10 +12,10 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusestep
+from fusestep.backends import stacks
 from fusestep.in_backward import block
 from fusestep.newton_schulz import orthogonalize
 from fusestep.rules.muon import Muon, NorMuon
-from fusestep.runtime import matrices
 
 USUAL = (3.4445, -4.775, 2.0315)
 POLAR_EXPRESS = [
@@ -307,7 +307,7 @@ def test_waves_and_stepping_inside_backward_change_no_bit(rule):
         for each, optimizer, budget in zip(models, (together, in_waves), (1 << 20, 1500)):  # noqa: B905
             optimizer.zero_grad()
             each(batch).square().sum().backward()
-            with mock.patch.object(matrices, "budget_on", return_value=budget):
+            with mock.patch.object(stacks, "budget_on", return_value=budget):
                 optimizer.step()
         with mock.patch.object(block, "WAITING_BYTES", 1), inside.step_in_backward():
             models[2](batch).square().sum().backward()

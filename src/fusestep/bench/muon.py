@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from fusestep.backends.stacks import budget_on
 from fusestep.bench import goals, models
 from fusestep.bench.check import Habits, WrongResult
 from fusestep.bench.contenders import DEFAULT, FUSESTEP, Contender, Stepper, Work
@@ -16,7 +17,6 @@ from fusestep.bench.setup import Setup
 from fusestep.bench.sharding import Placer, unsharded
 from fusestep.bench.trials import Race, Trial
 from fusestep.rules.muon import Muon
-from fusestep.runtime.matrices import budget_on
 
 _CHECKED_SHAPES = ((96, 32), (32, 32), (33, 70))
 _FOR_A_THREAD = 6 << 20  # bytes that `orthogonalize` takes beside the scratch, on small matrices

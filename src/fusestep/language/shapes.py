@@ -6,7 +6,8 @@ together the columns. In a stack, the last two dimensions do, and the others num
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from enum import Flag, auto
 from typing import Any, NoReturn
 
@@ -158,3 +159,10 @@ def _numel(x: Any) -> Symbolic | int:
     if x.extent <= Extent.TENSOR:
         return 1
     return Symbolic(count(AXES[x.extent]), Extent.TENSOR, I64, is_number=True)
+
+
+def stack_shape(shape: Sequence[int], stacked: bool) -> tuple[int, int, int]:
+    """The numbers of matrices, rows and columns in a tensor of this shape."""
+    if stacked and len(shape) > 2:
+        return math.prod(shape[:-2]), shape[-2], shape[-1]
+    return 1, math.prod(shape[:1]), math.prod(shape[1:])

@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fusestep.backends import stacks
 from fusestep.backends.launcher import Call
 from fusestep.compiler.program import MatrixStage, Program
 from fusestep.language.matrices import MatrixCall
+from fusestep.parameters.exchange import Exchange, groups_of
 from fusestep.parameters.layout import Layout
 from fusestep.parameters.members import Members
-from fusestep.runtime import matrices
-from fusestep.runtime.exchange import Exchange, groups_of
 from fusestep.runtime.launch import Launch, Operands
 from fusestep.runtime.plan import Bucket, Indices
 
@@ -27,7 +27,7 @@ def _waves_of(layouts: Sequence[Layout], program: Program) -> list[list[int]]:
     """Equal shapes go together. It looks at whole tensors, so all ranks make the same waves."""
     first, per_element = layouts[0], _bytes_per_element(program)
     owners = math.prod(group.size() for group in groups_of(first))
-    budget = matrices.budget_on(first.device) * math.prod(x.size() for _, x in first.groups)
+    budget = stacks.budget_on(first.device) * math.prod(x.size() for _, x in first.groups)
     sizes = [math.prod(x.shape) * per_element for x in layouts]
     waves, used = [list[int]()], 0
     for i in sorted(range(len(layouts)), key=lambda i: (-sizes[i], layouts[i].shape)):
@@ -119,7 +119,7 @@ class Wave(Launch):
         memory = self._memory[stage]
         try:
             self._exchange.gather(memory)
-            matrices.apply(self._stacks(stage, members), memory.device)
+            stacks.apply(self._stacks(stage, members), memory.device)
             self._exchange.scatter(memory)
         except Exception as error:
             done = [i for launch in updated for i in launch.ordinals.tolist() if i < members.count]

@@ -19,10 +19,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fusestep import torch_private
-from fusestep.language.shapes import Axes
+from fusestep.language.shapes import Axes, stack_shape
 from fusestep.parameters import shards
 from fusestep.parameters.layout import Layout
-from fusestep.runtime.matrices import stack_shape
 
 Shape = tuple[int, ...]
 
