@@ -51,12 +51,14 @@ def orthogonalize(
         split: Cuts the rows into so many equal pieces, each a matrix of its own. A pair cuts the
             rows and the columns.
     """
+    if not isinstance(x, Tensor | Traced):
+        raise TypeError(f"orthogonalize takes a tensor, got {type(x).__name__}")
     if dtype is None:
         usual = torch.bfloat16 if x.device.type == "cuda" else torch.float32
         dtype = x.dtype if x.dtype == torch.float64 else usual
     pieces = tuple(map(operator.index, split if isinstance(split, Sequence) else (split, 1)))
-    if dtype not in _DTYPES or x.dtype.is_complex:
-        raise ValueError(f"orthogonalize takes real numbers, and computes in one of {_DTYPES}")
+    if dtype not in _DTYPES or not x.dtype.is_floating_point:
+        raise ValueError(f"orthogonalize takes real floats, and computes in one of {_DTYPES}")
     if len(pieces) != 2 or min(pieces) < 1:
         raise ValueError(f"split must be a positive integer or a pair of them, got {split!r}")
     triples, is_in_step = _for_each_step(coefficients, steps), isinstance(x, Traced)
@@ -130,7 +132,7 @@ def _steps(x: Tensor, triples: Sequence[Triple], eps: float, dtype: torch.dtype)
 
 def _largest(x: Tensor) -> Tensor:
     both = (1, 2)
-    return torch.maximum(x.amax(both, True), -x.amin(both, True)).clamp_(torch.finfo(x.dtype).tiny)
+    return torch.maximum(x.amax(both, True), -x.amin(both, True)).clamp(torch.finfo(x.dtype).tiny)
 
 
 def _normalized(x: Tensor, eps: float) -> Tensor:
@@ -138,7 +140,8 @@ def _normalized(x: Tensor, eps: float) -> Tensor:
     x = x.to(torch.promote_types(x.dtype, torch.float32))
     x = x / (largest := _largest(x))
     norm = x.norm(dim=2, keepdim=True).norm(dim=1, keepdim=True)
-    return x.div_(torch.maximum(norm, eps / largest).clamp_(min=torch.finfo(x.dtype).tiny))
+    norm = torch.maximum(norm, eps / largest).clamp(min=torch.finfo(x.dtype).tiny)
+    return x / norm if x.requires_grad else x.div_(norm)
 
 
 def _gram(x: Tensor) -> Tensor:

@@ -109,6 +109,18 @@ def test_a_skipped_step_gives_the_function_no_nan():
     assert optimizer.skipped_steps == 1
 
 
+def test_a_skipped_step_ignores_a_function_that_fails_on_zeros():
+    whitened = matrix_function(lambda x: torch.linalg.cholesky(x @ x.mT).inverse() @ x)
+    optimizer = rule_of(lambda self, m: whitened(m))(
+        params := with_gradients((3, 9)), skip_nonfinite=True
+    )
+    optimizer.step()
+    params[0].grad[0, 0], before = math.inf, snapshot(optimizer)
+    optimizer.step()
+    assert snapshot(optimizer) == before
+    assert optimizer.skipped_steps == 1
+
+
 def test_an_error_inside_says_what_was_updated():
     params = with_gradients((5, 5), (4, 3))
     optimizer = rule_of(lambda self, m: polar(m))(list(zip("ab", params, strict=True)))
@@ -133,6 +145,7 @@ def test_autocast_does_not_reach_the_function():
     [
         (lambda self, m: matrix_function(lambda x: x.mT)(m), r"parameter 1: .* \(2, 3, 5\), but"),
         (lambda self, m: matrix_function(lambda x: x[0])(m), "in the shape that it is given"),
+        (lambda self, m: matrix_function(lambda x: x.squeeze())(m), r"given, \(1, 4, 4\)"),
         (lambda self, m: matrix_function(lambda x: None)(m), "returned <class 'NoneType'>"),
         (lambda self, m: matrix_function(lambda x: x / x.max().item())(m), "on meta tensors"),
         (lambda self, m: cubed(m, m.norm()), "only constants, fields"),

@@ -248,6 +248,19 @@ def test_outside_a_rule_it_is_plain_pytorch(shape):
         assert (orthogonalize(x) - expected).norm() < 0.2 * expected.norm()
 
 
+@pytest.mark.parametrize("shape", [(3, 3), (2, 5)])
+def test_outside_a_rule_it_has_a_gradient(shape):
+    x = torch.randn(shape, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(orthogonalize, x)
+
+
+def test_outside_a_rule_it_takes_only_floats():
+    with pytest.raises(ValueError, match="real floats"):
+        orthogonalize(torch.eye(3, dtype=torch.int64))
+    with pytest.raises(TypeError, match="takes a tensor, got ndarray"):
+        orthogonalize(torch.eye(3).numpy())
+
+
 def test_a_step_fades_below_eps_and_a_lower_eps_restores_it():
     grad = torch.randn(8, 20)
     assert stepped([grad * 1e-25]).norm() < 1e-12

@@ -7,6 +7,7 @@ import pytest
 import torch
 from oracle import bits
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import fusestep
 from fusestep.rules.muon import Muon, NorMuon
@@ -159,3 +160,55 @@ def test_attention_is_no_output_head():
     layers = {"multi_head": nn.MultiheadAttention(4, 2, bias=False), "fc": nn.Linear(4, 9, False)}
     rules = [choice.rule for choice in MuonAdamW(nn.ModuleDict(layers)).choices.values()]
     assert rules == ["Muon", "Muon", "AdamW"]
+
+
+@pytest.mark.parametrize("heads", [["fc"], ["cls_classifier", "distillation_classifier"]])
+def test_heads_beside_a_classifier_without_weights(heads):
+    layers = {name: nn.Linear(4, 4) for name in ["body", *heads]} | {"classifier": nn.Flatten()}
+    assert in_muon(MuonAdamW(nn.ModuleDict(layers))) == {"body.weight"}
+
+
+def test_a_transformer_that_is_called_an_embedder():
+    def blocks():
+        return nn.ModuleList(nn.Sequential(nn.Linear(4, 4)) for _ in range(2))
+
+    model = nn.ModuleDict(
+        {
+            "embedder": built("Llama", "Model", **LLAMA),
+            "patch_embeddings": blocks(),
+            "time_embedding": nn.ModuleDict(
+                {"mlp": nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))}
+            ),
+        }
+    )
+    assert in_muon(MuonAdamW(model)) == in_layers("embedder.layers", PROJECTIONS + MLP)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+@pytest.mark.parametrize(
+    "wrap",
+    [checkpoint_wrapper, torch.jit.script, lambda x: torch.jit.trace(x, torch.arange(2))],
+    ids=["checkpointed", "scripted", "traced"],
+)
+def test_a_wrapped_model(wrap):
+    model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 6), nn.Linear(6, 9))
+    assert in_muon(MuonAdamW(wrap(model))) == {"1.weight"}
+
+
+@pytest.mark.parametrize(("family", "shape"), [("Mixtral", (3, 24, 1)), ("GptOss", (3, 1, 24))])
+def test_normuon_finds_the_outputs_of_experts(family, shape):
+    model = built(family, **LLAMA, head_dim=4, num_local_experts=3, num_experts_per_tok=2)
+    assert second_moment(model, "model.layers.0.mlp.experts.gate_up_proj").shape == shape
+
+
+def test_normuon_finds_the_outputs_of_a_transposed_convolution():
+    model = nn.Sequential(nn.ConvTranspose2d(5, 3, 2), nn.Conv2d(3, 2, 1))
+    assert second_moment(model, "0.weight").numel() == 3 * 2 * 2
+
+
+def second_moment(model, name):
+    optimizer, param = MuonAdamW(model, rule=NorMuon), model.get_parameter(name)
+    param.grad = torch.randn_like(param)
+    optimizer.step()
+    (found,) = (x for key, x in optimizer.state[param].items() if "second" in key and x.any())
+    return found

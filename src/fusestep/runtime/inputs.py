@@ -20,7 +20,7 @@ class Inputs:
         width = max(len(one.floats) for one in settings)
         self.matrix = torch.zeros(len(settings), width, dtype=F64, device=device)
         self.skip = self.matrix[0, SKIP] if skippable else None
-        self._device, self._is_on_host = device, device.type == "cpu"
+        self.device, self._is_on_host = device, device.type == "cpu"
         self._floats = self.matrix.numpy() if self._is_on_host else np.zeros(self.matrix.shape)
         self._packers = [
             partial(Struct(f"{len(one.floats)}d").pack_into, row.data, 0)
@@ -37,7 +37,7 @@ class Inputs:
     def write(
         self, settings: Sequence[Settings], grad_scale: Tensor | None, skips: Sequence[Tensor]
     ) -> None:
-        matrix, device = self.matrix, self._device
+        matrix, device = self.matrix, self.device
         if is_capturing():
             _check_capture(settings, device)
         for group, one in enumerate(settings):

@@ -17,6 +17,7 @@ from fusestep.compiler.options import NONFINITE, SQUARED_NORMS
 from fusestep.compiler.program import MatrixStage
 from fusestep.language.graph import F64, Buffer, Extent, Role
 from fusestep.parameters import shards
+from fusestep.runtime.inputs import Inputs
 from fusestep.runtime.launch import Launch
 from fusestep.runtime.waves import Wave
 
@@ -29,10 +30,10 @@ ALL_PARTS = -1
 class Lockstep:
     """Works out the order of stages and collectives once, and gives it again for every step."""
 
-    def __init__(self, launches: Sequence[Launch], home: torch.device, group: Any | None) -> None:
+    def __init__(self, launches: Sequence[Launch], home: Inputs, group: Any | None) -> None:
         # A matrix function may raise, so those go first, while the least has changed.
         self._launches = sorted(launches, key=lambda launch: not isinstance(launch, Wave))
-        self._home, self._group = home, group
+        self._home, self._skip, self._group = home.device, home.skip, group
         self._updated: list[Launch] = []  # in the order in which they write their parameters
         self.totals: dict[Total, Tensor] = {}
         self.has_folds = any(x.bucket.has_folds for x in launches)
@@ -57,6 +58,15 @@ class Lockstep:
     def shared_calls(self) -> list[Call]:
         """The writes to shared state, which come after all that read it."""
         return list(chain(*map(operator.call, self._order[self._own :])))
+
+    def squared_norm(self) -> list[Tensor]:
+        """Where a step leaves it, if it has one."""
+        names = ((name, ALL_PARTS) for name in SQUARED_NORMS)
+        return [self.totals[x] for x in names if x in self.totals][:1]
+
+    def reasons_to_skip(self) -> list[Tensor]:
+        flags = self._skip, self.totals.get((NONFINITE, ALL_PARTS))
+        return [flag for flag in flags if flag is not None]
 
     def _then(self, *calls: Call) -> None:
         self._order.append(partial(list, calls))
@@ -88,7 +98,8 @@ class Lockstep:
     def _add_stage(self, launch: Launch, index: int) -> None:
         stage = launch.program.stages[index]
         if isinstance(launch, Wave) and isinstance(stage, MatrixStage):
-            self._order.append(partial(launch.function_calls, stage, tuple(self._updated)))
+            so_far = tuple(self._updated), self.reasons_to_skip()
+            self._order.append(partial(launch.function_calls, stage, *so_far))
         else:
             self._order.append(partial(launch.launcher.calls, index))
         if any(buffer.role == Role.PARAM for buffer in stage.writes):

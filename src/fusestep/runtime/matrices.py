@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from itertools import product
 
 import torch
 
@@ -45,16 +46,18 @@ def check(member: Member, compiled: CompiledRule) -> None:
             f"every row: {_ELSEWHERE}"
         )
     _, rows, columns = stack_shape(member.param.shape, compiled.stacked)
-    for stage in stages if member.param.numel() else ():
+    # A stack of one is a case of its own, to squeeze() and to broadcasting.
+    shapes = [(count, rows, columns) for count in (2, 1) if member.param.numel()]
+    for stage, shape in product(stages, shapes):
         _check_floats(stage.call, member.settings)
         try:
-            _try(stage.call.given(member.settings.floats), (2, rows, columns), stage.buffer.dtype)
+            _try(stage.call.given(member.settings.floats), shape, stage.buffer.dtype)
         except RuleError as error:
             raise RuleError(f"{member.title}: {error}") from None
         except Exception as error:
             raise RuleError(
                 f"{member.title}: the matrix function {stage.call.name}, tried on meta tensors of "
-                f"shape {(2, rows, columns)}, raised {type(error).__name__}: {error}"
+                f"shape {shape}, raised {type(error).__name__}: {error}"
             ) from error
 
 

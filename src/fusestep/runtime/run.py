@@ -12,7 +12,6 @@ from torch import Tensor
 
 from fusestep.backends.cpu.overlap import Ranges
 from fusestep.compiler.compiled import CompiledRule
-from fusestep.compiler.options import NONFINITE, SQUARED_NORMS
 from fusestep.language.graph import Buffer, Extent, Role
 from fusestep.parameters.members import Member, Members
 from fusestep.parameters.memory import Form, check_backed, share_elements
@@ -20,7 +19,7 @@ from fusestep.parameters.state import States
 from fusestep.runtime import refusals
 from fusestep.runtime.inputs import Inputs
 from fusestep.runtime.launch import Launch, Operands
-from fusestep.runtime.lockstep import ALL_PARTS, Lockstep
+from fusestep.runtime.lockstep import Lockstep
 from fusestep.runtime.plan import Plan
 from fusestep.runtime.waves import Scratch, Wave, divided
 
@@ -73,8 +72,8 @@ class Run:
             is_written[end - len(rows) : end] = bucket.operands[-1].role != Role.GRAD
             start = end
         self._ranges = Ranges(self._addresses, spans, is_written)
-        self.lockstep = Lockstep(self.launches, self.home, process_group)
-        self.findings = self._findings()
+        self.lockstep = Lockstep(self.launches, self.inputs[self.home], process_group)
+        self.findings = self.lockstep.squared_norm(), self.lockstep.reasons_to_skip()
 
         # For each part with shared state: its names, and the groups that write it.
         self.shared_names: dict[int, set[str]] = defaultdict(set)
@@ -84,12 +83,6 @@ class Run:
                 part, compiled = bucket.key.part, bucket.key.compiled
                 self.shared_names[part] |= names
                 self.sharing[part] |= {(group, compiled) for group in bucket.groups[rows].tolist()}
-
-    def _findings(self) -> tuple[list[Tensor], list[Tensor]]:
-        """Where a step leaves the square of the norm, if it has one, and its reasons to skip."""
-        totals, skip = self.lockstep.totals, self.inputs[self.home].skip
-        squared = [totals[x, ALL_PARTS] for x in SQUARED_NORMS if (x, ALL_PARTS) in totals]
-        return squared[:1], [x for x in (skip, totals.get((NONFINITE, ALL_PARTS))) if x is not None]
 
     def gather(
         self,

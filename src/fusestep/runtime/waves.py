@@ -110,16 +110,28 @@ class Wave(Launch):
     def _memory_for_copies(self, size: int) -> Tensor:
         return self._shared.take("copies", size)
 
-    def function_calls(self, stage: MatrixStage, updated: Sequence[Launch]) -> list[Call]:
+    def function_calls(
+        self, stage: MatrixStage, updated: Sequence[Launch], skips: Sequence[Tensor]
+    ) -> list[Call]:
         """`updated` have written their parameters by then."""
         assert self._members
-        return [partial(self._apply, stage, self._members, updated)]
+        return [partial(self._apply, stage, self._members, updated, skips)]
 
-    def _apply(self, stage: MatrixStage, members: Members, updated: Sequence[Launch]) -> None:
+    def _apply(
+        self,
+        stage: MatrixStage,
+        members: Members,
+        updated: Sequence[Launch],
+        skips: Sequence[Tensor],
+    ) -> None:
         memory = self._memory[stage]
         try:
             self._exchange.gather(memory)
-            stacks.apply(self._stacks(stage, members), memory.device)
+            try:
+                stacks.apply(self._stacks(stage, members), memory.device)
+            except Exception:
+                if not any(skips):  # a skipped step gives it zeros, and needs no result
+                    raise
             self._exchange.scatter(memory)
         except Exception as error:
             done = [i for launch in updated for i in launch.ordinals.tolist() if i < members.count]
