@@ -239,13 +239,33 @@ def test_a_loss_scale_is_applied_and_backs_off():
     twins.step()
 
 
-def test_unscaling_by_the_scaler_is_refused():
+def test_a_nan_that_reaches_no_row_is_no_overflow():
+    twins, ids = Twins(padding_idx=0), torch.tensor([[0, 0], [1, 2]])
+    sizes = (ids != 0).sum(1, keepdim=True)
+    for model, optimizer in zip(twins.models, (twins.reference, twins.optimizer), strict=True):
+        scaler = torch.amp.GradScaler("cpu")
+        scaler.scale(torch.where(sizes > 0, model(ids) / sizes.sqrt(), 0).sum()).backward()
+        scaler.step(optimizer)
+    assert twins.optimizer.skipped_steps == 0
+    assert_close(twins.fused.weight, twins.plain.weight)
+
+
+def test_a_negative_padding_and_narrow_offsets():
+    twins = Twins(mode="mean")
+    for model in twins.models:
+        model.padding_idx = -2
+    twins.backward(IDS, torch.tensor([0, 2, 6], dtype=torch.uint8))
+    twins.step()
+
+
+@pytest.mark.parametrize("by_scaler", [True, False])
+def test_unscaling_by_the_scaler_is_refused(by_scaler):
     twins, scaler = Twins(), torch.amp.GradScaler("cpu")
     scaler.scale(twins.fused(IDS.view(3, 3)).sum()).backward()
     scaler.unscale_(twins.optimizer)
     before = snapshot(twins.optimizer)
     with pytest.raises(ValueError, match=r"parameter 0: GradScaler.unscale_\(\) cannot reach"):
-        scaler.step(twins.optimizer)
+        scaler.step(twins.optimizer) if by_scaler else twins.optimizer.step()
     assert snapshot(twins.optimizer) == before
 
 

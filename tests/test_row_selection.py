@@ -264,3 +264,34 @@ def test_bytes_are_a_mask_as_in_indexing():
     param = nn.Parameter(torch.arange(4.0))
     fusestep.Adam([param]).select_rows(param, torch.tensor([1, 0, 1, 1], dtype=torch.uint8))
     assert param.tolist() == [0, 2, 3]
+
+
+def test_a_slice_selects_as_in_indexing():
+    param = torch.arange(5.0, requires_grad=True)
+    optimizer = stepped(fusestep.Adam([param], lr=0), 1)
+    with pytest.raises(ValueError, match="parameter 0: the index must list rows"):
+        optimizer.select_rows(param, None)
+    optimizer.select_rows(param, slice(1, None, 2))
+    assert param.tolist() == [1, 3]
+
+
+@pytest.mark.parametrize("name", ["Adafactor", "CAME"])
+def test_a_tensor_that_was_empty_starts_afresh(name):
+    param, new = parameter(5, 3), parameter(2, 3)
+    optimizer = stepped(fusestep.create(name, [param]), 1)
+    optimizer.select_rows(param, [])
+    stepped(optimizer, 1).select_rows(param, [], append=new)
+    param.grad = new.grad = torch.randn(2, 3)
+    optimizer.step()
+    fusestep.create(name, [new]).step()
+    assert bits(param) == bits(new)
+
+
+def test_shared_memory_is_written_only_in_masked_rows(monkeypatch):
+    """Another process may be stepping the others, so the kernel that blends is left out."""
+    monkeypatch.setattr("fusestep.backends.cpu.launcher._WORTH_COMPILING", 0)
+    monkeypatch.setattr("fusestep.backends.cpu.masked.walk", None)
+    param, mask = torch.zeros(99, 13).share_memory_().requires_grad_(), torch.rand(99) < 0.5
+    param.grad = torch.randn_like(param)
+    fusestep.SGD([param], lr=1).step(rows=mask)
+    assert torch.equal(param, -param.grad * mask[:, None])

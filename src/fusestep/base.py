@@ -160,7 +160,7 @@ class BaseOptimizer(torch.optim.Optimizer):
         return FusedLookups(model, self._params())
 
     def select_rows(
-        self, param: Tensor, index: Tensor | Sequence[int], append: Tensor | int = 0
+        self, param: Tensor, index: Tensor | Sequence[int] | slice, append: Tensor | int = 0
     ) -> None:
         """Makes a parameter and its state `param[index]`, followed by the rows in `append`.
 

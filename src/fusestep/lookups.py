@@ -51,6 +51,17 @@ def _subclass(plain: type, replacement: type) -> type:
     return type(plain.__name__, bases, {"plain_class": plain, "__module__": plain.__module__})
 
 
+def unpickled(plain: type, replacement: type) -> object:
+    """Pickle cannot find such a class by its name."""
+    return object.__new__(_subclass(plain, replacement))
+
+
+def padding_row(module: nn.Embedding | nn.EmbeddingBag) -> int | None:
+    """Only the constructor counts a negative one from the end."""
+    index = module.padding_idx
+    return index + module.weight.shape[0] if index is not None and index < 0 else index
+
+
 class _FusedBag(nn.EmbeddingBag):
     plain_class: type
 
@@ -127,9 +138,11 @@ class _Bags:
         self.ids, self._is_mean = ids.flatten().clone(), module.mode == "mean"
         self.regular = _regular(ids) if offsets is None else None
         self._weights = None if weights is None else weights.detach().flatten().clone()
-        self._starts, self._padding = None, module.padding_idx
+        self._starts, self._padding = None, padding_row(module)
         if offsets is not None:
-            self._starts = offsets[1 : len(offsets) - module.include_last_offset].clone()
+            self._starts = offsets[1 : len(offsets) - module.include_last_offset].to(
+                torch.long, copy=True
+            )
 
     def entries(self, grad: Tensor) -> Entries:
         ids, bags = self.ids.long(), grad.shape[0]

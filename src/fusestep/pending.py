@@ -129,9 +129,11 @@ def add_to(dense: Tensor, entries: Entries) -> Tensor:
 
 def with_overflows(optimizer: torch.optim.Optimizer, members: Members, scaling: Scaling) -> Scaling:
     """`GradScaler` sees only `.grad`, so what waits is checked here, and reported to it."""
-    if scaling.found_inf is None or not (found := among(members.params)):
+    if not (found := among(members.params)):
         return scaling
-    if scaling.grad_scale is None:
+    if scaling.found_inf is None and not torch_private.was_unscaled(optimizer):
+        return scaling
+    if scaling.found_inf is None or scaling.grad_scale is None:
         raise ValueError(
             f"{members[found[0][0]].title}: GradScaler.unscale_() cannot reach the gradient of its "
             "fused lookups. Leave that call out: scaler.step(optimizer) unscales, and "
@@ -148,5 +150,8 @@ def with_overflows(optimizer: torch.optim.Optimizer, members: Members, scaling: 
 
 
 def _is_finite(entries: Entries) -> Tensor:
-    is_finite = entries.values.isfinite().all()
-    return is_finite if entries.weights is None else is_finite & entries.weights.isfinite().all()
+    """What reaches no row does not count, such as the gradient of an empty bag."""
+    is_finite = entries.values.isfinite().flatten(1).all(1)
+    is_finite = is_finite if entries.places is None else is_finite[entries.places]
+    is_finite = is_finite if entries.weights is None else is_finite & entries.weights.isfinite()
+    return (is_finite | (entries.ids < 0)).all()

@@ -48,7 +48,8 @@ def masked(members: Members, grads: Sequence[Any], masks: Masks) -> list[Any]:
             values = (
                 values.clone() if any(share_elements(values, x) for x in neighbours) else values
             )
-            result[ordinal] = Rows.of(param, Entries(mask, values))
+            is_shared = local(param).is_shared()
+            result[ordinal] = Rows.of(param, Entries(mask, values, is_shared=is_shared))
     return result
 
 
@@ -101,12 +102,14 @@ def select_rows(
         rows = _new_rows(append, param)
         select = partial(_selected, index=_checked_index(index, param), append=len(rows))
     given = rows if isinstance(append, Tensor) or not len(rows) else None
-    entry = _selected_state(member, draft, select, given) if draft.found(member) else {}
+    # Without rows there is nothing to keep, and a mean over them is NaN.
+    has_state = len(param) and draft.found(member)
+    entry = _selected_state(member, draft, select, given) if has_state else {}
     calls: list[Call] = [
         partial(param.set_, select(param, rows)),
         partial(setattr, param, "grad", None),
     ]
-    if entry:
+    if param in states:
         calls += [partial(states[param].clear), partial(states[param].update, entry)]
     calls += [partial(pending.clear, [param]), partial(selections.update, [id(param)])]
     run_atomically(calls)
@@ -122,7 +125,12 @@ def _new_rows(append: Any, param: Tensor) -> Tensor:
 
 
 def _checked_index(index: Any, param: Tensor) -> Tensor:
-    given: Tensor = torch.as_tensor(index, device=param.device)
+    if isinstance(index, slice):
+        index = range(len(param))[index]
+    try:
+        given: Tensor = torch.as_tensor(index, device=param.device)
+    except (TypeError, RuntimeError):
+        raise ValueError(f"the index must list rows or be a mask, got {index!r:.80}") from None
     given = given.bool() if given.dtype == torch.uint8 else given  # as in `param[index]`
     if given.dtype == torch.bool and given.shape == param.shape[:1]:
         return given.nonzero()[:, 0]

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import warnings
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fusestep import pending, torch_private
 from fusestep.backends.launcher import Entries
-from fusestep.lookups import replace_forward
+from fusestep.lookups import padding_row, replace_forward, unpickled
 from fusestep.parameters.shards import Sharding, is_sharded, local
 
 Table = TypeVar("Table", nn.Embedding, nn.EmbeddingBag)
+
+# What each weight has become, for as long as a module that is tied to it still has it.
+_sharded = WeakIdKeyDictionary()
 
 
 def shard_table(module: Table, mesh: Any) -> Table:
@@ -27,12 +32,23 @@ def shard_table(module: Table, mesh: Any) -> Table:
     from torch.distributed.tensor import Shard, distribute_tensor
 
     _check(module, mesh)
-    weight: Tensor = distribute_tensor(module.weight.detach(), mesh, [Shard(0)])
-    if (shard := local(weight)).untyped_storage().nbytes() > shard.nbytes:
-        weight = weight.clone()  # a view would keep more than this rank's rows alive
-    module.weight = nn.Parameter(weight, module.weight.requires_grad)
-    replace_forward(module, _ShardedEmbedding if isinstance(module, nn.Embedding) else _ShardedBag)
+    by_mesh = _sharded.setdefault(module.weight, {})
+    if mesh not in by_mesh:
+        weight: Tensor = distribute_tensor(module.weight.detach(), mesh, [Shard(0)])
+        if (shard := local(weight)).untyped_storage().nbytes() > shard.nbytes:
+            weight = weight.clone()  # a view would keep more than this rank's rows alive
+        by_mesh[mesh] = nn.Parameter(weight, module.weight.requires_grad)
+    module.weight = by_mesh[mesh]
+    replace_forward(module, _replacement_for(module))
     return module
+
+
+def _replacement_for(module: nn.Module) -> type:
+    return _ShardedEmbedding if isinstance(module, nn.Embedding) else _ShardedBag
+
+
+def _reduced(module: Any, protocol: Any) -> tuple[Any, ...]:
+    return unpickled, (module.plain_class, _replacement_for(module)), module.__getstate__()
 
 
 def _check(module: Any, mesh: Any) -> None:
@@ -55,6 +71,8 @@ def _check(module: Any, mesh: Any) -> None:
 
 
 class _ShardedEmbedding(nn.Embedding):
+    __reduce_ex__ = _reduced
+
     @torch_private.hidden_from_dynamo
     def forward(self, input: Tensor) -> Tensor:
         rows, places, padding = _fetched(self, input)
@@ -65,6 +83,8 @@ class _ShardedEmbedding(nn.Embedding):
 
 
 class _ShardedBag(nn.EmbeddingBag):
+    __reduce_ex__ = _reduced
+
     @torch_private.hidden_from_dynamo
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
@@ -93,8 +113,8 @@ def _reset(module: nn.Embedding | nn.EmbeddingBag) -> None:
     seed = int(torch.randint(1 << 62, (), device="cpu")) + first
     if not shard.is_meta:
         shard.normal_(generator=torch.Generator(shard.device).manual_seed(seed))
-    if module.padding_idx is not None and 0 <= module.padding_idx - first < len(shard):
-        shard[module.padding_idx - first] = 0
+    if (padding := padding_row(module)) is not None and 0 <= padding - first < len(shard):
+        shard[padding - first] = 0
 
 
 def _first_row(weight: Any) -> tuple[int, int]:
@@ -108,7 +128,7 @@ def _fetched(
     module: nn.Embedding | nn.EmbeddingBag, ids: Tensor
 ) -> tuple[Tensor, Tensor, int | None]:
     """A small table of the rows that are named, with the ids' and the padding's places in it."""
-    exchange = _Exchange(module.weight, ids, module.padding_idx)
+    exchange = _Exchange(module.weight, ids, padding_row(module))
     rows = _Fetch.apply(module.weight, exchange, module.sparse)  # type: ignore[no-untyped-call]
     return rows, exchange.places, exchange.padding_place
 
@@ -187,6 +207,12 @@ class _Fetch(torch.autograd.Function):
         entries = Entries(ids, exchange.to_owners(grad).div_(exchange.group.size()))
         if ctx.is_sparse and pending.hand_over(weight, entries, ctx):
             return None, None, None
+        if ctx.is_sparse and torch_private.count_gradient_hooks(weight):
+            warnings.warn(
+                "a hook on a sharded table's weight makes its gradient dense, so every row is "
+                "updated: remove the hook for lazy steps, or build the table with sparse=False",
+                stacklevel=1,
+            )
         shard, sharding = local(weight), Sharding.of(weight)
         assert sharding
         dense = pending.add_to(entries.values.new_zeros(shard.shape), entries)

@@ -121,12 +121,20 @@ def is_scale_in_a_graph(scaler: Any) -> bool:
     return scaler._scale is not None and scaler._scale._use_count() > 1
 
 
+def _scaler_states(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
+    found = (getattr(x, "_per_optimizer_states", {}).get(id(optimizer)) for x in live_scalers())
+    return list(filter(None, found))
+
+
+def was_unscaled(optimizer: torch.optim.Optimizer) -> bool:
+    return any(state["stage"].name == "UNSCALED" for state in _scaler_states(optimizer))
+
+
 def report_overflow(optimizer: torch.optim.Optimizer, found: Tensor) -> None:
     """Adds to what the scaler that is stepping this optimizer has found, so that it backs off."""
-    for scaler in live_scalers():
-        if state := getattr(scaler, "_per_optimizer_states", {}).get(id(optimizer)):
-            flags = state["found_inf_per_device"]
-            flags[found.device] = found.maximum(flags.get(found.device, found))
+    for state in _scaler_states(optimizer):
+        flags = state["found_inf_per_device"]
+        flags[found.device] = found.maximum(flags.get(found.device, found))
 
 
 def will_accumulate(context: Any) -> bool:

@@ -1,6 +1,7 @@
 """`shard_table`: each rank feeds its own batch, and the result is that of one process."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -211,3 +212,28 @@ def test_under_ddp_fused_lookups_are_plain_ones():
     optimizer.fuse_lookups(model)
     model(torch.tensor([[dist.get_rank()]])).sum().backward()
     assert bag.weight.grad.to_dense()[:, 0].tolist() == [0.5, 0.5, 0, 0]
+
+
+@on_ranks(3)
+def test_tied_tables_stay_tied_and_can_be_pickled():
+    tables = nn.ModuleList([nn.Embedding(9, 4), nn.EmbeddingBag(9, 4)])
+    tables[1].weight, ids = tables[0].weight, torch.tensor([[1, 8]])
+    expected = [table(ids) for table in tables]
+    for table in tables:
+        fusestep.shard_table(table, line())
+    for each in (tables, pickle.loads(pickle.dumps(tables))):
+        assert each[0].weight is each[1].weight
+        assert_close([table(ids) for table in each], [table(ids) for table in tables])
+    assert dist.get_rank() or torch.equal(tables[0].weight.to_local()[1], expected[0][0, 0])
+
+
+@on_ranks(3)
+def test_what_would_differ_from_one_process_is_named():
+    table, ids = fusestep.shard_table(nn.Embedding(9, 4, sparse=True), line()), torch.tensor([1, 1])
+    optimizer = fusestep.Adagrad(table.parameters(), sum_duplicates=False)
+    table(ids).sum().backward()
+    with pytest.raises(ValueError, match="parameter 0: sum_duplicates=False cannot go with"):
+        optimizer.step()
+    table.weight.register_hook(lambda grad: None)
+    with pytest.warns(UserWarning, match="makes its gradient dense"):
+        table(ids).sum().backward()

@@ -75,6 +75,10 @@ class Member(NamedTuple):
                 f"it is placed as {sharding}, but its gradient as {sharding_of(grad)}; "
                 "redistribute the gradient first"
             )
+        if sharding and its.sparse_dims and not (its.is_masked or self.settings["sum_duplicates"]):
+            raise ValueError(
+                "sum_duplicates=False cannot go with shard_table, whose ranks sum them"
+            )
         mine = Form.of(local(param))
         same_kind = its.dtype in DTYPES and its.dtype.is_complex == param.is_complex()
         if not same_kind or (mine.shape, mine.device) != (its.shape, its.device):

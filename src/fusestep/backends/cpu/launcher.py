@@ -157,14 +157,15 @@ class CpuLauncher(TableLauncher):
         if gradients[0].is_mask:
             self.words[:, Column.SPAN] = _listed_spans(self.words[:, Column.WIDTH], found.lengths)
         units = self._list(gradients, found, every_row)
-        traits = self._traits(gradients[0].values.dtype, int(units.sum()))
+        traits = self._traits(gradients, int(units.sum()))
         self._kernels = [_stage_kernels(self.program, target, its) for its in traits]
         room = self._make_room(int(found.lengths.max()), gradients[0].sum_dtype)
         self._memory_in_use = gradients, found, room
         return units
 
-    def _traits(self, dtype: torch.dtype, units: int) -> list[Traits]:
+    def _traits(self, gradients: Sequence[Entries], units: int) -> list[Traits]:
         """Much work gets a kernel for each width, which is quicker but takes longer to compile."""
+        dtype = gradients[0].values.dtype
         widths = sorted(set(self.words[:, Column.WIDTH].tolist()))
         if units < _WORTH_COMPILING or len(widths) > _MOST_WIDTHS:
             return [Traits(dtype)]
@@ -172,6 +173,7 @@ class CpuLauncher(TableLauncher):
         switches = (Listed.WEIGHTS, Listed.EVERY_ROW, Listed.BITMAP, Listed.NUMBER_BITS)
         zeros = tuple(x for x in switches if not words[x].any())
         are_masks = bool(words[Listed.BITMAP].all()) and Listed.EVERY_ROW in zeros
+        are_masks &= not any(x.is_shared for x in gradients)
         return [Traits(dtype, width, zeros, are_masks) for width in widths]
 
     def _make_room(self, longest: int, dtype: torch.dtype) -> Tensor:

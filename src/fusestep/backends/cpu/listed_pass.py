@@ -27,7 +27,7 @@ class Traits(NamedTuple):
     dtype: torch.dtype  # of the values
     width: int | None = None  # it leaves tensors of any other width alone
     zeros: tuple[Listed, ...] = ()  # words that are zero for every tensor
-    are_masks: bool = False
+    are_masks: bool = False  # whose other rows may be written again with their own bits
 
 
 class Lanes(NamedTuple):
