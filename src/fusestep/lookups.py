@@ -140,9 +140,8 @@ class _Bags:
         self._weights = None if weights is None else weights.detach().flatten().clone()
         self._starts, self._padding = None, padding_row(module)
         if offsets is not None:
-            self._starts = offsets[1 : len(offsets) - module.include_last_offset].to(
-                torch.long, copy=True
-            )
+            inner = offsets[1 : len(offsets) - module.include_last_offset]
+            self._starts = inner.to(torch.long, copy=True)
 
     def entries(self, grad: Tensor) -> Entries:
         ids, bags = self.ids.long(), grad.shape[0]

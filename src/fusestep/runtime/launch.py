@@ -72,9 +72,8 @@ class Launch:
             else build_launcher(self.key.launcher_class, self.program, device, shapes, self.scratch)
         )
         if self.launcher.takes_addresses:
-            self._address_calls = self.launcher.address_calls(
-                bucket.operands, self._guard.addresses
-            )
+            found = self._guard.addresses
+            self._address_calls = self.launcher.address_calls(bucket.operands, found)
         self.launcher.attach_at(FACTS, bucket.facts, rows * bucket.facts.shape[1])
         self.launcher.attach_at(INPUTS, inputs, bucket.groups[rows] * inputs.shape[1])
         self._results: dict[Buffer, Tensor] = {}  # for rows, columns and matrices
