@@ -98,24 +98,17 @@ def test_scratch_does_not_grow_with_the_layers(transposed):
     assert extra_bytes(40) < extra_bytes(4) + 40 * 8 * 4096  # a byte for each element
 
 
-def test_a_skipped_step_gives_the_function_no_nan():
-    optimizer = rule_of(lambda self, m: polar(m))(
-        params := with_gradients((4, 3)), skip_nonfinite=True
-    )
+@matrix_function
+def whitened(x):
+    return torch.linalg.cholesky(x @ x.mT).inverse() @ x
+
+
+@pytest.mark.parametrize("function", [polar, whitened])
+def test_a_step_is_skipped_though_its_function_fails_on_nan_or_zeros(function):
+    params = with_gradients((3, 9))
+    optimizer = rule_of(lambda self, m: function(m))(params, skip_nonfinite=True)
     optimizer.step()
     params[0].grad[0, 0], before = math.nan, snapshot(optimizer)
-    optimizer.step()
-    assert snapshot(optimizer) == before
-    assert optimizer.skipped_steps == 1
-
-
-def test_a_skipped_step_ignores_a_function_that_fails_on_zeros():
-    whitened = matrix_function(lambda x: torch.linalg.cholesky(x @ x.mT).inverse() @ x)
-    optimizer = rule_of(lambda self, m: whitened(m))(
-        params := with_gradients((3, 9)), skip_nonfinite=True
-    )
-    optimizer.step()
-    params[0].grad[0, 0], before = math.inf, snapshot(optimizer)
     optimizer.step()
     assert snapshot(optimizer) == before
     assert optimizer.skipped_steps == 1
