@@ -115,7 +115,7 @@ class BaseOptimizer(torch.optim.Optimizer):
         self._refuse_inside_block("step()")
         if closure is not None:
             loss = self._evaluate(closure)
-        scaling = Scaling.left_on(self)
+        scaling = Scaling(*map(vars(self).get, Scaling._fields))
         try:
             with engine.lock:
                 if not self._is_already_taken():
@@ -184,7 +184,7 @@ class BaseOptimizer(torch.optim.Optimizer):
         return all(grad is None for grad in pending.gradients(members)[: members.count])
 
     def _refuse_inside_block(self, what: str) -> None:
-        if self._block:
+        if self._is_in_backward:
             raise RuntimeError(f"{what} cannot be called inside step_in_backward(), which steps")
 
     @contextmanager

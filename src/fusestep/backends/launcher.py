@@ -88,7 +88,7 @@ class Launcher(ABC):
     def address_calls(self, buffers: Sequence[Buffer], addresses: NDArray[np.int64]) -> list[Call]:
         """What attaches a row of addresses to each buffer, if it `takes_addresses`.
 
-        They can be kept, and read the array as it is when they are made.
+        The calls can be kept: each time, they read what the array then holds.
         """
         raise NotImplementedError
 

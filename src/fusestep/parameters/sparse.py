@@ -83,7 +83,7 @@ def entries_of(
         entries, out_of_range = grad.entries, grad.out_of_range
     else:
         entries, out_of_range = of_coo(grad, dims)
-    ids, values, places, weights, *flags = entries
+    ids, values, places, weights, *_ = entries
     values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
     if values.dim() != 2:
         values = values.reshape(len(values), math.prod(values.shape[1:]))
@@ -91,7 +91,7 @@ def entries_of(
     places = None if places is None else _plain(places, device, torch.int64)
     weights = None if weights is None else _plain(weights, device, F64 if dtype == F64 else F32)
     ids = _plain(ids, device, torch.bool if entries.is_mask else torch.int64)
-    return Entries(ids, values, places, weights, *flags), out_of_range
+    return entries._replace(ids=ids, values=values, places=places, weights=weights), out_of_range
 
 
 def _plain(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:

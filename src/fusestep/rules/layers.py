@@ -48,7 +48,7 @@ class Layers:
             return "tied"
         if param in self._of_heads:
             return "output head"
-        if _is_a(owner, {"Embedding", "EmbeddingBag"}) or _EMBEDDING.search(self._near_name(name)):
+        if _is_a(owner, {"Embedding", "EmbeddingBag"}) or self._is_named_embedding(name):
             return "embedding"
         is_grouped = _is_a(owner, _CONVOLUTIONS) and getattr(owner, "groups", 1) != 1
         if is_grouped and param.shape[1] == 1:
@@ -81,6 +81,10 @@ class Layers:
         heads = [x for x in heads if any(param.dim() > 1 for param in x.parameters())]
         last = [name for name, x in self._modules.items() if _is_a(x, _LINEAR)][-1:]
         return heads or [self._modules[x] for x in last if not any(self._blocks_around(x))]
+
+    def _is_named_embedding(self, name: str) -> bool:
+        """The whole name is asked first, since finding the blocks is slow among many experts."""
+        return bool(_EMBEDDING.search(name) and _EMBEDDING.search(self._near_name(name)))
 
     def _near_name(self, name: str) -> str:
         """From its list of blocks on, since a whole transformer may be called an embedder."""

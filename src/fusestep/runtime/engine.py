@@ -42,16 +42,6 @@ class Scaling(NamedTuple):
     grad_scale: Tensor | None = None
     found_inf: Tensor | None = None
 
-    @staticmethod
-    def left_on(optimizer: object) -> Scaling:
-        own = vars(optimizer)
-        if "grad_scale" in own or "found_inf" in own:
-            return Scaling(own.get("grad_scale"), own.get("found_inf"))
-        return _NO_SCALING
-
-
-_NO_SCALING = Scaling()
-
 
 class Engine:
     """Its caller holds the lock, so steps, saving and loading take turns."""
@@ -167,7 +157,7 @@ class Engine:
             if piecewise:
                 calls += piecewise.calls(run, operands)
             else:
-                calls += run.lockstep.shared_calls() if run.shared_names else ()
+                calls += run.lockstep.shared_calls()
                 calls += self.outcome.calls(run.home, *run.findings)
             self.last_run = run
             if self._planner.is_captured:

@@ -66,13 +66,13 @@ class Inspection:
     def __init__(self, expected: NDArray[np.int64], addresses: NDArray[np.int64]) -> None:
         loops = compiled_loops()
         assert loops
-        self._count, self._in_use = len(expected), (loops, expected, addresses)
+        self._in_use = loops, expected, addresses
         words = 0, len(expected), expected.ctypes.data, addresses.ctypes.data, 0
         self._job = (ctypes.c_int64 * len(_Job))(*words)
         self._inspect = functools.partial(loops.inspect, ctypes.addressof(self._job))
 
     def __call__(self, tensors: list[Any]) -> bool:
-        if len(tensors) != self._count:
+        if len(tensors) != self._job[_Job.COUNT]:
             return False
         self._job[_Job.TENSORS] = id(tensors)
         self._inspect()

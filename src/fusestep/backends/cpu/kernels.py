@@ -149,7 +149,7 @@ class Pass:
 
     def enter(self, chunk: Value, entry: Value, width: int | None = None) -> tuple[Value, Value]:
         """Computes what is the same for a whole chunk. Returns the range of its units."""
-        f, stage, self.entered = self.f, self.stage, (chunk, entry)
+        f, stage = self.f, self.stage
         self.words = {
             x: f.read(entry, x, "ptr" if x in (Column.IDS, Column.PLACES) else "i64")
             for x in Column

@@ -66,10 +66,13 @@ def _chunk_sizes(elements: Sizes) -> Sizes:
     return np.asarray(np.clip(elements >> 4 & -_WORTH_A_THREAD, _WORTH_A_THREAD, _LONGEST_CHUNK))
 
 
+def _row_spans(rows: Sizes | int, widths: Sizes) -> Sizes:
+    return np.asarray(np.maximum(_chunk_sizes(rows * widths) // np.maximum(widths, 1), 1))
+
+
 def _listed_spans(widths: Sizes, masked_rows: Sizes | int = 0) -> Sizes:
     """A listed row costs a cache line, however narrow it is. Only those of a mask can stream."""
-    costs = np.maximum(widths, 16)
-    return np.asarray(np.maximum(_chunk_sizes(masked_rows * costs) // costs, 1))
+    return _row_spans(masked_rows, np.maximum(widths, 16))
 
 
 class CpuLauncher(TableLauncher):
@@ -95,7 +98,7 @@ class CpuLauncher(TableLauncher):
             return _chunk_sizes(rows * widths)
         if self.program.walk.is_sparse:
             return _listed_spans(widths)
-        return np.asarray(np.maximum(_chunk_sizes(rows * widths) // np.maximum(widths, 1), 1))
+        return _row_spans(rows, widths)
 
     def _tiling_of(self, matrices: Sizes, heights: Sizes, widths: Sizes) -> Tiling:
         strips = np.full_like(widths, _WIDEST_STRIP)

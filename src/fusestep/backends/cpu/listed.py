@@ -49,7 +49,7 @@ def source(program: Program, stages: Sequence[Stage], traits: Traits, target: Ta
     with passes[-1].chunks(traits.width) as (chunk, entry):
         *_, (start, end) = [x.enter(chunk, entry, traits.width) for x in passes]
         with f.when(f.less(start, end)):
-            walk.write(entry, start, end)
+            walk.write(chunk, entry, start, end)
     return str(f) if traits.width is None else _simplified(str(f), target)
 
 
@@ -79,7 +79,7 @@ class _Walk:
         self.one = f.variable(TYPES[self.sum_dtype])
         f.store(literal(1, self.sum_dtype), self.one)
 
-    def write(self, entry: Value, start: Value, end: Value) -> None:
+    def write(self, chunk: Value, entry: Value, start: Value, end: Value) -> None:
         f, addresses = self.f, (Listed.VALUES, Listed.WEIGHTS, Listed.BITMAP)
         self.words = self.passes[0].words
         self.listed = {
@@ -94,7 +94,8 @@ class _Walk:
         if is_in_place and is_flat:
             bitmap, values = self.listed[Listed.BITMAP], self.listed[Listed.VALUES]
             grad = masked.Masked(bitmap, values, self.dtype, width)
-            masked.walk(only, grad, *self._groups_of_rows(start, end), f.binary("sub", end, start))
+            rows, listed = self._groups_of_rows(start, end), f.binary("sub", end, start)
+            masked.walk(only, grad, masked.Chunk(chunk, entry, *rows, listed))
         else:
             self._by_rows(start, end)
 

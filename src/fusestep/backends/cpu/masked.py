@@ -38,17 +38,24 @@ class Masked(NamedTuple):
     width: int
 
 
-def walk(only: ListedPass, grad: Masked, start: Value, end: Value, listed: Value) -> None:
-    """For the rows of the mask within this range, which are about so many."""
-    f = only.f
+class Chunk(NamedTuple):
+    number: Value
+    entry: Value  # its tensor's row of the table
+    start: Value  # of its rows
+    end: Value
+    listed: Value  # about how many of those the mask names
+
+
+def walk(only: ListedPass, grad: Masked, chunk: Chunk) -> None:
+    f, start, end = only.f, chunk.start, chunk.end
     if only.target.has_avx512:
         _Queue(only, grad).write(start, end)
         return
     elements = f.mul(f.binary("sub", end, start), grad.width)
-    reached = f.mul(listed, grad.width + _CACHE_LINE)
+    reached = f.mul(chunk.listed, grad.width + _CACHE_LINE)
     is_dense = f.less(elements, f.mul(reached, 2))  # in about half of the cache lines
     with f.when(is_dense):
-        _BlendingPass(only, grad).write(start, end)
+        _BlendingPass(only, grad).write(chunk)
     with f.when(f.binary("xor", is_dense, 1)):
         _Queue(only, grad).write(start, end)
 
@@ -58,16 +65,16 @@ class _BlendingPass(Pass):
 
     def __init__(self, listed: ListedPass, grad: Masked) -> None:
         super().__init__(listed.program, listed.stage, listed.target, listed.f)
-        self._listed, self._grad = listed, grad
+        self._grad = grad
         # For each element from the start of a row on, the bit of its row.
         bits = integers(1 << i // grad.width for i in range(grad.width + self.lanes))
         self._row_bits = self.f.variable(bits.type)
         self.f.store(bits, self._row_bits)
 
-    def write(self, start: Value, end: Value) -> None:
-        f, width = self.f, self._grad.width
+    def write(self, chunk: Chunk) -> None:
+        f, width, start, end = self.f, self._grad.width, chunk.start, chunk.end
         self.clear_spares()
-        self.enter(*self._listed.entered, width)
+        self.enter(chunk.number, chunk.entry, width)
         self._segment(f.mul(start, width), f.mul(f.binary("sub", end, start), width), start)
 
     def _start_of(self, buffer: Buffer, first: Value) -> Value:
