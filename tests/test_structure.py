@@ -12,6 +12,7 @@ from fusestep import torch_private
 
 SOURCE = Path(fusestep.__file__).parent
 LAYERS = [
+    "signals",
     "torch_private",
     "language",
     "compiler",

@@ -166,6 +166,40 @@ def test_an_interrupt_at_any_line_leaves_all_of_a_step_or_none(steps_before):
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
+COMPILING = """
+import gc, sys, threading
+sys.path[:] = sys.argv[1:]
+from interrupts import interrupted
+from fusestep.backends.cpu import jit
+source, target, lost = "define void @work(ptr %job) { ret void }", jit.host(), []
+sys.unraisablehook = lost.append
+gc.freeze()
+
+def in_a_cycle():
+    kernel = jit.Kernel(source, target)
+    kernel.itself = kernel
+
+for action in (in_a_cycle, lambda: jit.simplified(source, target)):
+    moment = 1
+    while interrupted(action, moment):
+        gc.collect()
+        other = threading.Thread(target=in_a_cycle, daemon=True)
+        other.start()
+        other.join(30)
+        assert not other.is_alive()
+        moment += 5
+gc.collect()
+jit.Kernel(source, target)
+print(lost, len(jit._engines))
+"""
+
+
+def test_kernels_are_compiled_and_freed_whenever_an_interrupt_or_the_collector_comes():
+    command = [sys.executable, "-c", COMPILING, *sys.path]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stdout.strip()) == (0, "[] 1"), done.stderr
+
+
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs timers")
 @pytest.mark.parametrize("backend", ["cpu", "eager"])
 def test_a_handler_that_saves_a_checkpoint_sees_whole_steps(backend):

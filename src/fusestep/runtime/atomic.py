@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import operator
-import signal
-import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from types import FunctionType, MethodType
-from typing import Any
 
 import numpy as np
 
 from fusestep.backends.launcher import Call
+from fusestep.signals import signals_deferred
 
 _IN_PYTHON = frozenset([FunctionType, MethodType])
-_SIGNALS = [x for x in signal.Signals if x.name != "SIGCHLD"]
 _function = operator.attrgetter("func")
 
 
@@ -28,31 +24,5 @@ def run_atomically(calls: Sequence[Call], has_numpy: bool = False) -> None:
     elif _IN_PYTHON.isdisjoint(map(type, map(_function, calls))):
         deque(map(operator.call, calls), 0)
     else:
-        with _signals_deferred():
+        with signals_deferred(can_hang=True):
             deque(map(operator.call, calls), 0)
-
-
-@contextmanager
-def _signals_deferred() -> Iterator[None]:
-    """A signal that comes twice is handled at once, so that Ctrl-C still ends a step that hangs."""
-    is_main = threading.current_thread() is threading.main_thread()
-    found: dict[int, Any] = {x: signal.getsignal(x) for x in _SIGNALS if is_main}
-    handlers = {x: its for x, its in found.items() if callable(its)}
-    waiting: dict[int, Any] = {}
-
-    def defer(number: int, frame: Any) -> None:
-        if number == signal.SIGINT and number in waiting:
-            handlers[number](number, waiting.pop(number))
-        else:
-            waiting[number] = frame
-
-    try:
-        for number in handlers:
-            signal.signal(number, defer)
-        yield
-    finally:
-        try:
-            deque(map(signal.signal, handlers, handlers.values()), 0)
-        finally:
-            for number, frame in waiting.items():
-                handlers[number](number, frame)

@@ -1,4 +1,8 @@
-"""Turns LLVM IR into a function that runs on this machine, on one thread or on many."""
+"""Turns LLVM IR into a function that runs on this machine, on one thread or on many.
+
+An exception inside llvmlite can free an object twice or leave its lock held. So no signal handler
+runs while this module uses or frees one of its objects.
+"""
 
 from __future__ import annotations
 
@@ -6,12 +10,14 @@ import ctypes
 import functools
 import os
 import threading
+import weakref
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 import torch
 
 from fusestep import torch_private
+from fusestep.signals import signals_deferred
 
 
 class Target(NamedTuple):
@@ -42,6 +48,7 @@ class Target(NamedTuple):
 
 
 @functools.cache
+@signals_deferred()
 def host() -> Target:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
@@ -60,15 +67,34 @@ def optimized(source: str, machine: Any) -> Any:
     return module
 
 
-class Kernel:
-    """Its code is freed with it, so whoever holds its address or a call must hold it too."""
+@signals_deferred()
+def simplified(source: str, target: Target) -> str:
+    """Unrolls loops of a known length, and drops the code that they never reach."""
+    machine = target.machine()
+    module, options = optimized(source, machine), llvm.create_pipeline_tuning_options(2)
+    options.loop_vectorization = options.slp_vectorization = False
+    builder = llvm.create_pass_builder(machine, options)
+    builder.getModulePassManager().run(module, builder)
+    return str(module)
 
+
+# Not in the kernels: the cycle collector would free an engine's context before the engine.
+_engines: dict[weakref.ref[Kernel], Any] = {}
+
+
+class Kernel:
+    """Once it is gone, the next one frees its code. Hold it with its address or a call."""
+
+    @signals_deferred()
     def __init__(self, source: str, target: Target) -> None:
+        for owner in _engines.copy():
+            if owner() is None:
+                _engines.pop(owner, None)
         machine = target.machine()
         module = optimized(f"{source}\n{_entry(target)}", machine)
-        self._engine = llvm.create_mcjit_compiler(module, machine)
-        self._engine.finalize_object()
-        self.address = self._engine.get_function_address("entry")
+        engine = _engines[weakref.ref(self)] = llvm.create_mcjit_compiler(module, machine)
+        engine.finalize_object()
+        self.address = engine.get_function_address("entry")
         self._work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.address)
 
     def call(self, job: int, most_threads: int = 1) -> functools.partial[Any]:

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import llvmlite.binding as llvm
-
 from fusestep.backends.cpu import masked
 from fusestep.backends.cpu.ir import Function, Value, word
-from fusestep.backends.cpu.jit import Target, optimized
+from fusestep.backends.cpu.jit import Target, simplified
 from fusestep.backends.cpu.listed_pass import ListedPass, Traits, prefetch_elements, prefetch_row
 from fusestep.backends.cpu.sums import Sums
 from fusestep.backends.cpu.values import TYPES, literal
@@ -50,17 +48,7 @@ def source(program: Program, stages: Sequence[Stage], traits: Traits, target: Ta
         *_, (start, end) = [x.enter(chunk, entry, traits.width) for x in passes]
         with f.when(f.less(start, end)):
             walk.write(chunk, entry, start, end)
-    return str(f) if traits.width is None else _simplified(str(f), target)
-
-
-def _simplified(source: str, target: Target) -> str:
-    """A known width lets LLVM unroll a row's loops and drop its tail. No result changes."""
-    machine = target.machine()
-    module, options = optimized(source, machine), llvm.create_pipeline_tuning_options(2)
-    options.loop_vectorization = options.slp_vectorization = False
-    builder = llvm.create_pass_builder(machine, options)
-    builder.getModulePassManager().run(module, builder)
-    return str(module)
+    return str(f) if traits.width is None else simplified(str(f), target)
 
 
 class _Walk:
