@@ -60,12 +60,8 @@ class Transaction:
         self._owner, self._members, self._states = owner, members, states
         self.entries: dict[Tensor, Entry] = {}
         self.shared: dict[tuple[int, str], Tensor] = {}  # by part and name
-        self._changed: list[Member] = []
+        self.changed: list[Member] = []
         self._fresh: dict[Layout, Entry] = {}  # small ones, which are quicker to copy than to make
-
-    @property
-    def changes_state(self) -> bool:
-        return bool(self._changed)
 
     def found(self, member: Member) -> Mapping[str, Any]:
         return self._home(member).get(member.param) or {}
@@ -74,10 +70,8 @@ class Transaction:
         """Drafts the member's entry. Returns the forms of the states that its kernels use."""
         found = self.found(member)
         if not found and (example := self._fresh.get(layout)):
-            self.entries[member.param] = dict(
-                zip(example, map(Tensor.clone, example.values()), strict=True)
-            )
-            self._changed.append(member)
+            self.entries[member.param] = {name: x.clone() for name, x in example.items()}
+            self.changed.append(member)
             return layout.state_forms
         entry = self._drafted(member, layout, found)
         if found or self.shared:
@@ -113,20 +107,21 @@ class Transaction:
                 entry.pop(LOW_BITS, None)
         self.entries[member.param] = entry
         if entry.keys() != found.keys() or any(x is not found[key] for key, x in entry.items()):
-            self._changed.append(member)
+            self.changed.append(member)
         return entry
 
     def commit(self) -> None:
         """Fills the dicts that are already there, since the user may hold them."""
-        for member in self._changed:
-            current = self._home(member).setdefault(member.param, {})
-            current.clear()
-            current.update(self.entries[member.param])
+        for member in self.changed:
+            entry = self.entries[member.param]
+            if (current := self._home(member).setdefault(member.param, entry)) is not entry:
+                current.clear()
+                current.update(entry)
         for (part, name), tensor in self.shared.items():
             for entry in self._owner.entries_of(part, self._members, self._states):
                 entry.update({name: tensor} if name in entry else {})
         self._owner.parts_in_entries |= {
-            member.settings.part for member in self._changed if not member.is_placeholder
+            member.settings.part for member in self.changed if not member.is_placeholder
         }
 
     def _home(self, member: Member) -> States:

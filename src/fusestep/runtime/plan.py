@@ -57,13 +57,15 @@ class Bucket:
         self.operands += [compiled.grad] * (
             compiled.takes_gradient and not self.program.walk.is_sparse
         )
+        distinct = {x: i for i, x in enumerate(dict.fromkeys(assignments))}
+        which = np.fromiter(map(distinct.get, assignments), np.int64)
         self.expected = Expectations([x.forms for x in assignments])
         self.spans = self.expected.spans * [[x.extent != Extent.SHARED] for x in self.operands]
-        self.groups = np.array([x.group for x in assignments])
-        self.matrices = np.array([x.matrix for x in assignments], np.int64)
+        self.groups = np.array([x.group for x in distinct])[which]
+        self.matrices = np.array([x.matrix for x in distinct], np.int64)[which]
         self.has_folds = any(x.fold for stage in self.program.stages for x in stage.stores)
-        self.has_copies = any(x.copies for x in assignments)
-        facts = np.array([x.layout.facts for x in assignments], np.float64)
+        self.has_copies = any(x.copies for x in distinct)
+        facts = np.array([x.layout.facts for x in distinct], np.float64)[which]
         facts[:, Fact.ORDINAL] = self.ordinals
         self.facts = on_device(facts, key.device)
 
@@ -74,8 +76,8 @@ class Plan:
     def __init__(self, assignments: Mapping[int, Assignment]) -> None:
         self.assignments = assignments
         members: dict[BucketKey, dict[int, Assignment]] = defaultdict(dict)
-        for ordinal, assignment in sorted(assignments.items()):
-            members[assignment.key][ordinal] = assignment
+        for ordinal in sorted(assignments):
+            members[assignments[ordinal].key][ordinal] = assignments[ordinal]
         self.buckets = [Bucket(key, its) for key, its in members.items()]
         # For each ordinal from the first on: its bucket, and its row there.
         self._first = min(assignments, default=0)

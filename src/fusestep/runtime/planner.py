@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -97,32 +98,27 @@ class Planner:
         grads: Sequence[Any],
         transaction: Transaction,
     ) -> dict[int, Assignment]:
-        assignments, captures = {}, is_capturing()
-        for member, grad in zip(map(members.__getitem__, ordinals), grads, strict=True):
-            forms = Form.of(local(member.param)), sparse.form_of(grad)
-            layout = self._layout(member, grad, forms, transaction)
-            state_forms = transaction.conform(member, layout)  # which makes any state that it lacks
+        chosen = list(map(members.__getitem__, ordinals))
+        layouts = list(map(self._layout, chosen, grads, repeat(transaction)))
+        states = list(map(transaction.conform, chosen, layouts))  # which drafts any that it lacks
+        assignments = {}
+        for member, grad, layout, state_forms in zip(chosen, grads, layouts, states, strict=True):
             key = layout, state_forms, member.is_placeholder
             if (assignment := self._assignments.get(key)) is None:
-                assignment = self._assign(member, layout, (forms[0], *state_forms), forms[1])
+                assignment = self._assign(member, layout, state_forms, sparse.form_of(grad))
                 self._assignments[key] = assignment
             refusals.check_reach(member, assignment.key, self._process_group)
-            if captures and transaction.changes_state:
-                raise ValueError(
-                    f"{member.title}: a CUDA graph would reset its state at each replay: step once "
-                    "first"
-                )
             assignments[member.ordinal] = assignment
+        if transaction.changed and is_capturing():
+            raise ValueError(
+                f"{transaction.changed[0].title}: a CUDA graph would reset its state at each "
+                "replay: step once first"
+            )
         return assignments
 
-    def _layout(
-        self,
-        member: Member,
-        grad: Tensor | None,
-        forms: tuple[Form, Form],
-        transaction: Transaction,
-    ) -> Layout:
+    def _layout(self, member: Member, grad: Tensor | None, transaction: Transaction) -> Layout:
         param, settings = member.param, member.settings
+        forms = Form.of(local(param)), sparse.form_of(grad)
         found = transaction.found(member) if settings["state_dtype"] == torch.int8 else {}
         key = member.group, forms, param.shape, Sharding.of(param), sparse.sharding_of(grad)
         key += (*(getattr(x, "dtype", None) for x in found.values()),)
@@ -138,9 +134,9 @@ class Planner:
         return layout
 
     def _assign(
-        self, member: Member, layout: Layout, forms: tuple[Form, ...], grad: Form
+        self, member: Member, layout: Layout, state_forms: tuple[Form, ...], grad: Form
     ) -> Assignment:
-        """`forms` are those of the parameter and its states."""
+        forms = Form.of(local(member.param)), *state_forms
         names = ["", *(f"state {buffer.name!r} of " for buffer in layout.specs)]
         for name, form in zip(names, forms, strict=True):
             if form.repeats_elements:
