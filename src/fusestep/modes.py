@@ -50,4 +50,4 @@ def switch(engine: Engine, members: Members, states: States, train: bool) -> Non
             )
     ordinals = [x for i in changing for x in members.of_group(i) if states.get(members.params[x])]
     marks = [partial(operator.setitem, members.groups[i], TRAIN_MODE, train) for i in changing]
-    engine.run_method("to_train" if train else "to_eval", members, ordinals, states, marks)
+    engine.run_method("to_train" if train else "to_eval", members, tuple(ordinals), states, marks)

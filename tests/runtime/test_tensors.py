@@ -214,6 +214,20 @@ def test_changes_between_steps_are_followed(change, device):
     torch.testing.assert_close(optimizer.state[param]["exp_avg"].cpu().float(), expected.float())
 
 
+@pytest.mark.parametrize("reorder", ["state", "params"])
+def test_equal_parameters_keep_their_own_state_in_any_order(reorder, device):
+    params = [parameter(9, device=device) for _ in range(3)]
+    optimizer = fusestep.AdamW(params, lr=0.1)
+    oracle = follow(optimizer)
+    if reorder == "state":
+        optimizer.state[params[0]] = optimizer.state.pop(params[0])
+    else:
+        optimizer.param_groups[0]["params"].reverse()
+    oracle.step()
+    optimizer.step()
+    oracle.check()
+
+
 def test_cleared_state_and_a_swapped_parameter_start_afresh(device):
     param, optimizer, _ = stepped(device)
     optimizer.state[param].clear()

@@ -88,7 +88,7 @@ class StepInBackward:
                 self._waiting, self._waiting_bytes = {}, 0
 
     def _apply(self, by_ordinal: Mapping[int, Any]) -> None:
-        ordinals, grads = list(by_ordinal), list(by_ordinal.values())
+        ordinals, grads = tuple(by_ordinal), list(by_ordinal.values())
         self._join_streams(grads)
         if ordinals:
             with backend(self._backend):

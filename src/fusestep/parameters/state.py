@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+import operator
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
+from itertools import repeat
 from typing import Any
 
 from torch import Tensor
@@ -17,6 +19,15 @@ from fusestep.parameters.shards import local
 
 Entry = dict[str, Any]  # one parameter's state, by checkpoint key
 States = MutableMapping[Tensor, Entry]
+
+_NO_STATE: Entry = {}
+
+
+def entries_for(params: Sequence[Tensor], states: States) -> list[Entry]:
+    """A tensor's hash is a Python function, and `states` mostly has just these, in this order."""
+    if len(states) == len(params) and all(map(operator.is_, states, params)):
+        return list(states.values())
+    return list(map(states.get, params, repeat(_NO_STATE)))
 
 
 def with_count(found: Mapping[str, Any]) -> Mapping[str, Any]:

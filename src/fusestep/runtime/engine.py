@@ -8,7 +8,7 @@ import threading
 import traceback
 from collections.abc import Sequence
 from functools import partial
-from itertools import compress, count, repeat
+from itertools import compress, repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -27,7 +27,7 @@ from fusestep.runtime.atomic import run_atomically
 from fusestep.runtime.launch import Operands
 from fusestep.runtime.outcome import Outcome
 from fusestep.runtime.piecewise import Piecewise
-from fusestep.runtime.plan import Plan
+from fusestep.runtime.plan import Ordinals, Plan
 from fusestep.runtime.planner import Conditions, Planner
 from fusestep.runtime.run import Run
 
@@ -89,19 +89,20 @@ class Engine:
         self._settings, self.plan, self.state_owner = [], None, StateOwner()
 
     def step(
-        self, members: Members, grads: Sequence[Tensor | None], states: States, scaling: Scaling
+        self, members: Members, grads: Sequence[Any], states: States, scaling: Scaling
     ) -> None:
         """Updates the parameters whose gradient is not None."""
-        is_active = list(map(operator.is_not, grads, repeat(None)))
-        active: list[Any] = list(compress(grads, is_active))
-        if not active:
+        ordinals: Ordinals = range(len(grads))
+        if not all(is_active := list(map(operator.is_not, grads, repeat(None)))):
+            ordinals, grads = tuple(compress(ordinals, is_active)), list(compress(grads, is_active))
+        if not ordinals:
             self.outcome.has_norm = False
             return
         self.planner_for(members, scaling)
-        self.update(members, list(compress(count(), is_active)), active, states, scaling)
+        self.update(members, ordinals, grads, states, scaling)
 
     def run_method(
-        self, name: str, members: Members, ordinals: list[int], states: States, then: list[Call]
+        self, name: str, members: Members, ordinals: Ordinals, states: States, then: list[Call]
     ) -> None:
         """Runs `to_eval` or `to_train` on these parameters, and with it the calls in `then`."""
         if not ordinals:
@@ -133,14 +134,14 @@ class Engine:
     def update(
         self,
         members: Members,
-        ordinals: list[int],
+        ordinals: Ordinals,
         grads: Sequence[Tensor],
         states: States,
         scaling: Scaling,
         piecewise: Piecewise | None = None,
         then: Sequence[Call] = (),
     ) -> None:
-        """After `planner_for`: steps these parameters, whose ordinals rise."""
+        """After `planner_for`: steps these parameters."""
         if self._is_stepping and _is_nested(self):  # an interrupt can leave the flag set
             raise RuntimeError("a step cannot begin in the middle of another of the same optimizer")
         run = None
@@ -173,7 +174,7 @@ class Engine:
     def _guarded(
         self,
         members: Members,
-        ordinals: list[int],
+        ordinals: Ordinals,
         grads: Sequence[Tensor],
         states: States,
         is_piece: bool,
@@ -183,7 +184,7 @@ class Engine:
         run = self.plan and self._planner.run(self.plan, ordinals, members.settings, is_piece)
         if not run:
             return None
-        operands = run.gather(members.params, grads, states, owner.of_placeholders)
+        operands = run.gather(members, grads, states, owner.of_placeholders)
         holds = run.holds(operands)
         for part, names in run.shared_names.items():
             holds = holds and owner.has_one_copy(names, part, members, states)
@@ -192,7 +193,7 @@ class Engine:
     def _planned(
         self,
         members: Members,
-        ordinals: list[int],
+        ordinals: Ordinals,
         grads: Sequence[Tensor],
         states: States,
         scaling: Scaling,
@@ -212,7 +213,7 @@ class Engine:
         )
         run = planner.new_run(self.plan, ordinals, members.settings, is_piece)
         drafts = transaction.entries  # the placeholders' too
-        operands = run.gather(members.params, grads, drafts, drafts)
+        operands = run.gather(members, grads, drafts, drafts)
         if not run.holds(operands):
             run.refuse_unbacked(operands, members)
             raise RuntimeError("a parameter, gradient or state was changed while the step began")

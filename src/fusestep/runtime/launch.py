@@ -18,12 +18,10 @@ from fusestep.language.graph import F64, FACTS, INPUTS, Buffer, Extent, Role
 from fusestep.language.shapes import AXES
 from fusestep.parameters import shards, sparse
 from fusestep.parameters.members import Members
-from fusestep.parameters.state import Entry, States
+from fusestep.parameters.state import Entry
 from fusestep.runtime.copies import CopyingLauncher
 from fusestep.runtime.guard import Guard
 from fusestep.runtime.plan import Bucket
-
-_NO_STATE: Entry = {}
 
 
 class Operands(NamedTuple):
@@ -45,13 +43,13 @@ class Launch:
         addresses: NDArray[np.int64],
         inputs: Tensor,
     ) -> None:
-        """Takes the members' places among all parameters, among the gradients, and in the bucket.
+        """Takes the members' places among all parameters, in the run, and in the bucket.
 
         `addresses` is its part of the run's, which its guard fills.
         """
         self.bucket, self.key, self.program = bucket, bucket.key, bucket.program
         self.ordinals, self._count = ordinals, len(rows)
-        self._pick_params, self._pick_grads = _picker(ordinals), _picker(positions)
+        self._pick = self._pick_grads = picker(positions)
         if not self.key.compiled.takes_gradient:
             self._pick_grads = operator.itemgetter(slice(0))
         self._state_names = [x.name for x in bucket.operands if x.role == Role.STATE]
@@ -88,10 +86,11 @@ class Launch:
                 self._results[buffer] = results[: offsets[-1] + counts[-1]]  # without padding
                 self.launcher.attach_at(buffer, results, offsets)
 
-    def gather(self, params: Sequence[Tensor], grads: Sequence[Tensor], states: States) -> Operands:
+    def gather(
+        self, params: Sequence[Tensor], grads: Sequence[Tensor], entries: Sequence[Entry]
+    ) -> Operands:
         """In the order of `Bucket.operands`: all parameters, each state of all, all gradients."""
-        params, grads = self._pick_params(params), self._pick_grads(grads)
-        entries = list(map(states.get, params, repeat(_NO_STATE)))
+        params, grads, entries = self._pick(params), self._pick_grads(grads), self._pick(entries)
         written: list[Any] = list(params)
         for name in self._state_names:
             written += map(dict.get, entries, repeat(name))
@@ -171,7 +170,7 @@ class Launch:
         self.launcher.release()
 
 
-def _picker(indices: NDArray[np.int64]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+def picker(indices: NDArray[np.int64]) -> Callable[[Sequence[Any]], Sequence[Any]]:
     """A quick function that takes these rising places out of a sequence."""
     first, last = int(indices[0]), int(indices[-1])
     if last - first == len(indices) - 1:

@@ -21,6 +21,7 @@ from fusestep.parameters.memory import Form
 from fusestep.runtime.guard import Expectations
 
 Indices = NDArray[np.int64]
+Ordinals = range | tuple[int, ...]  # they rise
 
 
 class BucketKey(NamedTuple):
@@ -86,7 +87,7 @@ class Plan:
             ordinals = np.array(bucket.ordinals) - self._first
             self._places[0, ordinals], self._places[1, ordinals] = index, np.arange(len(ordinals))
 
-    def covers(self, ordinals: list[int]) -> bool:
+    def covers(self, ordinals: Ordinals) -> bool:
         return all(map(self.assignments.__contains__, ordinals))
 
     def subsets(self, ordinals: Indices) -> list[tuple[Bucket, Indices, Indices]]:

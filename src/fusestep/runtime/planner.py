@@ -23,7 +23,7 @@ from fusestep.parameters.shards import Sharding, local
 from fusestep.parameters.state import Transaction
 from fusestep.runtime import refusals
 from fusestep.runtime.inputs import Inputs
-from fusestep.runtime.plan import Assignment, BucketKey, Plan
+from fusestep.runtime.plan import Assignment, BucketKey, Ordinals, Plan
 from fusestep.runtime.run import Run
 
 
@@ -59,7 +59,7 @@ class Planner:
         # For each group, what each `if` has asked, and the answer.
         self._branches: list[dict[tuple[int, float], bool]] = [{} for _ in settings]
         self._inputs: dict[torch.device, Inputs] = {}
-        self._runs: dict[tuple[Any, ...], Run] = {}
+        self._runs: dict[tuple[bool, Ordinals], Run] = {}
         self._members_in_runs = 0
 
     def holds(self, conditions: Conditions, settings: Sequence[Settings]) -> bool:
@@ -67,15 +67,15 @@ class Planner:
         return is_free and all(map(Settings.satisfies, settings, self._branches))
 
     def run(
-        self, plan: Plan, ordinals: list[int], settings: Sequence[Settings], is_piece: bool
+        self, plan: Plan, ordinals: Ordinals, settings: Sequence[Settings], is_piece: bool
     ) -> Run | None:
         """One for these parameters, unless the plan lacks some."""
-        if run := self._runs.get((is_piece, *ordinals)):
+        if run := self._runs.get((is_piece, ordinals)):
             return run
         return self.new_run(plan, ordinals, settings, is_piece) if plan.covers(ordinals) else None
 
     def new_run(
-        self, plan: Plan, ordinals: list[int], settings: Sequence[Settings], is_piece: bool
+        self, plan: Plan, ordinals: Ordinals, settings: Sequence[Settings], is_piece: bool
     ) -> Run:
         def inputs_on(device: torch.device) -> Inputs:
             if device not in self._inputs:
@@ -87,7 +87,7 @@ class Planner:
         # Enough for the pieces of one step, or for two sets of gradients that take turns.
         if self._members_in_runs > 2 * self.conditions.group_ends[-1]:
             self._runs, self._members_in_runs = {}, 0
-        self._runs[is_piece, *ordinals] = run
+        self._runs[is_piece, ordinals] = run
         self._members_in_runs += len(ordinals)
         return run
 

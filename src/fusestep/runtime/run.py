@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -15,12 +16,12 @@ from fusestep.compiler.compiled import CompiledRule
 from fusestep.language.graph import Buffer, Extent, Role
 from fusestep.parameters.members import Member, Members
 from fusestep.parameters.memory import Form, check_backed, share_elements
-from fusestep.parameters.state import States
+from fusestep.parameters.state import States, entries_for
 from fusestep.runtime import refusals
 from fusestep.runtime.inputs import Inputs
-from fusestep.runtime.launch import Launch, Operands
+from fusestep.runtime.launch import Launch, Operands, picker
 from fusestep.runtime.lockstep import Lockstep
-from fusestep.runtime.plan import Plan
+from fusestep.runtime.plan import Ordinals, Plan
 from fusestep.runtime.waves import Scratch, Wave, divided
 
 
@@ -44,12 +45,13 @@ class Run:
     def __init__(
         self,
         plan: Plan,
-        ordinals: list[int],
+        ordinals: Ordinals,
         inputs_on: Callable[[torch.device], Inputs],
         process_group: Any | None,
     ) -> None:
         self.ordinals = ordinals
         active = np.array(ordinals, np.int64)
+        self._pick = picker(active)
         subsets = [wave for subset in plan.subsets(active) for wave in divided(*subset)]
         self.inputs = {bucket.key.device: inputs_on(bucket.key.device) for bucket, *_ in subsets}
         self.home = next((x for x in self.inputs if x.type != "cpu"), torch.device("cpu"))
@@ -86,15 +88,17 @@ class Run:
 
     def gather(
         self,
-        params: Sequence[Tensor],
+        members: Members,
         grads: Sequence[Tensor],
         states: States,
         of_placeholders: States,
     ) -> list[Operands]:
-        return [
-            launch.gather(params, grads, of_placeholders if launch.key.is_placeholder else states)
-            for launch in self.launches
-        ]
+        params = self._pick(members.params)
+        entries = entries_for(params, states)
+        if members.placeholders:
+            first = bisect_left(self.ordinals, members.count)
+            entries[first:] = entries_for(params[first:], of_placeholders)
+        return [launch.gather(params, grads, entries) for launch in self.launches]
 
     def holds(self, operands: Sequence[Operands]) -> bool:
         """The guard: reads afresh all that the kernels rely on."""
