@@ -22,7 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusestep
 from fusestep.backends import choice
-from fusestep.runtime import engine, inputs
+from fusestep.runtime import engine, inputs, planner
 
 HERE = Path(__file__).parent
 
@@ -259,6 +259,18 @@ def test_parameters_on_the_cpu_cannot_be_captured(monkeypatch):
         monkeypatch.setattr(module, "is_capturing", lambda: True)
     with pytest.raises(ValueError, match="cannot replay the step of parameters on the CPU"):
         optimizer.step()
+
+
+def test_a_first_step_cannot_be_captured(monkeypatch):
+    old, new = parameter(3), parameter(3)
+    optimizer = fusestep.AdamW([old])
+    follow(optimizer)
+    optimizer.add_param_group({"params": [new]})
+    new.grad, before = torch.ones(3), snapshot(optimizer)
+    monkeypatch.setattr(planner, "is_capturing", lambda: True)
+    with pytest.raises(ValueError, match="parameter 1: a CUDA graph would reset its state"):
+        optimizer.step()
+    assert snapshot(optimizer) == before
 
 
 class Operations(TorchDispatchMode):
