@@ -20,8 +20,9 @@ def freed(tensor):
 
 def guard_of(tensors):
     addresses = np.zeros(len(tensors), np.int64)
-    expected = Expectations([(Form.of(x),) for x in tensors])
-    return Guard(expected, np.arange(len(tensors)), addresses), addresses
+    rows = np.arange(len(tensors))
+    expected = Expectations([(Form.of(x),) for x in tensors], rows)
+    return Guard(expected, rows, addresses), addresses
 
 
 DIFFERENT = {

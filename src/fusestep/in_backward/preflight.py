@@ -48,8 +48,8 @@ class Preflight:
         _refuse_overlap(trained)
         tensors = _tensors(members, states)
         self._addresses = np.zeros(len(tensors), np.int64)
-        forms = [(Form.of(x),) for x in tensors]
-        self._guard = forms and Guard(Expectations(forms), np.arange(len(forms)), self._addresses)
+        forms, rows = [(Form.of(x),) for x in tensors], np.arange(len(tensors))
+        self._guard = forms and Guard(Expectations(forms, rows), rows, self._addresses)
         self._seen = self._look(tensors)
 
     def holds(self, members: Members, states: States, planner: object) -> bool:

@@ -16,11 +16,9 @@ from fusestep.parameters.memory import Form, is_backed
 class Expectations:
     """The forms of a bucket's tensors: for each member, one for each operand."""
 
-    def __init__(self, forms: Sequence[tuple[Form, ...]]) -> None:
-        self.forms = forms
-        numbers: dict[int, int] = {}  # equal members share their tuple
-        which = [numbers.setdefault(id(its), len(numbers)) for its in forms]
-        distinct = list({id(its): its for its in forms}.values())
+    def __init__(self, distinct: Sequence[tuple[Form, ...]], which: NDArray[np.int64]) -> None:
+        """`which` has each member's place in `distinct`."""
+        self.forms = list(map(distinct.__getitem__, which.tolist()))
         flat = list(chain(*distinct))
 
         def for_each_member(values: Sequence[int]) -> NDArray[np.int64]:

@@ -60,7 +60,7 @@ class Bucket:
         )
         distinct = {x: i for i, x in enumerate(dict.fromkeys(assignments))}
         which = np.fromiter(map(distinct.get, assignments), np.int64)
-        self.expected = Expectations([x.forms for x in assignments])
+        self.expected = Expectations([x.forms for x in distinct], which)
         self.spans = self.expected.spans * [[x.extent != Extent.SHARED] for x in self.operands]
         self.groups = np.array([x.group for x in distinct])[which]
         self.matrices = np.array([x.matrix for x in distinct], np.int64)[which]

@@ -55,6 +55,7 @@ class Planner:
         }
         self._process_group = process_group
         self._layouts: dict[Any, Layout] = {}
+        self._forms: dict[Layout, tuple[Form, Form]] = {}  # of its parameters and their gradients
         self._assignments: dict[Any, Assignment] = {}
         # For each group, what each `if` has asked, and the answer.
         self._branches: list[dict[tuple[int, float], bool]] = [{} for _ in settings]
@@ -98,14 +99,16 @@ class Planner:
         grads: Sequence[Any],
         transaction: Transaction,
     ) -> dict[int, Assignment]:
+        # One loop for each job keeps its code in the cache, which counts over many tensors.
         chosen = list(map(members.__getitem__, ordinals))
         layouts = list(map(self._layout, chosen, grads, repeat(transaction)))
         states = list(map(transaction.conform, chosen, layouts))  # which drafts any that it lacks
         assignments = {}
-        for member, grad, layout, state_forms in zip(chosen, grads, layouts, states, strict=True):
+        for member, layout, state_forms in zip(chosen, layouts, states, strict=True):
             key = layout, state_forms, member.is_placeholder
             if (assignment := self._assignments.get(key)) is None:
-                assignment = self._assign(member, layout, state_forms, sparse.form_of(grad))
+                param, grad = self._forms[layout]
+                assignment = self._assign(member, layout, (param, *state_forms), grad)
                 self._assignments[key] = assignment
             refusals.check_reach(member, assignment.key, self._process_group)
             assignments[member.ordinal] = assignment
@@ -127,16 +130,15 @@ class Planner:
                 member.check()
                 if grad is not None:
                     member.check_gradient(grad)
-            layout = self._layouts[key] = layout_of(
-                param, settings, found, None if grad is None else grad.is_sparse
-            )
+            layout = layout_of(param, settings, found, None if grad is None else grad.is_sparse)
+            self._forms[layout], self._layouts[key] = forms, layout
             self._branches[member.group] |= layout.compiled.guards
         return layout
 
     def _assign(
-        self, member: Member, layout: Layout, state_forms: tuple[Form, ...], grad: Form
+        self, member: Member, layout: Layout, forms: tuple[Form, ...], grad: Form
     ) -> Assignment:
-        forms = Form.of(local(member.param)), *state_forms
+        """`forms` are those of the parameter and its states."""
         names = ["", *(f"state {buffer.name!r} of " for buffer in layout.specs)]
         for name, form in zip(names, forms, strict=True):
             if form.repeats_elements:

@@ -48,6 +48,7 @@ def source(program: Program, stages: Sequence[Stage], traits: Traits, target: Ta
         *_, (start, end) = [x.enter(chunk, entry, traits.width) for x in passes]
         with f.when(f.less(start, end)):
             walk.write(chunk, entry, start, end)
+    # A known width lets LLVM unroll a row's loops and drop its tail. No result changes.
     return str(f) if traits.width is None else simplified(str(f), target)
 
 
