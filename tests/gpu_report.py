@@ -26,7 +26,7 @@ TESTS = [
     "tests/compiler/test_options.py",
     "tests/compiler/test_elementary.py",
     "tests/language/test_matrices.py",
-    "tests/test_in_backward.py",
+    "tests/optim/test_in_backward.py",
 ]
 SHARE_OF_TESTS = 0.6  # of the time
 NO_TESTS = 5  # pytest's status for an empty shard

@@ -8,27 +8,14 @@ import torch
 from oracle import EVERY_RULE
 
 import fusestep
-from fusestep import torch_private
+from fusestep.host import torch_private
 
 SOURCE = Path(fusestep.__file__).parent
-LAYERS = [
-    "signals",
-    "torch_private",
-    "language",
-    "compiler",
-    "backends",
-    "parameters",
-    "runtime",
-    "interface",
-    "rules",
-    "check",
-    "bench",
-    "cli",
-]
-
-
-def layer(module):
-    return LAYERS.index(module if module in LAYERS else "interface")
+LAYERS = """
+    host language compiler backends parameters runtime checkpoint tables optim
+    functional schedules fusing rules recipes integrations check bench cli
+""".split()  # noqa: SIM905
+layer = LAYERS.index
 
 
 def imported_by(path):
@@ -40,8 +27,8 @@ def imported_by(path):
 def test_imports_point_one_way():
     for path in SOURCE.rglob("*.py"):
         own = path.relative_to(SOURCE).parts[0].removesuffix(".py")
-        upwards = [name for name in imported_by(path) if layer(name) > layer(own)]
-        assert own.startswith("__") or not upwards, path
+        if not own.startswith("__"):
+            assert [name for name in imported_by(path) if layer(name) > layer(own)] == [], path
 
 
 def test_shipped_rules_use_nothing_that_users_cannot_import():
@@ -50,8 +37,7 @@ def test_shipped_rules_use_nothing_that_users_cannot_import():
         for node in (x for x in nodes if isinstance(x, ast.ImportFrom)):
             is_math = node.module.startswith("fusestep.rules.") and "markers" not in node.module
             if node.module.startswith("fusestep") and not is_math:
-                # `added` keeps a new field out of the way of users' names; theirs are plain fields.
-                assert {x.name for x in node.names} - {"added"} <= set(fusestep.__all__), path
+                assert {x.name for x in node.names} <= set(fusestep.__all__), path
 
 
 def test_back_ends_know_no_rule_option_or_format():
@@ -60,8 +46,8 @@ def test_back_ends_know_no_rule_option_or_format():
         assert not re.findall(rf"\b({'|'.join(words)})\b", path.read_text(encoding="utf-8")), path
 
 
-def test_private_pytorch_names_stay_in_one_module():
-    for path in set(SOURCE.rglob("*.py")) - {SOURCE / "torch_private.py"}:
+def test_private_pytorch_names_stay_in_one_folder():
+    for path in set(SOURCE.rglob("*.py")) - set(SOURCE.glob("host/*.py")):
         assert not re.findall(r"\btorch(?:\.\w+)*\._[a-zA-Z]", path.read_text(encoding="utf-8")), (
             path
         )

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, NoReturn
 
 from fusestep import functional, schedules
 from fusestep.backends.choice import backend
-from fusestep.combined import Combined
-from fusestep.groups import param_groups
+from fusestep.integrations.transformers import for_trainer
 from fusestep.language.fields import (
+    OPTION,
     ORDERED,
     Decay,
     Float,
@@ -24,10 +24,12 @@ from fusestep.language.matrices import matrix_function
 from fusestep.language.reductions import total
 from fusestep.language.states import MAX_WINDOW, State
 from fusestep.language.trace import RuleError
-from fusestep.newton_schulz import orthogonalize
-from fusestep.optimizer import Optimizer
-from fusestep.registry import create, optimizers
-from fusestep.registry import missing_attribute as _missing_attribute
+from fusestep.optim.combined import Combined
+from fusestep.optim.optimizer import Optimizer
+from fusestep.optim.registry import create, optimizers
+from fusestep.optim.registry import missing_attribute as _missing_attribute
+from fusestep.recipes.groups import param_groups
+from fusestep.recipes.muon_adamw import MuonAdamW
 from fusestep.rules.adagrad import Adagrad, BoundedAdagrad, RowwiseAdagrad
 from fusestep.rules.adam import AdaBelief, Adam, Adamax, AdamW, AdEMAMix, NAdam, RAdam, SparseAdam
 from fusestep.rules.adopt import Adan, Adopt
@@ -37,22 +39,22 @@ from fusestep.rules.layerwise import Lamb, Lars
 from fusestep.rules.markers import CenteredSquares, Squares, Weights, Wide
 from fusestep.rules.momentum import SGD, Momentum, Nesterov
 from fusestep.rules.muon import Muon, NorMuon
-from fusestep.rules.muon_adamw import MuonAdamW
+from fusestep.rules.newton_schulz import orthogonalize
 from fusestep.rules.prodigy import Prodigy
 from fusestep.rules.proximal import FTRL, OnlineYogi, ProximalAdagrad, ProximalYogi
 from fusestep.rules.rmsprop import Adadelta, RMSprop, RMSpropMX, RMSpropTF
 from fusestep.rules.schedule_free import AdamWScheduleFree, SGDScheduleFree
 from fusestep.rules.signs import Lion, Rprop
 from fusestep.rules.yellowfin import GlobalYellowFin, YellowFin
-from fusestep.scheduler import Scheduler
-from fusestep.sharded_tables import shard_table
-from fusestep.trainer import for_trainer
+from fusestep.schedules.scheduler import Scheduler
+from fusestep.tables.sharded import shard_table
 
 __all__ = [
     "ASGD",
     "CAME",
     "FTRL",
     "MAX_WINDOW",
+    "OPTION",
     "ORDERED",
     "SGD",
     "AdEMAMix",

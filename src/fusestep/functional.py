@@ -17,12 +17,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fusestep import constructor
 from fusestep.compiler.settings import Settings, host_can_read
-from fusestep.optimizer import Optimizer
+from fusestep.optim import constructor
+from fusestep.optim.optimizer import Optimizer
+from fusestep.optim.registry import find
 from fusestep.parameters.layout import layout_of
 from fusestep.parameters.state import Entry, States
-from fusestep.registry import find
 from fusestep.runtime.engine import Engine, Scaling
 
 __all__ = ["init", "update", "update_"]
@@ -162,7 +162,9 @@ class _Call:
 
     def group(self, engine: Engine) -> dict[str, Any]:
         part = engine.parts[0]
-        return part.defaults | constructor.cleaned(part, self.options) | {"params": self.params}
+        return (
+            part.defaults | constructor.cleaned(part.rule, self.options) | {"params": self.params}
+        )
 
     def per_param(self, values: Any, what: str) -> list[Any]:
         if self.is_single:

@@ -11,9 +11,9 @@ import torch
 from kernel_cases import cases
 from test_cpu_backend import stepped
 
-from fusestep import torch_private
 from fusestep.backends.cpu import jit, launcher, sorting
 from fusestep.check import families
+from fusestep.host import native
 
 ARM = jit.Target("aarch64-unknown-linux-gnu", "generic", "+neon")
 FLUSHES_TO_ZERO = 1 << 24  # in the floating-point control register
@@ -47,7 +47,7 @@ class Processor:
         for name, count in {"exp": 1, "log": 1, "pow": 2, "fmod": 2}.items():
             self._provide(ctypes.CDLL("libm.so.6")[name], "D", ctypes.c_double, count)
         self._provide(ctypes.CDLL("libm.so.6").fmodf, "S", ctypes.c_float, 2)
-        if thread_number := torch_private.c_function("omp_get_thread_num"):
+        if thread_number := native.c_function("omp_get_thread_num"):
             self._provide(ctypes.CFUNCTYPE(None)(thread_number), "X", ctypes.c_int, 0)
         self.stack = mmap.mmap(-1, 1 << 22)
 

@@ -356,8 +356,8 @@ def test_misfits_are_refused_and_the_run_goes_on(name):
             cause = "it has decoupled_weight_decay=False|'weight': state 'sum' has shape"
         assert_refused(optimizer, of_rule(other), cause)
     newer = saved()
-    newer["fusestep"]["format"] = 2
-    assert_refused(optimizer, newer, "format 2 is newer than format 1: upgrade")
+    newer["fusestep"]["format"] = 3
+    assert_refused(optimizer, newer, "format 3 is newer than format 2: upgrade")
     resized = named(parameters(shapes=(SHAPES[0], (8,), ())))
     assert_refused(optimizer, saved(params=resized), r"parameter 'bias': state .* has shape \(8,")
     assert_refused(optimizer, saved(params=parameters()[:2]), r"hold \[2\] .* these hold \[3\]")

@@ -27,7 +27,7 @@ from twins import (
 )
 
 import fusestep
-from fusestep import torch_private
+from fusestep.host import torch_private
 
 
 def compare(wrap, rule, twin=None, close=TIGHT, **options):

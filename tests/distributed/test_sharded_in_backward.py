@@ -11,7 +11,7 @@ from torch import nn
 from twins import EXACT, TIGHT, assert_same_params, fsdp, mlp, train
 
 import fusestep
-from fusestep.in_backward import block
+from fusestep.optim.in_backward import block
 
 
 def train_inside(model, optimizer, steps, share=slice(None), **options):

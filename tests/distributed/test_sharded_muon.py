@@ -25,8 +25,8 @@ from twins import (
 )
 
 from fusestep.backends import stacks
+from fusestep.recipes.muon_adamw import MuonAdamW
 from fusestep.rules.muon import Muon, NorMuon
-from fusestep.rules.muon_adamw import MuonAdamW
 
 
 def step_both(rule, params, wholes, **options):

@@ -13,9 +13,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusestep
 from fusestep.backends import stacks
-from fusestep.in_backward import block
-from fusestep.newton_schulz import orthogonalize
+from fusestep.optim.in_backward import block
 from fusestep.rules.muon import Muon, NorMuon
+from fusestep.rules.newton_schulz import orthogonalize
 
 USUAL = (3.4445, -4.775, 2.0315)
 POLAR_EXPRESS = [

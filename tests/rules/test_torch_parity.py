@@ -155,7 +155,10 @@ def test_follows_it_with_named_groups_and_a_changing_rate(name):
 def test_groups_have_every_key_of_torch(name):
     ours, theirs = (getattr(x, name)(model_for(name)) for x in (fusestep, torch.optim))
     assert theirs.defaults.items() <= ours.defaults.items()
-    assert theirs.param_groups[0].keys() <= ours.param_groups[0].keys()
+    wanted = theirs.param_groups[0].keys() - {"params"}
+    assert {key: ours.param_groups[0][key] for key in wanted} == {
+        key: theirs.param_groups[0][key] for key in wanted
+    }
 
 
 @pytest.mark.parametrize("name", NAMESAKES)

@@ -18,7 +18,7 @@ def mixed_run(name, device, steps, replans):
         for dtype in (torch.float32, torch.bfloat16, torch.float64) * 2
     ]
     params.append(torch.randn(6, 8, device=device)[:, ::2].requires_grad_())
-    groups = [{"params": params[:3]}, {"params": params[3:], "lr_factor": 2}]
+    groups = [{"params": params[:3]}, {"params": params[3:], "rescale_grad": 2}]
     optimizer, history = RULES[name](groups, max_grad_norm=1), []
     for step in range(steps):
         for param in params:

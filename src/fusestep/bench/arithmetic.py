@@ -10,7 +10,7 @@ from fusestep.bench.entrant import Entrant, Entry
 from fusestep.bench.results import Row
 from fusestep.bench.session import Session
 from fusestep.bench.trials import OneByOne
-from fusestep.optimizer import Optimizer
+from fusestep.optim.optimizer import Optimizer
 
 # The difference between the two leaves out what a launch costs. Both are large enough for int8.
 SHORT, LONG = (models.Model(f"{rows} rows of 1,024", ((rows, 1024),)) for rows in (4, 20))

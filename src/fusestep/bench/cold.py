@@ -8,7 +8,7 @@ import torch
 from fusestep.bench import contenders, models, timing
 from fusestep.bench.check import Habits
 from fusestep.bench.entrant import Entrant, Entry
-from fusestep.registry import find_or_import
+from fusestep.optim.registry import find_or_import
 
 
 def main(contender: str, rule: str, device_name: str, scale: str, answer: str) -> None:

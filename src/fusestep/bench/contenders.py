@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fusestep.bench.models import Model
 from fusestep.bench.results import OURS
-from fusestep.optimizer import Optimizer
+from fusestep.optim.optimizer import Optimizer
 
 
 @dataclass(frozen=True)

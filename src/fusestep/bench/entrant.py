@@ -14,7 +14,7 @@ from fusestep.bench.models import Tensors
 from fusestep.bench.results import Row
 from fusestep.bench.sharding import Placer, unsharded
 from fusestep.bench.timing import Timed
-from fusestep.reports import dtype_name
+from fusestep.optim.reports import dtype_name
 
 
 class Entry(NamedTuple):

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from fusestep.base import BaseOptimizer
 from fusestep.bench import goals, memory, models, sharding, timing
 from fusestep.bench.check import WrongResult
 from fusestep.bench.contenders import FUSED, FUSESTEP, Work
@@ -18,6 +17,7 @@ from fusestep.bench.results import OURS, Row
 from fusestep.bench.session import Session
 from fusestep.bench.setup import Setup
 from fusestep.bench.trials import Trial
+from fusestep.optim.base import BaseOptimizer
 from fusestep.rules.adam import AdamW
 
 INSIDE = FUSESTEP

@@ -10,7 +10,7 @@ import torch
 from fusestep.backends.launcher import Launcher, Matrix
 from fusestep.compiler.program import SCRATCH, Program, Stage, Store, Walk
 from fusestep.language.graph import F32, F64, I32, Buffer, Extent, Node, load
-from fusestep.optimizer import Optimizer
+from fusestep.optim.optimizer import Optimizer
 from fusestep.runtime.atomic import run_atomically
 from fusestep.runtime.plan import Bucket, Plan
 

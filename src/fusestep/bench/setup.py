@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from fusestep.bench import goals, models
 from fusestep.bench.session import Session
-from fusestep.optimizer import Optimizer
+from fusestep.optim.optimizer import Optimizer
 
 T = TypeVar("T")
 

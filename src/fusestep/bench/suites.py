@@ -15,9 +15,9 @@ from fusestep.bench.results import OURS
 from fusestep.bench.session import Session
 from fusestep.bench.setup import Setup
 from fusestep.bench.trials import ColdStart, LongRun, Race, Trial
-from fusestep.optimizer import Optimizer
-from fusestep.registry import optimizers
-from fusestep.reports import dtype_name
+from fusestep.optim.optimizer import Optimizer
+from fusestep.optim.registry import optimizers
+from fusestep.optim.reports import dtype_name
 from fusestep.rules.adam import AdamW, SparseAdam
 from fusestep.rules.muon import Muon
 from fusestep.rules.rmsprop import RMSprop

@@ -18,7 +18,7 @@ from fusestep.bench.entrant import Entrant, Entry, failure_noted_in
 from fusestep.bench.goals import Goal
 from fusestep.bench.results import ROOF, Row
 from fusestep.bench.session import Session
-from fusestep.optimizer import Optimizer
+from fusestep.optim.optimizer import Optimizer
 
 _LARGE_COPY = 1 << 32  # bytes
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from fusestep.backends.choice import backend
 from fusestep.check.oracle import Oracle, widened
 from fusestep.compiler.compiled import CompiledRule
-from fusestep.optimizer import Optimizer
+from fusestep.optim.optimizer import Optimizer
 
 Shape = tuple[int, ...]
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from fusestep.check.comparison import MATRIX, STACK, VECTOR, Comparison
-from fusestep.optimizer import Optimizer
+from fusestep.optim.optimizer import Optimizer
 from fusestep.rules.adagrad import RowwiseAdagrad
 from fusestep.rules.adam import AdamW, SparseAdam
 from fusestep.rules.factored import Adafactor

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fusestep.language.states import State
-from fusestep.optimizer import Optimizer
+from fusestep.optim.optimizer import Optimizer
 
 _ABOUT_THE_SHAPE = (
     *(vars(Tensor.__base__)[name].__get__ for name in ("ndim", "shape")),
@@ -36,7 +36,7 @@ class Oracle:
 
     def step(self, grads: Sequence[Tensor], lazy: bool) -> None:
         """If `lazy`, only the rows that a sparse gradient lists are changed."""
-        names = (self._rule._fields | self._rule._added_fields).keys() & self._group.keys()
+        names = self._rule._fields
         values = {name: _number(self._group[name]) for name in names}
         scale = values["rescale_grad"] * (-1 if values["maximize"] else 1)
         scaled = [widened(grad) * scale for grad in grads]

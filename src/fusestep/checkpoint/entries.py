@@ -23,12 +23,12 @@ from fusestep.compiler.modes import AVERAGE
 from fusestep.compiler.storage import LOW_BITS, Split
 from fusestep.language.graph import Extent
 from fusestep.parameters.conversion import Converter
+from fusestep.parameters.groups import PART
 from fusestep.parameters.layout import Layout, layout_of
 from fusestep.parameters.members import Member, Members
 from fusestep.parameters.memory import check_backed
 from fusestep.parameters.shards import local
 from fusestep.parameters.state import Entry, StateOwner, States, Transaction, with_count
-from fusestep.runtime.engine import PART
 
 
 class EntryReader:

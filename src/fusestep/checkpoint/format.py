@@ -12,7 +12,7 @@ from torch import Tensor
 from fusestep.parameters.memory import check_backed
 from fusestep.parameters.shards import local
 
-FORMAT = 1
+FORMAT = 2
 HEADER = "fusestep"  # a top-level key, which torch.optim ignores
 # A group's state_dtype. The second says that state which int8 cannot code is bfloat16, which a
 # distributed checkpoint, loaded into float32 temporaries, would not show.

@@ -83,4 +83,5 @@ def assign_groups(
     for group, values, checked in zip(groups, merged, settings, strict=True):
         for key in group.keys() - values.keys():
             del group[key]
-        group |= values | {key: assigned(group.get(key), x) for key, x in checked.values.items()}
+        held = values.keys() & checked.values.keys()
+        group |= values | {key: assigned(group.get(key), checked[key]) for key in held}

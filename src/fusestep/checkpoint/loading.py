@@ -5,22 +5,21 @@ from __future__ import annotations
 import copy
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any
 
-from fusestep.checkpoint import installing, origin
+from fusestep.checkpoint import installing, origin, upgrade
 from fusestep.checkpoint.entries import EntryReader
 from fusestep.checkpoint.format import HEADER, check_structure, checked_count
 from fusestep.checkpoint.matching import Matching, match
-from fusestep.compiler.modes import TRAIN_MODE
+from fusestep.compiler.modes import TRAIN_MODE, has_modes
 from fusestep.compiler.settings import Part, Settings
-from fusestep.modes import has_modes
+from fusestep.parameters.groups import PART
 from fusestep.parameters.members import Groups, Members
 from fusestep.parameters.state import States
 from fusestep.runtime.atomic import run_atomically
-from fusestep.runtime.engine import PART, Engine
+from fusestep.runtime.engine import Engine
 
 LeftOut = dict[str | int, str]  # for a parameter's name or number, the reason
 
@@ -37,7 +36,8 @@ def load(
         check_structure(saved)
         skipped = checked_count("skipped_steps", saved.get(HEADER, {}).get("skipped_steps", 0))
         matching = _matched(engine.parts, groups, saved, strict)
-        parts = _with_added_fields(engine.parts, groups, saved, matching)
+        parts = engine.parts
+        saved = upgrade.upgraded(saved, [part.rule for part in parts])
         merged = _merged_groups(parts, groups, saved, matching)
         _keep_modes(parts, merged, saved["param_groups"], matching)
         settings = [Settings(parts[x.get(PART, 0)], x, x.get(PART, 0)) for x in merged]
@@ -62,9 +62,6 @@ def load(
         for target, source in copies:
             target.copy_(source)
         engine.outcome.skipped_steps.fill_(skipped)
-        for part, loaded in zip(engine.parts, parts, strict=True):
-            part.added = loaded.added
-            part.defaults |= loaded.defaults
         engine.forget()
 
     run_atomically([partial(install)])
@@ -89,21 +86,6 @@ def _matched(
     return match(groups, saved["param_groups"], strict, alike)
 
 
-def _with_added_fields(
-    parts: Sequence[Part], groups: Groups, saved: Mapping[str, Any], matching: Matching
-) -> list[Part]:
-    """The parts, reading also the later fields that the saved run was given."""
-    parts, added = list(parts), saved.get(HEADER, {}).get("added", ())
-    for group, theirs in zip(groups, matching.groups, strict=True):
-        if theirs is None or theirs >= len(added):
-            continue
-        part = parts[index := group.get(PART, 0)]
-        later = part.rule._added_fields
-        new = {x: later[x].default for x in later.keys() & set(added[theirs]) - part.added}
-        parts[index] = replace(part, added=part.added | new.keys(), defaults=part.defaults | new)
-    return parts
-
-
 def _merged_groups(
     parts: Sequence[Part], groups: Groups, saved: Mapping[str, Any], matching: Matching
 ) -> list[dict[str, Any]]:
@@ -126,7 +108,7 @@ def _keep_modes(
     for index, group in enumerate(merged):
         own = filter(None, islice(places, len(group["params"])))
         modes = {bool(saved[place.group].get(TRAIN_MODE, True)) for place in own}
-        if has_modes(parts[group.get(PART, 0)]) and False in modes:
+        if has_modes(parts[group.get(PART, 0)].rule, group) and False in modes:
             if True in modes:
                 raise ValueError(f"group {index} would mix weights in eval and in train mode")
             group[TRAIN_MODE] = False

@@ -13,12 +13,11 @@ import torch
 from fusestep.checkpoint.format import HEADER, plain
 from fusestep.compiler.cache import compile_rule
 from fusestep.compiler.compiled import CacheKey
-from fusestep.compiler.modes import TRAIN_MODE
+from fusestep.compiler.modes import TRAIN_MODE, has_modes
 from fusestep.compiler.options import STORAGE_OPTIONS, SWITCHES, Options
 from fusestep.compiler.settings import Part, Settings
 from fusestep.language.rule import descendants
-from fusestep.modes import has_modes
-from fusestep.runtime.engine import PART
+from fusestep.parameters.groups import PART
 
 _NOT_LOADED = (*STORAGE_OPTIONS, *SWITCHES, "params", "param_names", PART)
 _NEWER_THAN_SOME_CHECKPOINTS = {"decoupled_weight_decay"}
@@ -55,8 +54,8 @@ def merged_group(
     part: Part, group: Mapping[str, Any], theirs: Mapping[str, Any], has_header: bool
 ) -> dict[str, Any]:
     rule = part.rule
-    merged = {**group, **({} if has_header else _lacking(rule, theirs))}
-    if has_modes(part):
+    merged = {**group, **({} if has_header else _lacking(part, theirs))}
+    if has_modes(rule, {**group, **theirs}):
         merged[TRAIN_MODE] = True
     merged.pop("initial_lr", None)  # the next scheduler would start from a rate finder's
     merged |= {key: copy.deepcopy(plain(x)) for key, x in theirs.items() if key not in _NOT_LOADED}
@@ -72,11 +71,11 @@ def _stages(part: Part, group: Mapping[str, Any]) -> object:
     return compile_rule(Settings(part, group), CacheKey()).program.stages
 
 
-def _lacking(rule: type[Options], theirs: Mapping[str, Any]) -> dict[str, Any]:
+def _lacking(part: Part, theirs: Mapping[str, Any]) -> dict[str, Any]:
     """An older PyTorch saved fewer keys, and behaved as if each was off."""
-    arguments = _torch_arguments()
+    rule, arguments = part.rule, _torch_arguments()
     keys = theirs.keys() & set().union(*arguments.values())
-    own = rule._fields.keys() - Options._fields.keys() - _NEWER_THAN_SOME_CHECKPOINTS
+    own = rule._fields.keys() - part.options - _NEWER_THAN_SOME_CHECKPOINTS
     lacks, foreign = sorted(own - theirs.keys()), sorted(keys - rule._fields.keys())
     writers = tuple(x for x, its in arguments.items() if its == keys)
     is_another = bool(writers) and not issubclass(rule, writers)

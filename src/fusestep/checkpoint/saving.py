@@ -9,20 +9,16 @@ import torch
 from torch import Tensor
 
 from fusestep.checkpoint.format import FORMAT, HEADER, INT8, INT8_AND_BFLOAT16, plain
-from fusestep.compiler.options import Options
-from fusestep.compiler.settings import Part
+from fusestep.compiler.settings import Settings
 from fusestep.parameters.layout import layout_of
 from fusestep.parameters.members import Member, Members
 from fusestep.parameters.state import Entry, States, Transaction
 from fusestep.runtime.engine import Engine
 
-_ALWAYS_SAVED = ("maximize",)  # torch.optim's steps read it
-
 
 def save(engine: Engine, members: Members, states: States, name: str) -> dict[str, Any]:
     groups = [
-        _saved_group(engine.parts[settings.part], {**group, **settings.values})
-        | {"params": list(members.of_group(index))}
+        _saved_group(settings, group) | {"params": list(members.of_group(index))}
         for index, (group, settings) in enumerate(
             zip(members.groups, members.settings, strict=True)
         )
@@ -41,21 +37,7 @@ def save(engine: Engine, members: Members, states: States, name: str) -> dict[st
     header["skipped_steps"] = engine.outcome.skipped_steps.clone()
     if (rules := [part.rule.__name__ for part in engine.parts]) != [name]:
         header["parts"] = rules
-    pairs = zip(groups, members.settings, strict=True)
-    added = [sorted(engine.parts[x.part].added & group.keys()) for group, x in pairs]
-    if any(added):
-        header["added"] = added  # which tells them from a user's own keys
     return {"state": state, "param_groups": groups, HEADER: header}
-
-
-def options_set_in(part: Part, group: Mapping[str, Any]) -> set[str]:
-    """The options and later fields whose clean values in this group are not the defaults."""
-    return {
-        key
-        for key, field in part.fields.items()
-        if (key in Options._fields or field.is_added) and key in group
-        if isinstance(group[key], Tensor) or group[key] != field.default
-    }
 
 
 def state_keys(member: Member) -> list[str]:
@@ -64,16 +46,10 @@ def state_keys(member: Member) -> list[str]:
     return [buffer.name for buffer in layout_of(member.param, member.settings, {}).specs]
 
 
-def _saved_group(part: Part, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Distributed checkpoints refuse to load a key that was not saved, so this saves few.
-
-    An option that was given is saved even at its default, lest the same constructor revive it.
-    """
-    wanted = {*part.options_given, *options_set_in(part, values), *_ALWAYS_SAVED}
-    left_out = {*Options._fields, *part.added} - wanted
-    kept = {key: _detached(plain(value)) for key, value in values.items() if key not in left_out}
+def _saved_group(settings: Settings, group: Mapping[str, Any]) -> dict[str, Any]:
+    kept = {key: _detached(plain(settings.values.get(key, x))) for key, x in group.items()}
     # Neither JSON nor a distributed checkpoint takes a dtype.
-    return kept | {x: str(kept[x]) for x in part.fields if isinstance(kept.get(x), torch.dtype)}
+    return kept | {x: str(kept[x]) for x in settings.fields if isinstance(kept.get(x), torch.dtype)}
 
 
 def _detached(value: Any) -> Any:

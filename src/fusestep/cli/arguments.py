@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from fusestep.optimizer import Optimizer
+from fusestep.optim.optimizer import Optimizer
+from fusestep.optim.reports import dtype_name
 from fusestep.parameters.members import DTYPES
-from fusestep.reports import dtype_name
 
 _SIZE = re.compile(r"(0|[1-9][0-9_]*)(\.[0-9]+)?(e\+?[0-9]{1,2})?")
 _MAX_ELEMENTS = 2**58  # whose bytes PyTorch can still count, in any dtype

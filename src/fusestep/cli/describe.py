@@ -9,8 +9,8 @@ from rich.table import Table
 
 from fusestep.backends.choice import BackendName, backend
 from fusestep.cli import units
-from fusestep.optimizer import Optimizer
-from fusestep.reports import dtype_name
+from fusestep.optim.optimizer import Optimizer
+from fusestep.optim.reports import dtype_name
 
 
 class Sketch:

@@ -19,7 +19,7 @@ from fusestep.bench.session import Session
 from fusestep.check import families
 from fusestep.cli import arguments, chart, tables
 from fusestep.cli.describe import Sketch, state_table
-from fusestep.registry import find_or_import, optimizers
+from fusestep.optim.registry import find_or_import, optimizers
 
 app = typer.Typer(
     help="PyTorch optimizers, compiled into one pass over memory.",

@@ -63,7 +63,7 @@ class Compilation:
         master_bits = None if key.is_complex else settings["master_bits"]
         self.param = storage.param_format(key.param_dtype, master_bits)
         markers = dict(settings.rule._states)
-        if settings.rule._bind(settings.values)._ema_decay is not None:
+        if settings["ema_decay"] is not None:
             markers[modes.AVERAGE] = modes.AVERAGE_MARKER
         self.states = [self._stored(name, marker) for name, marker in markers.items()]
         self.step = self._stored("step", STEP)
@@ -122,7 +122,7 @@ class Compilation:
         skip, rule = self._run(p, g, values)
         if isinstance(average := values.get(modes.AVERAGE), Symbolic):
             with tracing(self.trace, self.name):
-                average.lerp_(p, 1 - rule._ema_decay)
+                average.lerp_(p, 1 - rule.ema_decay)
         if "step" in values and nodes_of(values["step"]) != [count]:
             raise RuleError(f"{self.name}: step is counted for you; update() must not change it")
 

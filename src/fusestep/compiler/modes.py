@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,12 +21,11 @@ AVERAGE, AVERAGE_MARKER = "param:ema", State(weights=True)
 
 
 def has_methods(rule: type[Options]) -> bool:
-    """A user's older methods of these names, which take no parameter, are not meant."""
-    methods = [getattr(rule, name, None) for name in ("to_eval", "to_train")]
-    if not all(map(inspect.isfunction, methods)):
-        return False
-    arguments = (list(signature_of(x).parameters.values())[1:] for x in methods if x)
-    return all(x and x[0].default is x[0].empty for x in arguments)
+    return hasattr(rule, "to_eval") and hasattr(rule, "to_train")
+
+
+def has_modes(rule: type[Options], group: Mapping[str, Any]) -> bool:
+    return "ema_decay" in group or has_methods(rule)
 
 
 def call_method(rule: Options, name: str, p: Symbolic, states: Mapping[str, Any]) -> None:

@@ -11,7 +11,7 @@ import torch
 from fusestep.language.fields import ORDERED, Decay, Float, NonNegative, Range
 from fusestep.language.graph import F64, Extent
 from fusestep.language.reductions import rescaled
-from fusestep.language.rule import Rule, added
+from fusestep.language.rule import Rule
 from fusestep.language.symbolic import Symbolic, lift
 from fusestep.language.trace import current_trace
 
@@ -39,6 +39,7 @@ class Options(Rule):
     decoupled_decay: NonNegative = 0.0
     decay_with_lr: bool = True
     param_bounds: Bounds = None
+    ema_decay: Decay | None = None
     lazy: bool | None = None
     sum_duplicates: bool = True
     state_dtype: torch.dtype | None = None
@@ -50,7 +51,6 @@ class Options(Rule):
     fused: bool | None = None
     capturable: bool = False
     differentiable: bool = False
-    _ema_decay: Decay | None = added(default=None, alias="ema_decay", kw_only=True)
 
 
 def check_options(self: Options) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Mapping, MutableMapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import compress, count
 from typing import Any, NamedTuple
 
@@ -32,17 +32,25 @@ def slot_of(field: Field) -> int:
 
 @dataclass
 class Part:
-    """One rule of an optimizer, with what its constructor was given."""
+    """One rule of an optimizer, with the clean value that its constructor has for each field."""
 
     rule: type[Options]
     defaults: dict[str, Any]
-    added: set[str] = field(default_factory=set)  # the later fields that it reads from its groups
-    options_given: set[str] = field(default_factory=set)  # which checkpoints always hold
 
-    @property
-    def fields(self) -> dict[str, Field]:
-        later = self.rule._added_fields
-        return self.rule._fields | {name: later[name] for name in later if name in self.added}
+    def __post_init__(self) -> None:
+        self.fields = self.rule._fields
+        self.options = {
+            x for x, its in self.fields.items() if x in Options._fields or its.is_option
+        }
+        # A distributed checkpoint must have every key of its reader's groups, so these have few.
+        # `maximize` is among them, since torch.optim's steps read it.
+        spare = self.options - self.options_set_in(self.defaults) - {"maximize"}
+        self.unset = {name: self.defaults[name] for name in spare}
+
+    def options_set_in(self, values: Mapping[str, Any]) -> set[str]:
+        """Those whose clean values are not the class's."""
+        found = ((name, values[name]) for name in self.options & values.keys())
+        return {x for x, its in found if isinstance(its, Tensor) or its != self.fields[x].default}
 
 
 class Live(NamedTuple):
@@ -61,6 +69,7 @@ class Settings:
         self.live: dict[int, Live] = {}
         self.remote: dict[int, Live] = {}  # those that only their device may read
         self._defaults, self._fields = part.defaults, list(self.fields.values())
+        self._unset = part.unset
         self._find = operator.itemgetter(*self.fields)
         self._readable: dict[str, Any] = {}  # the values, with NaN for what is remote
         self._shapes: dict[str, Any] = {}
@@ -73,8 +82,9 @@ class Settings:
 
     def refresh(self, group: Mapping[str, Any]) -> None:
         """Checks and takes over the values that have changed. After an error, they still have."""
+        group = getattr(group, "data", group)  # the dict itself is quicker than a view of it
         try:
-            found = self._find(group)
+            found = self._find({**self._unset, **group})
         except KeyError:
             found = self._find(self._completed(group))
         revision = self.rule._revision()
@@ -96,12 +106,13 @@ class Settings:
 
     def _completed(self, group: Mapping[str, Any]) -> Mapping[str, Any]:
         """A group that was written for torch.optim, and put in by hand, lacks the options."""
-        if lost := self.fields.keys() - group.keys() - self._defaults.keys():
+        lacked = self.fields.keys() - group.keys() - self._unset.keys()
+        if lost := lacked - self._defaults.keys():
             raise ValueError(f"{self.rule.__name__}: a group has lost its {min(lost)!r}")
-        lacks = {name: self._defaults[name] for name in self.fields if name not in group}
+        lacks = {name: self._defaults[name] for name in lacked}
         if isinstance(group, MutableMapping):
             group.update(lacks)
-        return {**group, **lacks}
+        return {**self._unset, **group, **lacks}
 
     def _refuse_constants(self, names: set[str], group: Mapping[str, Any]) -> None:
         for name in names:

@@ -27,8 +27,7 @@ def overridden(inherited: Fields, own: Fields) -> dict[str, Field]:
     """A field keeps its place, unless it has just become positional and so needs a new one."""
     moved = {name for name, field in own.items() if not field.keyword_only}
     kept = {name: x for name, x in inherited.items() if not (x.keyword_only and name in moved)}
-    taken = {name for name, x in kept.items() if not x.is_added}
-    return kept | {name: x for name, x in own.items() if not (x.is_added and name in taken)}
+    return kept | dict(own)
 
 
 def declared_fields(cls: type) -> dict[str, Field]:
@@ -36,29 +35,23 @@ def declared_fields(cls: type) -> dict[str, Field]:
     module = sys.modules.get(cls.__module__)
     scope = vars(module) if module else {}
     annotations = with_annotations(inspect.get_annotations, cls, "format")
-    inherited = {name: x for name, x in inherited_fields(cls).items() if not x.is_added}
+    inherited = inherited_fields(cls)
     own = {x: its for x, its in _with_new_defaults(cls, inherited).items() if x not in annotations}
     keyword_only = False
     for name, written in annotations.items():
         value = vars(cls).get(name, inspect.Parameter.empty)
-        if name == "params" or (name[0] == "_" and name != "_" and not alias_of(value)):
+        if name == "params" or (name[0] == "_" and name != "_"):
             continue
         try:
             annotation = evaluated(written, scope, f"{cls.__name__}: field {name!r}")
             keyword_only |= annotation is dataclasses.KW_ONLY
             if name != "_" and ClassVar not in (annotation, get_origin(annotation)):
-                field = _field(name, annotation, value, keyword_only, inherited.get(name))
-                own[field.name] = field
+                own[name] = _field(name, annotation, value, keyword_only, inherited.get(name))
         except TypeError:
             # A subclass in torch.optim's style may annotate any attribute of its own.
             if "__init__" not in vars(cls) or "update" in vars(cls) or name in inherited:
                 raise
     return own
-
-
-def alias_of(value: Any) -> str | None:
-    """The public name of a field that `added` made."""
-    return value.metadata.get("alias") if isinstance(value, dataclasses.Field) else None
 
 
 def is_method(value: Any) -> bool:
@@ -68,16 +61,16 @@ def is_method(value: Any) -> bool:
 
 def _field(name: str, annotation: Any, value: Any, keyword_only: bool, old: Field | None) -> Field:
     """`value` is a default, or a `dataclasses.field`."""
-    default, fixed, alias = value, False, alias_of(value)
+    default, fixed = value, False
     keyword_only |= old is not None and old.keyword_only
     if isinstance(value, dataclasses.Field):
         keyword_only = value.kw_only if isinstance(value.kw_only, bool) else keyword_only
         default = inspect.Parameter.empty if value.default is dataclasses.MISSING else value.default
         fixed = not value.init
-    field = declare(alias or name, annotation, default)
+    field = declare(name, annotation, default)
     if old is not None and annotation is old.parts[0].kind:
         field = dataclasses.replace(old, default=default)  # keeps its range
-    return dataclasses.replace(field, keyword_only=keyword_only, fixed=fixed, is_added=bool(alias))
+    return dataclasses.replace(field, keyword_only=keyword_only, fixed=fixed)
 
 
 def _with_new_defaults(cls: type, inherited: Fields) -> dict[str, Field]:
@@ -85,5 +78,5 @@ def _with_new_defaults(cls: type, inherited: Fields) -> dict[str, Field]:
     return {
         name: dataclasses.replace(field, default=vars(cls)[name])
         for name, field in inherited.items()
-        if name in vars(cls) and not (field.is_added or is_method(vars(cls)[name]))
+        if name in vars(cls) and not is_method(vars(cls)[name])
     }

@@ -18,6 +18,7 @@ from torch import Tensor
 from fusestep.language.unions import Forms
 
 ORDERED = "low <= high"  # marks a pair of bounds in an `Annotated`
+OPTION = "option"  # marks a field that groups and checkpoints hold only where it is set
 OVERSHOOT = 0.5  # how far past a bound that it may reach a float may be set during a run
 
 
@@ -157,8 +158,8 @@ class Field:
     optional: bool
     ordered: bool
     change_warning: str | None = None
+    is_option: bool = False
     keyword_only: bool = False
-    is_added: bool = False  # after the first release
     fixed: bool = False  # in the groups, but not in the constructor
     slot: int = 0  # of its first part, among the group's floats
 
@@ -215,7 +216,8 @@ def declare(name: str, annotation: Any, default: Any) -> Field:
     if default is None and not is_tuple:
         parts = (replace(parts[0], optional=True),)
     advice = next((mark.advice for mark in marks if isinstance(mark, WarnOnChange)), None)
-    return Field(name, annotation, default, parts, is_tuple, optional, ORDERED in marks, advice)
+    marked = ORDERED in marks, advice, OPTION in marks
+    return Field(name, annotation, default, parts, is_tuple, optional, *marked)
 
 
 def _part(name: str, annotation: Any, usual: Range) -> FieldPart:

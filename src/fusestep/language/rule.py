@@ -6,11 +6,10 @@ import dataclasses
 import inspect
 import operator
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ClassVar, Literal, Self, TypeVar, dataclass_transform
+from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
 from fusestep.language.attributes import attributes_read
 from fusestep.language.declarations import (
-    alias_of,
     declared_fields,
     inherited_fields,
     is_method,
@@ -22,16 +21,6 @@ from fusestep.language.states import State, declared_states
 R = TypeVar("R", bound="Rule")
 
 REQUIRED: Any = inspect.Parameter.empty
-
-
-def added(*, default: Any, alias: str, kw_only: Literal[True]) -> Any:
-    """A field that came after the first release, whose name may already be a user's own.
-
-    `_caution: bool = added(default=False, alias="caution", kw_only=True)` is the argument
-    `caution`, which the rule reads as `self._caution`. It keeps its default in a subclass that has
-    a `caution`, and in an optimizer whose constructor was not given it.
-    """
-    return dataclasses.field(default=default, kw_only=kw_only, metadata={"alias": alias})
 
 
 class _FieldAccess:
@@ -70,22 +59,9 @@ class _FieldAccess:
         )
 
 
-class _AddedAccess:
-    """Gives a later field's value inside `update`, or its default where it is not in use."""
-
-    def __init__(self, field: Field) -> None:
-        self.name, self.default = field.name, field.default
-
-    def __get__(self, rule: Rule | None, owner: type[Rule]) -> Any:
-        values = vars(rule).get("_values", {}) if rule else {}
-        is_given = self.name in owner._added_fields and self.name in values
-        return values[self.name] if is_given else self.default
-
-
-@dataclass_transform(eq_default=False, field_specifiers=(dataclasses.field, added))
+@dataclass_transform(eq_default=False, field_specifiers=(dataclasses.field,))
 class Rule:
     _fields: ClassVar[dict[str, Field]] = {}
-    _added_fields: ClassVar[dict[str, Field]] = {}  # the later ones whose names are still free
     _own_fields: ClassVar[dict[str, Field]] = {}  # those of this class's body
     _states: ClassVar[dict[str, State]] = {}
     _has_own_attributes: ClassVar[bool] = False  # so `self.lr = x` means what it does in torch
@@ -100,9 +76,6 @@ class Rule:
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         cls._own_fields = declared_fields(cls)
-        for name, value in list(vars(cls).items()):
-            if alias := alias_of(value):
-                setattr(cls, name, _AddedAccess(cls._own_fields[alias]))
         cls._declare()
 
     @classmethod
@@ -115,14 +88,10 @@ class Rule:
     @classmethod
     def _declare_fields(cls) -> None:
         fields = overridden(inherited_fields(cls), cls._own_fields)
-        slot, cls._fields, cls._added_fields = 0, {}, {}
-        for name, field in sorted(fields.items(), key=lambda item: item[1].is_added):
-            field, slot = dataclasses.replace(field, slot=slot), slot + len(field.parts)
-            if not field.is_added:
-                cls._fields[name] = field
-                setattr(cls, name, _FieldAccess(field, _users_method(cls, name)))
-            elif not hasattr(cls, name):
-                cls._added_fields[name] = field
+        slot, cls._fields = 0, {}
+        for name, field in fields.items():
+            cls._fields[name], slot = dataclasses.replace(field, slot=slot), slot + len(field.parts)
+            setattr(cls, name, _FieldAccess(field, _users_method(cls, name)))
 
     @classmethod
     def _declare_states(cls) -> None:

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fusestep import torch_private
+from fusestep.host import torch_private
 from fusestep.language.shapes import Axes, stack_shape
 from fusestep.parameters import shards
 from fusestep.parameters.layout import Layout

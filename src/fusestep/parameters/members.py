@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusestep import torch_private
 from fusestep.compiler.settings import Settings
+from fusestep.host import torch_private
 from fusestep.language.graph import F32, F64
 from fusestep.parameters.memory import Form
 from fusestep.parameters.shards import Sharding, local

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fusestep import torch_private
+from fusestep.host import torch_private
 
 
 class Form(NamedTuple):

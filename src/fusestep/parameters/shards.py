@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fusestep import torch_private
+from fusestep.host import torch_private
 
 _USUAL = frozenset([Tensor, torch.nn.Parameter])
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusestep import torch_private
 from fusestep.backends.launcher import Entries
 from fusestep.compiler import settings
 from fusestep.compiler.compiled import CompiledRule
+from fusestep.host import torch_private
 from fusestep.language.graph import F32, F64, Extent
 from fusestep.parameters.memory import Form, check_backed
 from fusestep.parameters.shards import Sharding, local

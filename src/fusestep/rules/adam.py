@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from fusestep.language.fields import Decay, Float, NonNegative, Positive
-from fusestep.language.rule import added
 from fusestep.language.states import State
-from fusestep.optimizer import Optimizer
-from fusestep.rules.cautious import decay_cautiously, with_caution
+from fusestep.optim.optimizer import Optimizer
+from fusestep.rules.cautious import Switch, decay_cautiously, with_caution
 from fusestep.rules.markers import Squares, Wide
 
 Betas = tuple[Float, Float]
@@ -49,7 +48,6 @@ class Adam(Optimizer, torch.optim.Adam):
     weight_decay: Float = 0
     amsgrad: bool = False
     decoupled_weight_decay: bool = field(default=False, kw_only=True)
-    _caution = _cautious_decay = False  # fields of AdamW
 
     def update(
         self,
@@ -61,16 +59,19 @@ class Adam(Optimizer, torch.optim.Adam):
         max_exp_avg_sq: Squares,
     ) -> None:
         beta1, beta2 = self.betas
-        if not self._cautious_decay:
-            g = decay(p, g, self.lr, self.weight_decay, self.decoupled_weight_decay)
+        g = self._decay(p, g)
         average_moments(g, exp_avg, exp_avg_sq, self.betas)
         square = max_exp_avg_sq.clamp_(min=exp_avg_sq) if self.amsgrad else exp_avg_sq
         root = torch.sqrt(1 - beta2**step)  # moved to the scalars, which spares each element
         rate = self.lr * root / (1 - beta1**step)
-        mean = with_caution(exp_avg, g) if self._caution else exp_avg
-        if self._cautious_decay and self.weight_decay:
-            decay_cautiously(p, mean, self.lr * self.weight_decay)
+        mean = self._direction(p, g, exp_avg)
         p.addcmul_(-rate, mean / (square.sqrt() + self.eps * root))
+
+    def _decay(self, p: Tensor, g: Tensor) -> Tensor:
+        return decay(p, g, self.lr, self.weight_decay, self.decoupled_weight_decay)
+
+    def _direction(self, p: Tensor, g: Tensor, mean: Tensor) -> Tensor:
+        return mean
 
 
 class AdamW(Adam, torch.optim.AdamW):
@@ -85,8 +86,17 @@ class AdamW(Adam, torch.optim.AdamW):
 
     weight_decay: Float = 1e-2
     decoupled_weight_decay: bool = field(default=True, init=False)
-    _caution: bool = added(default=False, alias="caution", kw_only=True)
-    _cautious_decay: bool = added(default=False, alias="cautious_decay", kw_only=True)
+    caution: Switch = field(default=False, kw_only=True)
+    cautious_decay: Switch = field(default=False, kw_only=True)
+
+    def _decay(self, p: Tensor, g: Tensor) -> Tensor:
+        return g if self.cautious_decay else super()._decay(p, g)
+
+    def _direction(self, p: Tensor, g: Tensor, mean: Tensor) -> Tensor:
+        mean = with_caution(mean, g) if self.caution else mean
+        if self.cautious_decay and self.weight_decay:
+            decay_cautiously(p, mean, self.lr * self.weight_decay)
+        return mean
 
 
 class SparseAdam(Optimizer, torch.optim.SparseAdam):

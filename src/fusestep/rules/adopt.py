@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fusestep.language.fields import Decay, Float, NonNegative
-from fusestep.optimizer import Optimizer
+from fusestep.optim.optimizer import Optimizer
 from fusestep.rules.adam import debiased_root
 from fusestep.rules.cautious import with_caution
 from fusestep.rules.markers import Squares

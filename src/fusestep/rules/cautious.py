@@ -1,8 +1,12 @@
 """Two masks that any rule can put on its step."""
 
+from typing import Annotated
+
 from torch import Tensor
 
-from fusestep.language.fields import Float
+from fusestep.language.fields import OPTION, Float
+
+Switch = Annotated[bool, OPTION]
 
 
 def with_caution(direction: Tensor, g: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fusestep.language.fields import Float, Fraction, NonNegative, Positive, Range
 from fusestep.language.states import State
-from fusestep.optimizer import Optimizer
+from fusestep.optim.optimizer import Optimizer
 from fusestep.rules.markers import Squares
 
 Rows = Annotated[Tensor, State(per="row")]

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fusestep.language.fields import Float, Positive
-from fusestep.optimizer import Optimizer
+from fusestep.optim.optimizer import Optimizer
 from fusestep.rules.adam import average_moments, debiased_root
 from fusestep.rules.markers import Squares
 

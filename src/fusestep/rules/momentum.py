@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fusestep.language.fields import Float
-from fusestep.optimizer import Optimizer
+from fusestep.optim.optimizer import Optimizer
 
 
 class SGD(Optimizer, torch.optim.SGD):

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from fusestep.language.fields import Decay, Float, Range
 from fusestep.language.states import State
-from fusestep.newton_schulz import orthogonalize
-from fusestep.optimizer import Optimizer
+from fusestep.optim.optimizer import Optimizer
 from fusestep.rules.cautious import decay_cautiously
+from fusestep.rules.newton_schulz import orthogonalize
 
 Triple = tuple[float, float, float]
 Coefficients = Triple | tuple[Triple, ...] | Literal["polar_express"]

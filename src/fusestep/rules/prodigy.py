@@ -9,7 +9,7 @@ from torch import Tensor
 from fusestep.language.fields import Decay, Float, Positive, Range
 from fusestep.language.reductions import total
 from fusestep.language.states import State
-from fusestep.optimizer import Optimizer
+from fusestep.optim.optimizer import Optimizer
 from fusestep.rules.markers import Squares, Weights
 
 Shared = Annotated[Tensor, State(per="all")]

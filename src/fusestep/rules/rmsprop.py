@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusestep.language.fields import Float, Fraction, NonNegative
 from fusestep.language.states import State
-from fusestep.optimizer import Optimizer
+from fusestep.optim.optimizer import Optimizer
 from fusestep.rules.markers import CenteredSquares, Wide
 
 

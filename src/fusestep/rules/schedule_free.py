@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusestep.language.fields import Decay, Float, NonNegative, Range
 from fusestep.language.states import State
-from fusestep.optimizer import Optimizer
+from fusestep.optim.optimizer import Optimizer
 from fusestep.rules.markers import Squares, Weights
 
 # At zero, the weights would hold nothing of the average.

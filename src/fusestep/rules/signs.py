@@ -1,15 +1,15 @@
 """Rules that move by the sign of the gradient, whatever its size."""
 
+from dataclasses import field
 from typing import Annotated
 
 import torch
 from torch import Tensor
 
 from fusestep.language.fields import ORDERED, Float, NonNegative, Range
-from fusestep.language.rule import added
 from fusestep.language.states import State
-from fusestep.optimizer import Optimizer
-from fusestep.rules.cautious import decay_cautiously, with_caution
+from fusestep.optim.optimizer import Optimizer
+from fusestep.rules.cautious import Switch, decay_cautiously, with_caution
 
 
 class Lion(Optimizer):
@@ -25,14 +25,14 @@ class Lion(Optimizer):
     lr: Float = 1e-4
     betas: tuple[Float, Float] = (0.9, 0.99)
     weight_decay: Float = 0
-    _caution: bool = added(default=False, alias="caution", kw_only=True)
-    _cautious_decay: bool = added(default=False, alias="cautious_decay", kw_only=True)
+    caution: Switch = field(default=False, kw_only=True)
+    cautious_decay: Switch = field(default=False, kw_only=True)
 
     def update(self, p: Tensor, g: Tensor, exp_avg: Tensor) -> None:
         beta1, beta2 = self.betas
         direction = exp_avg.lerp(g, 1 - beta1).sign()
-        direction = with_caution(direction, g) if self._caution else direction
-        if self.weight_decay and self._cautious_decay:
+        direction = with_caution(direction, g) if self.caution else direction
+        if self.weight_decay and self.cautious_decay:
             decay_cautiously(p, direction, self.lr * self.weight_decay)
         elif self.weight_decay:
             p *= 1 - self.lr * self.weight_decay

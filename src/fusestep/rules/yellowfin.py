@@ -8,7 +8,7 @@ from torch import Tensor
 from fusestep.language.fields import Decay, Float, NonNegative, Positive, Range
 from fusestep.language.reductions import total
 from fusestep.language.states import MAX_WINDOW, State
-from fusestep.optimizer import Optimizer
+from fusestep.optim.optimizer import Optimizer
 from fusestep.rules.markers import Squares
 
 Width = Annotated[int, Range(ge=1, le=MAX_WINDOW)]

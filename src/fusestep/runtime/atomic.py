@@ -10,7 +10,7 @@ from types import FunctionType, MethodType
 import numpy as np
 
 from fusestep.backends.launcher import Call
-from fusestep.signals import signals_deferred
+from fusestep.host.signals import signals_deferred
 
 _IN_PYTHON = frozenset([FunctionType, MethodType])
 _function = operator.attrgetter("func")

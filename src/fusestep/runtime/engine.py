@@ -20,6 +20,7 @@ from fusestep.backends.launcher import Call
 from fusestep.backends.transfer import is_capturing, keep_for_replays
 from fusestep.compiler.settings import Part, Settings
 from fusestep.parameters import shards, sparse
+from fusestep.parameters.groups import PART
 from fusestep.parameters.members import Groups, Members
 from fusestep.parameters.state import StateOwner, States, Transaction
 from fusestep.runtime import refusals
@@ -30,8 +31,6 @@ from fusestep.runtime.piecewise import Piecewise
 from fusestep.runtime.plan import Ordinals, Plan
 from fusestep.runtime.planner import Conditions, Planner
 from fusestep.runtime.run import Run
-
-PART = "fusestep:part"  # the key of a group that says which of several rules it follows
 
 _part, _structure = operator.attrgetter("part"), operator.attrgetter("structure")
 

@@ -8,10 +8,10 @@ from itertools import product
 
 import torch
 
-from fusestep import torch_private
 from fusestep.compiler.compiled import CompiledRule
 from fusestep.compiler.program import MatrixStage
 from fusestep.compiler.settings import Settings
+from fusestep.host import torch_private
 from fusestep.language.matrices import MatrixCall
 from fusestep.language.shapes import stack_shape
 from fusestep.language.trace import RuleError

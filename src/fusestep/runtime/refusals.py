@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from fusestep import torch_private
 from fusestep.compiler.compiled import CompiledRule
 from fusestep.compiler.program import Program
 from fusestep.compiler.settings import Settings, slot_of
+from fusestep.host import torch_private
 from fusestep.language.graph import INPUTS, Buffer, Role, in_order
 from fusestep.parameters import shards
 from fusestep.parameters.members import Member, Members

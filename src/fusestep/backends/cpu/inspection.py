@@ -18,10 +18,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fusestep import torch_private
 from fusestep.backends.cpu import jit
 from fusestep.backends.cpu.ir import Function, Value
-from fusestep.torch_private import ObjectLayout
+from fusestep.host import native, torch_private
+from fusestep.host.native import ObjectLayout
 
 _CODES = ("layout", "dtype", "device_type", "device_index")
 _NUMBERS = ("dim", "sizes", "strides", "data_ptr", "storage_offset", "storage_size")
@@ -57,7 +57,7 @@ def expectation(
 @functools.cache
 def _codes(dtype: torch.dtype, device: torch.device) -> list[int]:
     example = torch.empty(0, dtype=dtype, device=device)
-    return [torch_private.c_property(example, name) for name in _CODES]
+    return [native.c_property(example, name) for name in _CODES]
 
 
 class Inspection:
@@ -88,8 +88,8 @@ class _Loops(NamedTuple):
 @functools.cache
 def compiled_loops() -> _Loops | None:
     """None if PyTorch's objects or its stable C interface are out of reach. Both keep the GIL."""
-    getters = {x: torch_private.c_getter(x) or 0 for x in (*_CODES, *_NUMBERS)}
-    layout = torch_private.object_layout()
+    getters = {x: native.c_getter(x) or 0 for x in (*_CODES, *_NUMBERS)}
+    layout = native.object_layout()
     if layout is None or not all(getters.values()):
         return None
     kernels = [jit.kernel(x, jit.host()) for x in (_inspecting(getters, layout), _counting(layout))]

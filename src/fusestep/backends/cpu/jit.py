@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import llvmlite.binding as llvm
 import torch
 
-from fusestep import torch_private
-from fusestep.signals import signals_deferred
+from fusestep.host import native
+from fusestep.host.signals import signals_deferred
 
 
 class Target(NamedTuple):
@@ -164,7 +164,7 @@ def kernel(source: str, target: Target) -> Kernel:
 
 @functools.cache
 def _parallel() -> Any | None:
-    function = torch_private.openmp_parallel()
+    function = native.openmp_parallel()
     if function:
         function.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
         function.restype = None

@@ -15,11 +15,11 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from fusestep import torch_private
 from fusestep.backends.cpu.ir import Function, Value
+from fusestep.host import native
 
 _ROW = 16  # words, so that no two counters are in one cache line
-_THREAD_NUMBER = torch_private.c_function("omp_get_thread_num") or 0
+_THREAD_NUMBER = native.c_function("omp_get_thread_num") or 0
 
 
 class _Word(IntEnum):

@@ -1,0 +1,1 @@
+"""What this machine and this PyTorch give: private calls, signals, libraries and threads."""

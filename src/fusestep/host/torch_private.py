@@ -1,0 +1,183 @@
+"""Every use of PyTorch's private names, so that an upgrade has one file to look at."""
+
+from __future__ import annotations
+
+import gc
+import operator
+import sys
+import weakref
+from collections.abc import Callable, Iterable
+from types import FrameType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+LOCAL_SHARD = "_local_tensor"  # the attribute of a DTensor
+SPEC = "_spec"  # and its description, from which `placement` reads
+placement: Callable[[Any], object] = operator.attrgetter("mesh", "placements", "tensor_meta.shape")
+is_zero_tensor: Callable[[Tensor], bool] = Tensor._is_zerotensor
+_frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
+# The public function wraps this one in Python.
+increment_versions: Callable[[Iterable[Tensor]], None] = torch._C._increment_version
+
+
+def arrived(shard: Tensor) -> Tensor:
+    """Waits for a shard that is the result of a collective still on its way."""
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    return shard.wait() if isinstance(shard, AsyncCollectiveTensor) else shard
+
+
+def as_dtensor(shard: Tensor, mesh: Any, placements: tuple[Any, ...], whole: Tensor) -> Tensor:
+    """`DTensor.from_local` would move the shard to the mesh's device, undoing CPU offload."""
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    layout = DTensorSpec(mesh, placements, TensorMeta(whole.shape, whole.stride(), shard.dtype))
+    return DTensor(shard, layout, requires_grad=False)
+
+
+def split(tensor: Tensor, placement: Any, ranks: int) -> list[Tensor]:
+    """Every rank's part, where the tensor is. `distribute_tensor` would move it first."""
+    parts: list[Tensor] = placement._split_tensor(
+        tensor, ranks, with_padding=False, contiguous=False
+    )[0]
+    return parts
+
+
+def entries(sparse: Tensor) -> tuple[Tensor, Tensor]:
+    """A COO tensor's indices and values. The public accessors need it coalesced, which syncs."""
+    return sparse._indices(), sparse._values()
+
+
+def hidden_from_dynamo(function: F) -> F:
+    """`torch.compiler.disable`, without the second that importing the compiler takes."""
+    return torch._disable_dynamo(function)  # type: ignore[attr-defined, return-value]
+
+
+def is_dynamo_watching() -> bool:
+    """Whether this frame is traced, or would be, having been reached through a graph break."""
+    return torch.compiler.is_dynamo_compiling() or _frame_callback() is not None
+
+
+def hooks(optimizer: torch.optim.Optimizer, kind: str) -> Iterable[Callable[..., Any]]:
+    registered: dict[int, Callable[..., Any]] = getattr(optimizer, f"_optimizer_{kind}_hooks")
+    return registered.values()
+
+
+def has_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    kinds = ("step", "state_dict", "load_state_dict")
+    return any(hooks(optimizer, f"{kind}_{when}") for kind in kinds for when in ("pre", "post"))
+
+
+def is_step_observed(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether a hook or a profiler would notice the wrapper that PyTorch puts around `step`."""
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+        or torch.autograd._profiler_enabled()  # type: ignore[attr-defined]
+    )
+
+
+def step_hooks(optimizer: torch.optim.Optimizer, when: str) -> list[Callable[..., Any]]:
+    """Those that run "pre" or "post", in PyTorch's order."""
+    own = list(hooks(optimizer, f"step_{when}"))
+    if when == "pre":
+        return [*_global_optimizer_pre_hooks.values(), *own]
+    return [*own, *_global_optimizer_post_hooks.values()]
+
+
+def tell_schedulers(optimizer: torch.optim.Optimizer) -> None:
+    """That a step was taken, or they warn of being called first."""
+    vars(optimizer)["_opt_called"] = True
+
+
+_scalers: weakref.WeakSet[Any] = weakref.WeakSet()
+_references_to_scaler_classes: list[int] = []
+
+
+def live_scalers() -> list[Any]:
+    """Searching the heap is slow, but each instance holds its class, so a new one shows."""
+    classes = [torch.amp.GradScaler, *torch.amp.GradScaler.__subclasses__()]
+
+    def others() -> list[int]:
+        return [sys.getrefcount(x) - sum(type(its) is x for its in _scalers) for x in classes]
+
+    if others() != _references_to_scaler_classes:
+        _scalers.update(x for x in gc.get_referrers(*classes) if type(x) in classes)
+        _references_to_scaler_classes[:] = others()
+    return list(_scalers)
+
+
+def is_scale_in_a_graph(scaler: Any) -> bool:
+    """Whether a loss that it has scaled still waits for its backward pass."""
+    return scaler._scale is not None and scaler._scale._use_count() > 1
+
+
+def _scaler_states(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
+    found = (getattr(x, "_per_optimizer_states", {}).get(id(optimizer)) for x in live_scalers())
+    return list(filter(None, found))
+
+
+def was_unscaled(optimizer: torch.optim.Optimizer) -> bool:
+    return any(state["stage"].name == "UNSCALED" for state in _scaler_states(optimizer))
+
+
+def report_overflow(optimizer: torch.optim.Optimizer, found: Tensor) -> None:
+    """Adds to what the scaler that is stepping this optimizer has found, so that it backs off."""
+    for state in _scaler_states(optimizer):
+        flags = state["found_inf_per_device"]
+        flags[found.device] = found.maximum(flags.get(found.device, found))
+
+
+def will_accumulate(context: Any) -> bool:
+    """In a function's backward: whether its first input's gradient is bound for `.grad`."""
+    try:
+        return torch._C._will_engine_execute_node(context.next_functions[0][0])
+    except RuntimeError:  # `torch.autograd.grad` is going to return it
+        return False
+
+
+def count_gradient_hooks(tensor: Tensor) -> int:
+    return len(tensor._backward_hooks or ()) + len(tensor._post_accumulate_grad_hooks or ())
+
+
+def is_transformed() -> bool:
+    """Whether this runs under `torch.func`, or is traced by `torch.jit`."""
+    return torch._C._are_functorch_transforms_active() or bool(torch._C._get_tracing_state())
+
+
+def is_inside_ddp() -> bool:
+    return torch.nn.parallel.DistributedDataParallel._active_ddp_module is not None
+
+
+def is_fsdp1_shard(param: Tensor) -> bool:
+    return bool(getattr(param, "_is_flat_param", False) or getattr(param, "_fsdp_flattened", False))
+
+
+def is_unflattening() -> bool:
+    """Whether the caller's caller is the reader of a flat distributed checkpoint.
+
+    It takes the names of the states from `optimizer.state`, and would bring none to a new one.
+    """
+    return sys._getframe(2).f_code.co_name == "_unflatten_optim_state_dict"
+
+
+def enclosing_zero_group() -> Any | None:
+    """The process group of a `ZeroRedundancyOptimizer` that is building this optimizer.
+
+    It keeps `process_group` for itself, and nothing else shows that parameters are missing.
+    """
+    module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
+    frame: FrameType | None = sys._getframe(1)  # its own frame would hold itself, and the optimizer
+    while module and frame:
+        if frame.f_globals is vars(module):
+            return getattr(frame.f_locals.get("self"), "process_group", None)
+        frame = frame.f_back
+    return None

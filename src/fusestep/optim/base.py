@@ -1,0 +1,387 @@
+"""What every optimizer here does, whether its groups follow one rule or several."""
+
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from enum import Enum, auto
+from typing import Any, ClassVar, Generic, Literal, TypeVar, cast, overload
+
+import torch
+from torch import Tensor
+
+from fusestep.checkpoint import loading, saving, upgrade
+from fusestep.compiler.cache import compile_rule
+from fusestep.compiler.compiled import CacheKey
+from fusestep.compiler.modes import TRAIN_MODE, has_modes
+from fusestep.compiler.settings import Part, Settings
+from fusestep.host import torch_private
+from fusestep.optim import constructor, master_weights, modes, reports, row_selection
+from fusestep.optim.in_backward.block import StepInBackward
+from fusestep.optim.in_backward.preflight import Preflight, preflight, refuse_options
+from fusestep.optim.optimizer_state import OptimizerState
+from fusestep.optim.pitfalls import Pitfalls
+from fusestep.optim.row_selection import Masks
+from fusestep.parameters.groups import PART, as_group
+from fusestep.parameters.members import Members
+from fusestep.runtime import refusals
+from fusestep.runtime.engine import Engine, Scaling
+from fusestep.tables import pending
+from fusestep.tables.lookups import FusedLookups
+
+T = TypeVar("T")
+
+
+class _Reading(Generic[T]):
+    """A property that gives way to an attribute, which a subclass may have under that name."""
+
+    def __init__(self, read: Callable[[Any], T]) -> None:
+        self._read, self.__doc__ = read, read.__doc__
+
+    def __get__(self, optimizer: object, owner: type | None = None) -> T:
+        return cast(T, self) if optimizer is None else self._read(optimizer)
+
+
+class _Phase(Enum):
+    BETWEEN_STEPS = auto()
+    IN_CLOSURE = auto()
+    STEPPED_IN_BACKWARD = auto()  # so a `step()` without gradients is that same step
+
+
+class BaseOptimizer(torch.optim.Optimizer):
+    display_name: ClassVar[str] = "Optimizer"
+    _given_keys: constructor.GivenKeys
+
+    def _start(self, parts: Sequence[Part], process_group: Any | None) -> None:
+        self._engine, self._pitfalls = Engine(parts, process_group), Pitfalls()
+        self._preflight: Preflight | None = None
+        self._phase = _Phase.BETWEEN_STEPS
+        self._block: StepInBackward | None = None
+        pending.register(self)
+
+    def _keep_state_in(self, states: Any) -> None:
+        self.state = states
+        if isinstance(states, OptimizerState):
+            states.owner = weakref.ref(self)
+
+    def _members(self) -> Members:
+        return self._engine.members(self.param_groups)
+
+    def _checked(self, group: dict[str, Any], index: int) -> dict[str, Any]:
+        """The clean values of a new group of this part."""
+        part = self._engine.parts[index]
+        constructor.check_group_keys(part, group)
+        values = constructor.cleaned(part.rule, {**part.defaults, **group})
+        settings = Settings(part, {**group, **values}, index)
+        settings.check(part.rule.check)
+        modes.check_group(part, values)
+        if settings["lazy"] or not settings["sum_duplicates"]:
+            compile_rule(settings, CacheKey(sparse=True))  # refuses these beside a reduction
+        values = {key: x for key, x in values.items() if key in group or key not in part.unset}
+        mode = {TRAIN_MODE: group.get(TRAIN_MODE, True)} if has_modes(part.rule, values) else {}
+        return values | mode
+
+    def _add_group(self, given: dict[str, Any], index: int) -> None:
+        self._refuse_inside_block("add_param_group()")
+        part, values = self._engine.parts[index], self._checked(given, index)
+        constructor.check_lr_factor(part, given, self._given_keys.to_part(index))
+        first, keys = sum(len(x["params"]) for x in self.param_groups), set(given)
+        count, group = len(self.param_groups), as_group(given, part.unset)
+        try:
+            torch.optim.Optimizer.add_param_group(self, group)
+            refusals.check_new(Members([group], [Settings(part, values)]), first)
+        except ValueError:
+            del self.param_groups[count:]
+            raise
+        finally:
+            for key in group.keys() - keys - {"param_names"}:  # defaults that PyTorch filled in
+                del group[key]
+        group |= values
+        self._given_keys.groups.append(keys)
+
+    @overload
+    def step(self, closure: None = None, *, rows: Masks | None = None) -> None: ...
+    @overload
+    def step(self, closure: Callable[[], float], *, rows: Masks | None = None) -> float: ...
+    def step(
+        self, closure: Callable[[], float] | None = None, *, rows: Masks | None = None
+    ) -> float | None:
+        """Update every parameter that has a gradient. A step that is refused has changed nothing.
+
+        With `rows`, a boolean mask or a dict of one for each parameter, other rows are left alone.
+        """
+        loss, engine = None, self._engine
+        self._refuse_inside_block("step()")
+        if closure is not None:
+            loss = self._evaluate(closure)
+        scaling = Scaling(*map(vars(self).get, Scaling._fields))
+        try:
+            with engine.lock:
+                if not self._is_already_taken():
+                    modes.refuse_eval_mode(engine.parts, self.param_groups)
+                    members = engine.members(self.param_groups)
+                    self._pitfalls.warn(members, engine.plan)
+                    if len(members.settings) > 1:
+                        constructor.refuse_factors_in_rates(members.settings, self._given_keys)
+                    grads = pending.gradients(members)
+                    grads = grads if rows is None else row_selection.masked(members, grads, rows)
+                    scaling = pending.with_overflows(self, members, scaling)
+                    engine.step(members, grads, self.state, scaling)
+                    pending.clear(members.params)
+        except BaseException:
+            for name in Scaling._fields:  # GradScaler would leave them for the next step
+                vars(self).pop(name, None)
+            raise
+        return loss
+
+    def _evaluate(self, closure: Callable[[], float]) -> float:
+        self._phase = _Phase.IN_CLOSURE
+        try:
+            with torch.enable_grad():
+                return closure()
+        finally:
+            if self._phase == _Phase.IN_CLOSURE:
+                self._phase = _Phase.BETWEEN_STEPS
+
+    def _params(self) -> Iterator[Tensor]:
+        return (param for group in self.param_groups for param in group["params"])
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if self._block and self._block.has_begun:  # which applies the gradients, and frees them
+            return
+        super().zero_grad(set_to_none)
+        pending.clear(self._params())
+
+    def fuse_lookups(self, model: torch.nn.Module) -> FusedLookups:
+        """Lets the model's sparse `nn.EmbeddingBag`s hand their gradients straight to the step.
+
+        Their backward then writes no row for each id, and their `.grad` stays None, so clip with
+        `max_grad_norm`. `step()` and `zero_grad()` clear what waits. The result has a `remove()`.
+        """
+        return FusedLookups(model, self._params())
+
+    def select_rows(
+        self, param: Tensor, index: Tensor | Sequence[int] | slice, append: Tensor | int = 0
+    ) -> None:
+        """Makes a parameter and its state `param[index]`, followed by the rows in `append`.
+
+        A number gives that many rows of zeros. Their state is at its start value. The `Parameter`
+        stays the same object, and loses its gradient.
+        """
+        self._refuse_inside_block("select_rows()")
+        with self._engine.lock, torch.inference_mode(False), torch.no_grad():
+            draft = self._engine.transaction(members := self._members(), self.state)
+            row_selection.select_rows(members, self.state, draft, param, index, append)
+            self._engine.plan = None
+
+    @property
+    def _is_in_backward(self) -> bool:
+        return self._block is not None
+
+    def _is_already_taken(self) -> bool:
+        if self._phase is not _Phase.STEPPED_IN_BACKWARD:
+            return False
+        self._phase, members = _Phase.BETWEEN_STEPS, self._members()
+        return all(grad is None for grad in pending.gradients(members)[: members.count])
+
+    def _refuse_inside_block(self, what: str) -> None:
+        if self._is_in_backward:
+            raise RuntimeError(f"{what} cannot be called inside step_in_backward(), which steps")
+
+    @contextmanager
+    def step_in_backward(self, *, local: bool = False) -> Iterator[None]:
+        """In place of `step()` and `zero_grad()`: applies and frees each gradient as it arrives.
+
+            with optimizer.step_in_backward():
+                loss.backward()
+
+        The result has the bits of a separate step. What needs every gradient first is refused.
+        With several ranks, `local=True` says that no rank shares a plain parameter's gradient.
+        """
+        self._refuse_inside_block("step_in_backward()")
+        has_own_hooks = self._phase is not _Phase.IN_CLOSURE  # or the step around it runs them
+        step = self._begin_in_backward(local)
+        if has_own_hooks and (hooks := torch_private.step_hooks(self, "pre")):
+            for hook in hooks:
+                hook(self, (self,), {})
+            step = self._begin_in_backward(local)
+        try:
+            self._block, self._phase = step, _Phase.BETWEEN_STEPS
+            with step.hooked():
+                yield
+            step.finish()
+        except BaseException as error:
+            error.add_note(step.progress())
+            raise
+        finally:
+            self._block = None
+        self._phase = _Phase.STEPPED_IN_BACKWARD
+        torch_private.tell_schedulers(self)
+        for hook in torch_private.step_hooks(self, "post") if has_own_hooks else ():
+            hook(self, (self,), {})
+
+    def _begin_in_backward(self, is_local: bool) -> StepInBackward:
+        if inspect.unwrap(type(self).step) is not inspect.unwrap(BaseOptimizer.step):
+            raise ValueError(
+                f"{type(self).__name__} has a step() of its own, which step_in_backward() would "
+                "leave out: call step() after backward()"
+            )
+        with (engine := self._engine).lock:
+            modes.refuse_eval_mode(engine.parts, self.param_groups)
+            members = self._members()
+            refuse_options(members)
+            self._pitfalls.warn(members, planner := engine.planner_for(members, Scaling()))
+            self._preflight = preflight(self._preflight, engine, members, self.state, planner)
+            self._preflight.check_surroundings(members, is_local)
+        return StepInBackward(engine, members, self.state)
+
+    def eval(self) -> None:
+        """Puts the weights to evaluate and save in place: the rule's own average, or the EMA.
+
+        It does nothing for a rule without `to_eval`, unless `ema_decay` is set.
+        """
+        self._switch(train=False)
+
+    def train(self) -> None:
+        """Undoes `eval()`. A new optimizer is in train mode."""
+        self._switch(train=True)
+
+    @torch_private.hidden_from_dynamo
+    def _switch(self, train: bool) -> None:
+        # Trainers call `train()` before every step, so that has to be quick.
+        if any(group.get(TRAIN_MODE, True) != train for group in self.param_groups):
+            self._refuse_inside_block("eval()")
+            with self._engine.lock:
+                modes.switch(self._engine, self._members(), self.state, train)
+
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        """PyTorch's wrapper takes a tenth of a small step, so it runs only when it has work."""
+        observed = torch_private.hidden_from_dynamo(torch.optim.Optimizer.profile_hook_step(func))
+
+        @functools.wraps(func)
+        def step(self: BaseOptimizer, *args: Any, **kwargs: Any) -> Any:
+            if not (torch_private.is_dynamo_watching() or torch_private.is_step_observed(self)):
+                return func(self, *args, **kwargs)
+            if not any([*args, kwargs.get("closure")]) and self._is_already_taken():
+                return None
+            return observed(self, *args, **kwargs)
+
+        return step
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        # Not always: with it, Lightning refuses its own clipping and Accelerate misses skips.
+        wanted = ("max_grad_norm", "skip_nonfinite", "fused")
+        values = (group.get(key) for group in self.param_groups for key in wanted)
+        is_wanted = any(isinstance(value, Tensor) or value for value in values)
+        return is_wanted or bool(pending.among(self._params()))  # which the scaler cannot reach
+
+    @_step_supports_amp_scaling.setter
+    def _step_supports_amp_scaling(self, value: bool) -> None:
+        """A subclass written for `torch.optim` may set it; here it follows from the groups."""
+
+    @_Reading
+    def grad_norm(self) -> Tensor | None:
+        """The last step's gradient norm before clipping, on the device.
+
+        None unless `max_grad_norm` or `skip_nonfinite` made the step measure it.
+        """
+        outcome = self._engine.outcome
+        return outcome.norm.clone() if outcome.has_norm else None
+
+    @_Reading
+    def skipped_steps(self) -> Tensor:
+        """How many steps were skipped, on the device."""
+        return self._engine.outcome.skipped_steps.clone()
+
+    @torch_private.hidden_from_dynamo
+    def state_dict(self) -> dict[str, Any]:
+        for hook in torch_private.hooks(self, "state_dict_pre"):
+            hook(self)
+        with self._engine.lock, torch.inference_mode(False), torch.no_grad():
+            saved = saving.save(self._engine, self._members(), self.state, type(self).__name__)
+        return self._through_hooks("state_dict_post", saved)
+
+    @overload
+    def load_state_dict(self, state_dict: dict[str, Any], strict: Literal[True] = True) -> None: ...
+    @overload
+    def load_state_dict(
+        self, state_dict: dict[str, Any], strict: Literal[False]
+    ) -> loading.LeftOut: ...
+    @torch_private.hidden_from_dynamo
+    def load_state_dict(
+        self, state_dict: dict[str, Any], strict: bool = True
+    ) -> loading.LeftOut | None:
+        """Load a checkpoint of this rule or of its `torch.optim` namesake, or change nothing.
+
+        With `strict=False`, state that does not fit starts afresh. The result then says, for each
+        parameter's name or number, what was left out.
+        """
+        self._refuse_inside_block("load_state_dict()")
+        saved = self._translated(self._through_hooks("load_state_dict_pre", state_dict.copy()))
+        with self._engine.lock, torch.inference_mode(False), torch.no_grad():
+            left_out = loading.load(
+                self._engine, self.param_groups, self.state, saved, type(self).__name__, strict
+            )
+        self._pitfalls.forget_values()
+        for hook in torch_private.hooks(self, "load_state_dict_post"):
+            hook(self)
+        return None if strict else left_out
+
+    def _translated(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """A rule whose reference keeps state in its groups moves it to the entries here."""
+        return saved
+
+    def _through_hooks(self, kind: str, saved: dict[str, Any]) -> dict[str, Any]:
+        for hook in torch_private.hooks(self, kind):
+            result = hook(self, saved)
+            saved = saved if result is None else result
+        return saved
+
+    def __getstate__(self) -> dict[str, Any]:
+        engine = self._engine
+        return torch.optim.Optimizer.__getstate__(self) | {
+            "_kept": (engine.process_group, engine.outcome.skipped_steps),
+            "_rules": [(x.rule, x.defaults) for x in engine.parts],
+            "_given_keys": self._given_keys,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        torch.optim.Optimizer.__setstate__(self, state)
+        if "_kept" not in state:
+            return
+        upgrade.unpickled(type(self), own := vars(self))
+        process_group, skipped_steps = own.pop("_kept")
+        self._start(parts := [Part(*fields) for fields in own.pop("_rules")], process_group)
+        self.param_groups[:] = [as_group(x, parts[x.get(PART, 0)].unset) for x in self.param_groups]
+        self._engine.outcome.skipped_steps = skipped_steps
+        self._keep_state_in(self.state)
+
+    @torch.no_grad()
+    def master_weights(self) -> list[Tensor]:
+        """A copy of every parameter, in order, with all the bits that `master_bits` keeps."""
+        with self._engine.lock:
+            return [master_weights.read(member, self.state) for member in self._members()]
+
+    def load_master_weights(self, weights: Iterable[Tensor]) -> None:
+        """Set every parameter, in order, keeping as many bits as `master_bits` allows."""
+        self._refuse_inside_block("load_master_weights()")
+        with self._engine.lock, torch.inference_mode(False), torch.no_grad():
+            members = self._members()
+            transaction = self._engine.transaction(members, self.state)
+            master_weights.write(members, list(weights), transaction)
+
+    def state_spec(self) -> reports.StateSpec:
+        """Each state in order, with its extent, dtype, start value and bytes. Allocates nothing."""
+        with self._engine.lock:
+            return reports.state_spec(self.display_name, self._members(), self.state)
+
+    def explain(self, code: bool = True, *, sparse: bool = False) -> str:
+        """The back end, the passes, the bytes moved per element and the generated code.
+
+        They are those of dense gradients, or with `sparse=True` of sparse ones.
+        """
+        with self._engine.lock:
+            return reports.explain(self.display_name, self._members(), self.state, code, sparse)

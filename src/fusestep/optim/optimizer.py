@@ -1,0 +1,108 @@
+"""The base class of every rule: a `torch.optim.Optimizer` whose step is compiled."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import field
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+from torch.optim.optimizer import ParamsT
+
+from fusestep.checkpoint import references
+from fusestep.compiler.options import STORAGE_OPTIONS, SWITCHES, Options
+from fusestep.host import torch_private
+from fusestep.language.attributes import attributes_read
+from fusestep.optim import constructor
+from fusestep.optim.base import BaseOptimizer
+from fusestep.optim.constructor import GivenKeys
+from fusestep.optim.optimizer_state import OptimizerState
+from fusestep.parameters.groups import PART, Group
+
+_METHODS = {x for x in [*vars(BaseOptimizer), "add_param_group"] if x[0] != "_"}
+# These change a step before or after the rule's `update`.
+_APPLIED = Options._fields.keys() - {"seed", "lazy", "rounding", *STORAGE_OPTIONS, *SWITCHES}
+
+
+class Optimizer(Options, BaseOptimizer):
+    """Subclass this to write a rule: fields are hyper-parameters, and `update` is the math.
+
+        class Signum(fusestep.Optimizer):
+            lr: float = 1e-3
+            momentum: float = 0.9
+
+            def update(self, p: Tensor, g: Tensor, average: Tensor) -> None:
+                average.lerp_(g, 1 - self.momentum)
+                p -= self.lr * average.sign()
+
+    The arguments after `p` and `g` are the state. Every optimizer also takes the options in
+    docs/options.md by keyword. `process_group` names the ranks that hold the model's other
+    parameters, where a wrapper hides them (docs/distributed.md).
+    """
+
+    # What a shipped rule's reference keeps in its groups, and the state that each key becomes.
+    _group_state: ClassVar[Mapping[str, str | None]] = {}
+
+    if TYPE_CHECKING:  # arguments of every constructor that are not hyper-parameters
+        params: ParamsT
+        process_group: torch.distributed.ProcessGroup | None = field(default=None, kw_only=True)
+        update: ClassVar[Callable[..., None]]
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        _check_names(cls)
+        cls.display_name = vars(cls).get("display_name", cls.__name__)
+        is_generated = inspect.unwrap(cls.__init__) is Optimizer.__init__
+        has_own_step = inspect.unwrap(cls.step) is not BaseOptimizer.step
+        cls._has_own_attributes = has_own_step or not is_generated
+        if is_generated and "__init__" not in vars(cls):
+
+            def __init__(self: Optimizer, /, *args: Any, **kwargs: Any) -> None:
+                Optimizer.__init__(self, *args, **kwargs)
+
+            vars(__init__).update(
+                __wrapped__=Optimizer.__init__, __signature__=constructor.signature(cls)
+            )
+            cls.__init__ = __init__  # type: ignore[assignment, method-assign]
+
+    def __init__(self, params: ParamsT, *args: Any, process_group: Any = None, **kwargs: Any):
+        given = constructor.named_arguments(type(self), args, kwargs)
+        part = constructor.part_of(type(self), given)
+        if process_group is None:
+            process_group = torch_private.enclosing_zero_group()
+        self._start([part], process_group)
+        self._given_keys = GivenKeys([set(given)])
+        torch.optim.Optimizer.__init__(self, _in_groups(params), part.defaults)
+        self._keep_state_in(OptimizerState(dict))
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if not isinstance(param_group, dict):
+            raise TypeError(
+                f"{type(self).__name__}: a group must be a dict, got {type(param_group)}"
+            )
+        if PART in param_group:  # a `Combined`'s, which goes on needing that key
+            param_group = Group({key: x for key, x in param_group.items() if key != PART})
+        self._add_group(param_group, 0)
+
+    def _translated(self, saved: dict[str, Any]) -> dict[str, Any]:
+        groups = self.param_groups
+        return references.translated(saved, groups, self._group_state, self._translated_entry)
+
+    def _translated_entry(self, entry: dict[str, Any], param: torch.Tensor) -> dict[str, Any]:
+        return entry
+
+
+def _in_groups(params: Any) -> Any:
+    """What is wrong with them is left for PyTorch to say."""
+    listed = params if isinstance(params, torch.Tensor) else list(params)
+    is_bare = isinstance(listed, list) and listed and not isinstance(listed[0], dict)
+    return [Group(params=listed)] if is_bare else listed
+
+
+def _check_names(rule: type[Optimizer]) -> None:
+    if taken := _METHODS & rule._fields.keys():
+        raise TypeError(f"{rule.__name__}: a field cannot be called {min(taken)!r}")
+    if twice := _APPLIED & rule._own_fields.keys() & attributes_read(rule):
+        raise TypeError(
+            f"{rule.__name__}: {min(twice)} is an option that fusestep applies around update(), "
+            "which would apply it again. Leave it to fusestep, or give your field another name"
+        )

@@ -1,0 +1,1 @@
+"""Optimizers and groups that are put together from a model's structure."""

@@ -1,0 +1,112 @@
+"""Muon for a model's hidden matrices, and AdamW for its other parameters."""
+
+import inspect
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from fusestep.language.fields import Float
+from fusestep.optim.combined import Combined
+from fusestep.parameters.groups import Group
+from fusestep.recipes.groups import param_groups
+from fusestep.recipes.layers import EXPERTS, HIDDEN, Layers
+from fusestep.rules.adam import AdamW
+from fusestep.rules.muon import Muon
+
+
+class Choice(NamedTuple):
+    rule: str
+    reason: str
+
+
+class MuonAdamW(Combined):
+    """Muon for the hidden matrices of a model, and AdamW for the others, at one rate.
+
+        MuonAdamW(model, lr=1e-3, max_grad_norm=1.0)
+
+    AdamW gets embeddings, the output head, tied weights and vectors. Muon's step is scaled to the
+    size of AdamW's, so a rate and a decay that suit AdamW are the place to start. `choices` has
+    each parameter's rule and the reason, and printing the optimizer shows them.
+
+    Args:
+        muon: Patterns of matrices that go to Muon anyway, as `param_groups` reads patterns.
+        adamw: Patterns of parameters that go to AdamW anyway. These win.
+        patterns: Options for some parameters, as in `{"*.qkv.weight": {"split": 3}}`.
+        rule: `Muon` or a subclass, such as `NorMuon`.
+        **options: Each goes to the rules that take it, but `eps` to AdamW alone.
+    """
+
+    display_name = "MuonAdamW"
+
+    def __init__(
+        self,
+        model: nn.Module,
+        lr: Float = 1e-3,
+        weight_decay: Float = 0.1,
+        *,
+        betas: tuple[Float, Float] = (0.9, 0.95),
+        eps: Float = 1e-8,
+        adjust_lr_fn: str | None = "match_rms_adamw",
+        muon: str | Iterable[str] = (),
+        adamw: str | Iterable[str] = (),
+        patterns: Mapping[str, Mapping[str, Any]] | None = None,
+        rule: type[Muon] = Muon,
+        **options: Any,
+    ) -> None:
+        _check_model(model)
+        layers, for_muon, for_adamw = Layers(model), _matches(model, muon), _matches(model, adamw)
+        self.choices: dict[str, Choice] = {}
+        groups: dict[Any, dict[Any, Group]] = {rule: {}, AdamW: {}}
+        for index, given in enumerate(param_groups(model, patterns or {})):
+            for name, param in zip(given.pop("param_names"), given.pop("params"), strict=True):
+                reason = layers.role(param)
+                is_muon = reason in (HIDDEN, EXPERTS)
+                if param in for_adamw or (param in for_muon and param.dim() > 1):
+                    is_muon, reason = param not in for_adamw, "named by a pattern"
+                its_rule, shape = (rule, layers.shape(param)) if is_muon else (AdamW, {})
+                self.choices[name] = Choice(its_rule.__name__, reason)
+                group = Group(params=[], param_names=[], **shape | _for(its_rule, rule, given))
+                group = groups[its_rule].setdefault((index, *shape), group)
+                group["params"].append(param)
+                group["param_names"].append(name)
+        options |= {"lr": lr, "weight_decay": weight_decay, "betas": betas}
+        own: dict[Any, Any] = {rule: {"adjust_lr_fn": adjust_lr_fn}, AdamW: {"eps": eps}}
+        used = [(x, list(its.values())) for x, its in groups.items() if its]
+        super().__init__(*(x(its, **own[x], **_for(x, rule, options)) for x, its in used))
+
+    def __repr__(self) -> str:
+        """Layers that differ only in their number share a line."""
+        lines: dict[Choice, dict[str, None]] = {}
+        for name, choice in self.choices.items():
+            lines.setdefault(choice, {})[re.sub(r"(?<=\.)\d+(?=\.)", "*", name)] = None
+        text = (f"  {x.rule}, {x.reason}: {', '.join(lines[x])}\n" for x in sorted(lines))
+        return f"{type(self).__name__} (\n{''.join(text)})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"choices": self.choices}
+
+
+def _check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"MuonAdamW takes the model itself, to look at its layers, got {type(model).__name__}"
+        )
+    if any(type(x).__name__ == "FullyShardedDataParallel" for x in model.modules()):
+        raise ValueError("MuonAdamW: FSDP1 flattens the matrices: use FSDP2 (fully_shard)")
+    for name, param in model.named_parameters():
+        if nn.parameter.is_lazy(param):
+            raise ValueError(f"MuonAdamW: {name} is lazy and has no shape yet; run the model once")
+
+
+def _matches(model: nn.Module, patterns: str | Iterable[str]) -> set[Tensor]:
+    listed = [patterns] if isinstance(patterns, str) else patterns
+    groups = param_groups(model, {pattern: {"matches": True} for pattern in listed})
+    return {param for group in groups if "matches" in group for param in group["params"]}
+
+
+def _for(rule: type, muon: type[Muon], options: Mapping[str, Any]) -> dict[str, Any]:
+    """Without what only the other rule takes. What neither does stays, and so gets its error."""
+    own, other = (inspect.signature(x).parameters for x in (rule, muon if rule is AdamW else AdamW))
+    return {key: value for key, value in options.items() if key in own or key not in other}

@@ -1,0 +1,1 @@
+"""Embedding tables: fused lookups, sharding, and the gradients that stand for their rows."""
