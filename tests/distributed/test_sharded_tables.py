@@ -13,6 +13,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 from twins import (
     TIGHT,
     assert_same_params,
@@ -146,10 +147,11 @@ def test_only_named_rows_move_and_an_overflow_skips_on_every_rank():
     nn.init.zeros_(table.weight)
     for factor in (torch.inf if dist.get_rank() == 0 else 1, 1):
         scaler.scale(table(torch.full((1, 600), dist.get_rank())).float().sum() * factor).backward()
-        assert table.weight.grad is None
         scaler.step(optimizer)
         scaler.update()
-    assert (scaler.get_scale(), optimizer.skipped_steps) == (2, 1)
+        assert table.weight.grad._value.dense is None
+        table.zero_grad()
+    assert scaler.get_scale() == 2
     assert_close(whole(table.weight)[:, 0], torch.tensor([-1] * 3 + [0] * 6).bfloat16())
 
 
@@ -166,6 +168,9 @@ def test_inside_backward_it_has_the_bits_of_a_separate_step():
 def test_another_optimizer_gets_a_dense_gradient():
     table = fusestep.shard_table(nn.Embedding(5, 2, sparse=True), line())
     table(torch.tensor([4, dist.get_rank()])).sum().mul(3).backward()
+    expected = whole(table.weight).detach() - torch.tensor([[1, 1, 1, 0, 3]]).T
+    torch.optim.SGD(table.parameters(), lr=1, momentum=0.5, foreach=dist.get_rank() == 0).step()
+    assert_close(whole(table.weight), expected)
     assert whole(table.weight.grad)[:, 0].tolist() == [1, 1, 1, 0, 3]
 
 
@@ -187,10 +192,72 @@ def test_what_cannot_be_sharded_is_refused():
         fusestep.shard_table(nn.Embedding(5, 2, max_norm=1), line())
     with pytest.raises(ValueError, match="one-dimensional DeviceMesh"):
         fusestep.shard_table(table, dist.group.WORLD)
-    optimizer = fusestep.SGD(table.parameters())
+    with pytest.raises(ValueError, match="not sharded yet"):
+        fusestep.shard_table(fusestep.shard_table(table, line()), line())
+
+
+@pytest.mark.parametrize("library", [fusestep, torch.optim], ids=["ours", "torch"])
+def test_no_tied_layer_and_no_earlier_optimizer_trains_the_old_weight(library):
+    run_on_ranks(2, train_the_old_weight, rule=library.SGD)
+
+
+def train_the_old_weight(rule):
+    table, head = nn.Embedding(5, 2), nn.Linear(2, 5)
+    head.weight, optimizer = table.weight, rule(table.parameters(), lr=1)
+    fusestep.shard_table(table, line())
+    with pytest.raises(ValueError, match="a tied layer"):
+        head(table(torch.tensor([0]))).sum().backward()
     with pytest.raises(ValueError, match="call it first"):
-        fusestep.shard_table(table, line())
-    assert table.weight is optimizer.param_groups[0]["params"][0]
+        optimizer.step()
+
+
+@on_ranks(2)
+def test_bad_offsets_on_one_rank_are_an_error_on_all():
+    table = fusestep.shard_table(nn.EmbeddingBag(10, 2, sparse=True), line())
+    with pytest.raises(ValueError, match="rank 1 looks up bags that PyTorch refuses"):
+        table(torch.tensor([3, 4]), torch.tensor([dist.get_rank()]))
+
+
+def unscaled(model, optimizer):
+    scaler = torch.amp.GradScaler("cpu", 8.0)
+    scaler.scale(torch.ones(()))
+    scaler.unscale_(optimizer)
+
+
+def add_dense(model, _):
+    model[0].weight.square().sum().backward()
+
+
+USES = {
+    "dropped": lambda model, _: model.zero_grad(),
+    "zeroed": lambda model, _: model.zero_grad(set_to_none=False),
+    "norm": lambda model, _: whole(model[0].weight.grad.norm()),
+    "halved": lambda model, _: model[0].weight.grad.mul_(0.5).sum().numel(),
+    "replaced": lambda model, _: setattr(model[0].weight, "grad", model[0].weight.grad / 3),
+    "unscaled": unscaled,
+    "dense": add_dense,
+}
+
+
+@pytest.mark.parametrize("use", USES)
+@on_ranks(2)
+def test_any_use_of_the_gradient_gives_one_processs_lazy_step(use):
+    twin = nn.Sequential(nn.Embedding(9, 2, sparse=True), nn.LayerNorm(2)).double()
+    fusestep.shard_table((model := copy.deepcopy(twin))[0], line())
+    results = []
+    for each in (twin, model):
+        optimizer = fusestep.AdamW(each.parameters(), 0.1, eps=1, weight_decay=1)
+        for ids in ([1, 8, 8], [0, 1], [4]):
+            each[0](torch.tensor(ids)).sin().sum().backward()
+            each[1](torch.arange(2.0).double()).sum().backward()
+            if len(ids) == 2:
+                each[0].weight.grad = (
+                    each[0].weight.grad.coalesce() if each is twin else each[0].weight.grad
+                )
+                results.append(USES[use](each, optimizer))
+        optimizer.step()
+    assert_close(*results)
+    assert_same_params(model.parameters(), twin.parameters(), **TIGHT)
 
 
 @on_ranks(3)
@@ -205,13 +272,33 @@ def test_a_mask_spans_all_shards_and_rows_cannot_be_selected():
         optimizer.select_rows(params[0], [0])
 
 
+class Negatives(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bag = nn.EmbeddingBag(6, 2, sparse=True)
+
+    def forward(self, ids, is_checkpointed):
+        run = lambda: self.bag(ids).sin()  # noqa: E731
+        return checkpoint(run, use_reentrant=False) if is_checkpointed else run()
+
+
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+@pytest.mark.parametrize("finds_unused", [False, True])
 @on_ranks(2)
-def test_under_ddp_fused_lookups_are_plain_ones():
-    bag = nn.EmbeddingBag(4, 2, sparse=True)
-    optimizer, model = fusestep.SGD(bag.parameters()), nn.parallel.DistributedDataParallel(bag)
-    optimizer.fuse_lookups(model)
-    model(torch.tensor([[dist.get_rank()]])).sum().backward()
-    assert bag.weight.grad.to_dense()[:, 0].tolist() == [0.5, 0.5, 0, 0]
+def test_under_ddp_fused_lookups_give_what_plain_ones_give(is_checkpointed, finds_unused):
+    models = [plain := Negatives(), copy.deepcopy(plain)]
+    for model in models:
+        optimizer = fusestep.Adagrad(model.parameters(), 0.1)
+        wrapped = nn.parallel.DistributedDataParallel(model, find_unused_parameters=finds_unused)
+        optimizer.fuse_lookups(nn.Identity() if model is plain else wrapped)
+        for step in range(3):
+            ids = torch.tensor([[dist.get_rank(), step]])
+            (wrapped(ids, is_checkpointed) * model.bag(ids + 3)).sum().backward()
+            if step == 1:
+                dist.all_reduce(model.bag.weight.grad)
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=step == 0)
+    assert_close(*(x.bag.weight for x in models))
 
 
 @on_ranks(3)
@@ -235,5 +322,5 @@ def test_what_would_differ_from_one_process_is_named():
     with pytest.raises(ValueError, match="parameter 0: sum_duplicates=False cannot go with"):
         optimizer.step()
     table.weight.register_hook(lambda grad: None)
-    with pytest.warns(UserWarning, match="makes its gradient dense"):
+    with pytest.raises(RuntimeError, match="would update every row"):
         table(ids).sum().backward()

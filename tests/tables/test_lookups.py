@@ -5,7 +5,8 @@ import io
 
 import pytest
 import torch
-from oracle import DENSE_ONLY, RULES, bits, snapshot
+from checkpoints.runs import through_file
+from oracle import DENSE_ONLY, RULES, bits
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -13,6 +14,11 @@ from torch.utils.checkpoint import checkpoint
 import fusestep
 
 IDS = torch.tensor([3, 3, 0, 7, 3, 2, 1, 0, 7])
+
+
+def is_deferred(bag):
+    """Whether no row has been written for each id."""
+    return bool(getattr(bag.weight.grad, "parts", None))
 
 
 class Twins:
@@ -31,7 +37,7 @@ class Twins:
         inputs = [x if x is None else x.to(self.plain.weight.device) for x in inputs]
         for model in self.models:
             model(*inputs).sin().sum().backward()
-        assert is_fused is None or (self.fused.weight.grad is None) == is_fused
+        assert is_fused is None or is_deferred(self.fused) == is_fused
 
     def step(self, **tolerances):
         for optimizer in (self.reference, self.optimizer):
@@ -124,7 +130,7 @@ def test_accumulation_and_global_clipping_beside_dense_layers(fast_device):
             optimizer.fuse_lookups(model)
         for batch in batches:
             model(batch.to(device)).square().sum().backward()
-        assert (model[0].weight.grad is None) == (model is fused)
+        assert is_deferred(model[0]) == (model is fused)
         optimizer.step()
         norms.append(optimizer.grad_norm)
     assert_close(*norms, rtol=1e-5, atol=0)
@@ -146,7 +152,7 @@ def test_learned_sample_weights_get_their_gradient():
     outputs = [x(IDS.view(3, 3), None, weights).sin().sum() for x in twins.models]
     assert_close(*(torch.autograd.grad(x, weights, retain_graph=True) for x in outputs))
     sum(outputs).backward()
-    assert twins.fused.weight.grad is None
+    assert is_deferred(twins.fused)
     twins.step()
 
 
@@ -159,14 +165,68 @@ def test_a_table_that_is_also_used_elsewhere(is_sparse):
     twins.step()
 
 
-@pytest.mark.parametrize("how", ["step", "zero_grad"])
-def test_what_waits_is_cleared(how):
-    twins = Twins()
+def scaled_by_hand(model, optimizer):
+    model.weight.grad.data = model.weight.grad.data / 4
+
+
+def unscaled(model, optimizer):
+    scaler = torch.amp.GradScaler("cpu", 8.0)
+    scaler.scale(torch.ones(()))
+    scaler.unscale_(optimizer)
+
+
+USES = {
+    "dropped": lambda model, _: model.zero_grad(),
+    "zeroed": lambda model, _: model.zero_grad(set_to_none=False),
+    "stepped": lambda _, optimizer: optimizer.step(),
+    "norm": lambda model, _: model.weight.grad.coalesce().values().norm(),
+    "clipped by value": lambda model, _: nn.utils.clip_grad_value_(model.parameters(), 0.01),
+    "clipped by norm": lambda model, _: nn.utils.clip_grad_norm_(model.parameters(), 0.01),
+    "halved": lambda model, _: model.weight.grad.mul_(0.5).to_dense(),
+    "edited values": lambda model, _: model.weight.grad._values().clamp_(-0.1, 0.1).sum(),
+    "replaced": lambda model, _: setattr(model.weight, "grad", -model.weight.grad),
+    "replaced data": scaled_by_hand,
+    "unscaled": unscaled,
+    "moved": lambda model, _: model.cpu().double().float().weight,
+    "copied": lambda model, _: copy.deepcopy(model.weight.grad).to_dense(),
+    "saved": lambda model, _: through_file(model.weight.grad).to_dense(),
+}
+
+
+@pytest.mark.parametrize("more", [False, True])
+@pytest.mark.parametrize("use", USES)
+def test_any_use_of_the_gradient_gives_what_plain_lookups_give(use, more):
+    twins, results = Twins(fusestep.AdamW, {"lr": 0.1, "eps": 1}, padding_idx=2), []
     twins.backward(IDS.view(3, 3))
-    getattr(twins.optimizer, how)()
-    before = snapshot(twins.optimizer)
-    twins.optimizer.step()
-    assert snapshot(twins.optimizer) == before
+    for model, optimizer in zip(twins.models, (twins.reference, twins.optimizer), strict=True):
+        try:
+            results.append(USES[use](model, optimizer))
+        except RuntimeError as error:
+            results.append("Could not run" in str(error))
+    assert_close(*results)
+    if more:
+        twins.backward(IDS[None, 3:], is_fused=None if use == "replaced" else True)
+    twins.step()
+
+
+def test_another_librarys_optimizer_takes_over():
+    twins = Twins()
+    twins.reference, twins.optimizer, _ = (
+        *(torch.optim.SparseAdam(x.parameters(), 0.1) for x in twins.models),
+        twins.optimizer,
+    )
+    before = bits(twins.fused.weight)
+    twins.backward(IDS.view(3, 3))
+    twins.step()
+    assert bits(twins.fused.weight) != before
+
+
+def test_a_hook_after_accumulation_finds_the_gradient():
+    twins = Twins()
+    for model in twins.models:
+        model.weight.register_post_accumulate_grad_hook(lambda x: [x.grad.mul_(3), None][1])
+    twins.backward(IDS.view(3, 3), is_fused=None)
+    twins.step()
 
 
 def test_whoever_needs_the_gradient_gets_it():
@@ -201,7 +261,7 @@ def test_only_its_own_sparse_bags_are_fused():
     optimizer.fuse_lookups(nn.ModuleList(bags))
     expected = bags[0].weight[4].detach() - 2
     sum(bag(torch.tensor([[4]])).sum() for bag in bags).backward()
-    assert [x.weight.grad is None for x in bags] == [True, False, False]
+    assert list(map(is_deferred, bags)) == [True, False, False]
     optimizer.step()
     assert_close(bags[0].weight[4], expected)
 
@@ -212,7 +272,7 @@ def test_under_activation_checkpointing(reentrant):
     for model in twins.models:
         run = lambda x, model=model: (model(IDS.view(3, 3)) * x).sin()  # noqa: E731
         checkpoint(run, factor, use_reentrant=reentrant).sum().backward()
-    assert twins.fused.weight.grad is None
+    assert is_deferred(twins.fused)
     twins.step()
 
 
@@ -234,7 +294,11 @@ def test_a_loss_scale_is_applied_and_backs_off():
         scaler.scale(twins.fused(IDS.view(3, 3)).sin().sum() * factor).backward()
         scaler.step(twins.optimizer)
         scaler.update()
-    assert (scaler.get_scale(), twins.optimizer.skipped_steps) == (512, 1)
+        if factor > 1:
+            twins.fused.zero_grad()
+    assert scaler.get_scale() == 512
+    assert twins.optimizer.state[twins.fused.weight]["step"] == 1
+    twins.fused.zero_grad()
     twins.plain(IDS.view(3, 3)).sin().sum().backward()
     twins.step()
 
@@ -258,21 +322,10 @@ def test_a_negative_padding_and_narrow_offsets():
     twins.step()
 
 
-@pytest.mark.parametrize("by_scaler", [True, False])
-def test_unscaling_by_the_scaler_is_refused(by_scaler):
-    twins, scaler = Twins(), torch.amp.GradScaler("cpu")
-    scaler.scale(twins.fused(IDS.view(3, 3)).sum()).backward()
-    scaler.unscale_(twins.optimizer)
-    before = snapshot(twins.optimizer)
-    with pytest.raises(ValueError, match=r"parameter 0: GradScaler.unscale_\(\) cannot reach"):
-        scaler.step(twins.optimizer) if by_scaler else twins.optimizer.step()
-    assert snapshot(twins.optimizer) == before
-
-
 def test_backward_and_step_write_no_row_for_each_id():
     twins, ids = Twins(fusestep.RowwiseAdagrad, {}, width=256), torch.randint(9, (16, 128))
     twins.backward(ids)
-    twins.optimizer.step()
+    twins.step()
     loss = twins.fused(ids).sum()
     with torch.profiler.profile(profile_memory=True) as profile:
         loss.backward()
@@ -319,10 +372,3 @@ def test_a_table_frozen_after_its_lookup_stays():
     loss.backward()
     twins.optimizer.step()
     assert bits(twins.fused.weight) == before
-
-
-def test_lookups_that_no_step_takes_get_a_warning(monkeypatch):
-    monkeypatch.setattr("fusestep.tables.pending._SUSPICIOUS", 2)
-    (twins := Twins()).backward(IDS[None])
-    with pytest.warns(UserWarning, match="2 fused lookups of a table wait for a step of Adagrad"):
-        twins.backward(IDS[None])

@@ -51,6 +51,20 @@ class Entries(NamedTuple):
     def sum_dtype(self) -> torch.dtype:
         return torch.promote_types(self.values.dtype, torch.float32)
 
+    @classmethod
+    def joined(cls, parts: Sequence[Entries]) -> Entries:
+        if len(parts) == 1:
+            return parts[0]
+        places, weights, start = [], [], 0
+        for x in parts:
+            own = torch.arange(len(x.ids), device=x.ids.device) if x.places is None else x.places
+            places.append(own + start)
+            weights.append(x.values.new_ones(len(x.ids)) if x.weights is None else x.weights)
+            start += len(x.values)
+        has_weights = any(x.weights is not None for x in parts)
+        ids, values = torch.cat([x.ids for x in parts]), torch.cat([x.values for x in parts])
+        return cls(ids, values, torch.cat(places), torch.cat(weights) if has_weights else None)
+
     def one_by_one(self) -> tuple[Tensor, Tensor]:
         """The ids, each with a row of values of its own."""
         if self.is_mask:

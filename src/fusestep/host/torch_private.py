@@ -13,13 +13,19 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._pytree import tree_map_only
 
 F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T", bound=Tensor)
 
 LOCAL_SHARD = "_local_tensor"  # the attribute of a DTensor
 SPEC = "_spec"  # and its description, from which `placement` reads
 placement: Callable[[Any], object] = operator.attrgetter("mesh", "placements", "tensor_meta.shape")
 is_zero_tensor: Callable[[Tensor], bool] = Tensor._is_zerotensor
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+without_subclasses = torch._C._DisableTorchDispatch
+map_only: Callable[[type, Callable[[Any], Any], Any], Any] = tree_map_only
+unscale = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default  # GradScaler's
 _frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 # The public function wraps this one in Python.
 increment_versions: Callable[[Iterable[Tensor]], None] = torch._C._increment_version
@@ -120,22 +126,6 @@ def is_scale_in_a_graph(scaler: Any) -> bool:
     return scaler._scale is not None and scaler._scale._use_count() > 1
 
 
-def _scaler_states(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
-    found = (getattr(x, "_per_optimizer_states", {}).get(id(optimizer)) for x in live_scalers())
-    return list(filter(None, found))
-
-
-def was_unscaled(optimizer: torch.optim.Optimizer) -> bool:
-    return any(state["stage"].name == "UNSCALED" for state in _scaler_states(optimizer))
-
-
-def report_overflow(optimizer: torch.optim.Optimizer, found: Tensor) -> None:
-    """Adds to what the scaler that is stepping this optimizer has found, so that it backs off."""
-    for state in _scaler_states(optimizer):
-        flags = state["found_inf_per_device"]
-        flags[found.device] = found.maximum(flags.get(found.device, found))
-
-
 def will_accumulate(context: Any) -> bool:
     """In a function's backward: whether its first input's gradient is bound for `.grad`."""
     try:
@@ -144,17 +134,24 @@ def will_accumulate(context: Any) -> bool:
         return False
 
 
-def count_gradient_hooks(tensor: Tensor) -> int:
-    return len(tensor._backward_hooks or ()) + len(tensor._post_accumulate_grad_hooks or ())
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    """Those that get the gradient before it reaches `.grad`."""
+    return bool(tensor._backward_hooks)
+
+
+def as_subclass(tensor: Tensor, kind: type[T]) -> T:
+    """The public method takes no sparse tensor."""
+    return Tensor._make_subclass(kind, tensor)
+
+
+def without_memory(like: Tensor, kind: type[T]) -> T:
+    """A tensor whose every operation goes to the class's `__torch_dispatch__`."""
+    return Tensor._make_wrapper_subclass(kind, like.shape, dtype=like.dtype, device=like.device)
 
 
 def is_transformed() -> bool:
     """Whether this runs under `torch.func`, or is traced by `torch.jit`."""
     return torch._C._are_functorch_transforms_active() or bool(torch._C._get_tracing_state())
-
-
-def is_inside_ddp() -> bool:
-    return torch.nn.parallel.DistributedDataParallel._active_ddp_module is not None
 
 
 def is_fsdp1_shard(param: Tensor) -> bool:

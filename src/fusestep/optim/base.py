@@ -27,7 +27,6 @@ from fusestep.parameters.groups import PART, as_group
 from fusestep.parameters.members import Members
 from fusestep.runtime import refusals
 from fusestep.runtime.engine import Engine, Scaling
-from fusestep.tables import pending
 from fusestep.tables.lookups import FusedLookups
 
 T = TypeVar("T")
@@ -58,7 +57,6 @@ class BaseOptimizer(torch.optim.Optimizer):
         self._preflight: Preflight | None = None
         self._phase = _Phase.BETWEEN_STEPS
         self._block: StepInBackward | None = None
-        pending.register(self)
 
     def _keep_state_in(self, states: Any) -> None:
         self.state = states
@@ -124,11 +122,9 @@ class BaseOptimizer(torch.optim.Optimizer):
                     self._pitfalls.warn(members, engine.plan)
                     if len(members.settings) > 1:
                         constructor.refuse_factors_in_rates(members.settings, self._given_keys)
-                    grads = pending.gradients(members)
+                    grads = members.gradients()
                     grads = grads if rows is None else row_selection.masked(members, grads, rows)
-                    scaling = pending.with_overflows(self, members, scaling)
                     engine.step(members, grads, self.state, scaling)
-                    pending.clear(members.params)
         except BaseException:
             for name in Scaling._fields:  # GradScaler would leave them for the next step
                 vars(self).pop(name, None)
@@ -151,13 +147,12 @@ class BaseOptimizer(torch.optim.Optimizer):
         if self._block and self._block.has_begun:  # which applies the gradients, and frees them
             return
         super().zero_grad(set_to_none)
-        pending.clear(self._params())
 
     def fuse_lookups(self, model: torch.nn.Module) -> FusedLookups:
         """Lets the model's sparse `nn.EmbeddingBag`s hand their gradients straight to the step.
 
-        Their backward then writes no row for each id, and their `.grad` stays None, so clip with
-        `max_grad_norm`. `step()` and `zero_grad()` clear what waits. The result has a `remove()`.
+        Their backward then writes no row for each id. `.grad` is a sparse tensor as ever, whose
+        rows are written only if other code uses it. The result has a `remove()`.
         """
         return FusedLookups(model, self._params())
 
@@ -183,7 +178,7 @@ class BaseOptimizer(torch.optim.Optimizer):
         if self._phase is not _Phase.STEPPED_IN_BACKWARD:
             return False
         self._phase, members = _Phase.BETWEEN_STEPS, self._members()
-        return all(grad is None for grad in pending.gradients(members)[: members.count])
+        return all(grad is None for grad in members.gradients()[: members.count])
 
     def _refuse_inside_block(self, what: str) -> None:
         if self._is_in_backward:
@@ -275,8 +270,7 @@ class BaseOptimizer(torch.optim.Optimizer):
         # Not always: with it, Lightning refuses its own clipping and Accelerate misses skips.
         wanted = ("max_grad_norm", "skip_nonfinite", "fused")
         values = (group.get(key) for group in self.param_groups for key in wanted)
-        is_wanted = any(isinstance(value, Tensor) or value for value in values)
-        return is_wanted or bool(pending.among(self._params()))  # which the scaler cannot reach
+        return any(isinstance(value, Tensor) or value for value in values)
 
     @_step_supports_amp_scaling.setter
     def _step_supports_amp_scaling(self, value: bool) -> None:

@@ -24,7 +24,7 @@ from fusestep.parameters.shards import Sharding, is_sharded, local, local_shards
 from fusestep.parameters.sparse import Rows
 from fusestep.parameters.state import Entry, States, Transaction
 from fusestep.runtime.atomic import run_atomically
-from fusestep.tables import lookups, pending
+from fusestep.tables import lookups
 
 Masks = Tensor | Mapping[Tensor, Tensor]
 
@@ -110,7 +110,7 @@ def select_rows(
     ]
     if param in states:
         calls += [partial(states[param].clear), partial(states[param].update, entry)]
-    calls += [partial(pending.clear, [param]), partial(lookups.selections.update, [id(param)])]
+    calls += [partial(lookups.selections.update, [id(param)])]
     run_atomically(calls)
 
 

@@ -15,7 +15,7 @@ from fusestep.host import torch_private
 from fusestep.language.graph import F32, F64
 from fusestep.parameters.memory import Form
 from fusestep.parameters.shards import Sharding, local
-from fusestep.parameters.sparse import Gradient, form_of, sharding_of
+from fusestep.parameters.sparse import Gradient, form_of, resolved, sharding_of
 
 Groups = Sequence[Mapping[str, Any]]
 
@@ -23,6 +23,7 @@ _REAL_DTYPES = (F32, F64, torch.bfloat16, torch.float16)
 DTYPES = (*_REAL_DTYPES, torch.complex64, torch.complex128, torch.complex32)
 
 _gradient = operator.attrgetter("grad")
+_USUAL = frozenset([Tensor, type(None)])
 
 
 class Member(NamedTuple):
@@ -126,10 +127,10 @@ class Members:
     def __iter__(self) -> Iterator[Member]:
         return map(self.__getitem__, range(self.count))
 
-    def gradients(self) -> list[Tensor | None]:
+    def gradients(self) -> list[Any]:
         grads = list(map(_gradient, self.params))
         grads[self.count :] = self.placeholders
-        return grads
+        return grads if _USUAL.issuperset(map(type, grads)) else list(map(resolved, grads))
 
     def of_group(self, index: int) -> range:
         return range(self._start(index), self.ends[index])

@@ -27,7 +27,6 @@ class Rows(NamedTuple):
     entries: Entries
     height: int  # of this rank's part of the tensor
     sharding: Sharding | None
-    out_of_range: Tensor | None = None  # of ids that came with a COO tensor
 
     @classmethod
     def of(cls, param: Tensor, entries: Entries) -> Rows:
@@ -51,6 +50,17 @@ class Rows(NamedTuple):
 Gradient = Tensor | Rows
 
 
+class Deferred:
+    """A tensor in `.grad` whose value is made only when it is used. A step needs only its rows."""
+
+    def resolved(self) -> Gradient:
+        raise NotImplementedError
+
+
+def resolved(grad: Any) -> Any:
+    return grad.resolved() if isinstance(grad, Deferred) else grad
+
+
 def form_of(grad: Any) -> Form:
     return grad.form if isinstance(grad, Rows) else Form.of(local(grad))
 
@@ -61,9 +71,7 @@ def sharding_of(grad: Any) -> Sharding | None:
 
 def has_remote_ids(grad: Gradient | None) -> bool:
     """Whether only a device can tell if one of its ids is out of range."""
-    if isinstance(grad, Rows):
-        return grad.out_of_range is not None
-    return grad is not None and grad.is_sparse and not settings.host_can_read(grad)
+    return isinstance(grad, Tensor) and grad.is_sparse and not settings.host_can_read(grad)
 
 
 def row_dims(grad: Form, compiled: CompiledRule) -> int:
@@ -79,10 +87,7 @@ def entries_of(
 
     `dims` make a row's id, and `dtype` is the one that the values are summed in.
     """
-    if isinstance(grad, Rows):
-        entries, out_of_range = grad.entries, grad.out_of_range
-    else:
-        entries, out_of_range = of_coo(grad, dims)
+    entries, out_of_range = (grad.entries, None) if isinstance(grad, Rows) else _of_coo(grad, dims)
     ids, values, places, weights, *_ = entries
     values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
     if values.dim() != 2:
@@ -102,7 +107,7 @@ def _plain(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
     return (tensor.resolve_neg() if tensor.is_neg() else tensor).contiguous()
 
 
-def of_coo(grad: Tensor, dims: int = 1) -> tuple[Entries, Tensor | None]:
+def _of_coo(grad: Tensor, dims: int) -> tuple[Entries, Tensor | None]:
     """As `entries_of`, with values as they are. Nothing has checked a hand-built gradient."""
     indices, values = torch_private.entries(grad.detach())
     for part in (indices, values):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fusestep.backends.launcher import Entries
 from fusestep.host import torch_private
-from fusestep.tables import pending
+from fusestep.tables.gradients import LookupGradient, as_coo, is_bound_for_grad
 
 selections: Counter[int] = Counter()  # by a weight's id: a lookup's backward needs the same rows
 
@@ -31,7 +31,6 @@ class FusedLookups:
             replace_forward(module, _FusedBag)
 
     def remove(self) -> None:
-        """Gradients that already wait are still applied by the next step."""
         for module in self.modules:
             if isinstance(module, _FusedBag):
                 module.__class__ = module.plain_class
@@ -116,7 +115,7 @@ class _FusedBag(nn.EmbeddingBag):
             return False
         if ids.is_nested or not ids.numel() or type(weight) is not nn.Parameter:
             return False
-        if torch_private.is_transformed() or torch_private.is_inside_ddp():
+        if torch_private.is_transformed():
             return False
         if offsets is None or ids.dim() != 1:
             return offsets is None and ids.dim() == 2
@@ -197,11 +196,11 @@ class _Lookup(torch.autograd.Function):
         if selections[id(ctx.weight)] != ctx.selections:
             raise RuntimeError("select_rows() has moved a table's rows since it was looked up")
         entries = ctx.bags.entries(grad)
-        if ctx.weight.shape == ctx.shape and pending.hand_over(ctx.weight, entries, ctx):
-            return None, None, None
-        ids, values = entries.one_by_one()
-        ids, values = ids[None, ids >= 0], values[ids >= 0]
-        return torch.sparse_coo_tensor(ids, values, ctx.shape, check_invariants=False), None, None
+        weight = ctx.weight
+        is_wanted = torch_private.has_gradient_hooks(weight) or not is_bound_for_grad(weight, ctx)
+        if is_wanted or weight.shape != ctx.shape or not LookupGradient.accumulate(weight, entries):
+            return as_coo(entries, ctx.shape), None, None
+        return None, None, None
 
 
 _attached: Callable[[Tensor, _Bags, list[Tensor]], Tensor] = _Lookup.apply

@@ -14,10 +14,10 @@ from fusestep.backends.choice import backend, requested
 from fusestep.host import torch_private
 from fusestep.parameters.members import Members, is_trained
 from fusestep.parameters.shards import local
+from fusestep.parameters.sparse import Deferred
 from fusestep.parameters.state import States
 from fusestep.runtime.engine import Engine, Scaling
 from fusestep.runtime.piecewise import Piecewise
-from fusestep.tables import pending
 
 WAITING_BYTES = 2 << 20  # of small gradients, which go together to share the cost of a launch
 
@@ -51,7 +51,7 @@ class StepInBackward:
 
     def finish(self) -> None:
         """Steps what still waits, and the parameters whose only gradient came before the block."""
-        engine, grads = self._engine, pending.gradients(self._members)[: self._members.count]
+        engine, grads = self._engine, self._members.gradients()[: self._members.count]
         with engine.lock:
             left = {i: grad for i, grad in enumerate(grads) if grad is not None}
             for ordinal in left.keys() & self._piecewise.updated:
@@ -59,7 +59,6 @@ class StepInBackward:
             self._apply(left)
             for ordinal in left:
                 self._members.params[ordinal].grad = None
-            pending.clear(self._members.params)
             limits = (x["max_grad_norm"] for x in self._members.settings)
             has_norm = any(isinstance(limit, Tensor) or limit for limit in limits)
             self._piecewise.finish(engine.outcome, engine.process_group if has_norm else None)
@@ -71,7 +70,7 @@ class StepInBackward:
 
     def _arrive(self, ordinal: int, param: Tensor) -> None:
         self.has_begun = True
-        if (grad := param.grad) is None or pending.waits_for(param):  # left to `finish`
+        if (grad := param.grad) is None or isinstance(grad, Deferred):  # left to `finish`
             return
         with self._engine.lock:
             if ordinal in self._arrived:
