@@ -25,6 +25,7 @@ from fusestep.language.reductions import total
 from fusestep.language.states import MAX_WINDOW, State
 from fusestep.language.trace import RuleError
 from fusestep.optim.combined import Combined
+from fusestep.optim.distributed import load_distributed
 from fusestep.optim.optimizer import Optimizer
 from fusestep.optim.registry import create, optimizers
 from fusestep.optim.registry import missing_attribute as _missing_attribute
@@ -113,6 +114,7 @@ __all__ = [
     "create",
     "for_trainer",
     "functional",
+    "load_distributed",
     "matrix_function",
     "optimizers",
     "orthogonalize",

@@ -17,13 +17,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fusestep.backends.launcher import Call
 from fusestep.compiler.settings import Settings, host_can_read
 from fusestep.optim import constructor
+from fusestep.optim.engine import Engine, Scaling
 from fusestep.optim.optimizer import Optimizer
 from fusestep.optim.registry import find
 from fusestep.parameters.layout import layout_of
 from fusestep.parameters.state import Entry, States
-from fusestep.runtime.engine import Engine, Scaling
 
 __all__ = ["init", "update", "update_"]
 
@@ -77,11 +78,15 @@ def update_(
             states[param]["step"] = _count_before(step, param.device)
     before = {param: dict(entry) for param, entry in states.items()}
     engine, checked = _kept_for(call, states)
-    with engine.lock:
-        members = engine.members([call.group(engine)])
+    groups = [call.group(engine)]
+
+    def prepare() -> list[Call]:
+        members = engine.members(groups)
         if not any(map(members.settings[0].satisfies, checked)):
             checked.append(_check_made_alike(call, engine, states))
-        engine.step(members, gradients, states, Scaling())
+        return engine.step_calls(members, gradients, states, Scaling())
+
+    engine.run(groups, prepare)
     for param, entry in zip(call.params, given, strict=True):
         for key, new in states[param].items():
             if key not in entry:
@@ -158,7 +163,7 @@ class _Call:
         given = constructor.named_arguments(self.rule, (), self.options)
         part = constructor.part_of(self.rule, given)
         Settings(part, part.defaults).check(self.rule.check)
-        return Engine([part])
+        return Engine([part], has_same_params=False)
 
     def group(self, engine: Engine) -> dict[str, Any]:
         part = engine.parts[0]

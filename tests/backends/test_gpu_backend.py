@@ -22,7 +22,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusestep
 from fusestep.backends import choice
-from fusestep.runtime import engine, inputs, planner
+from fusestep.optim import engine
+from fusestep.runtime import inputs
 
 HERE = Path(__file__).parent
 
@@ -267,7 +268,7 @@ def test_a_first_step_cannot_be_captured(monkeypatch):
     follow(optimizer)
     optimizer.add_param_group({"params": [new]})
     new.grad, before = torch.ones(3), snapshot(optimizer)
-    monkeypatch.setattr(planner, "is_capturing", lambda: True)
+    monkeypatch.setattr(engine, "is_capturing", lambda: True)
     with pytest.raises(ValueError, match="parameter 1: a CUDA graph would reset its state"):
         optimizer.step()
     assert snapshot(optimizer) == before
@@ -318,16 +319,16 @@ class Graph:
 def test_the_tables_of_a_capture_go_with_the_graph(monkeypatch, graph_is_known):
     optimizer = fusestep.AdamW([parameter(3)])
     follow(optimizer)
-    run = weakref.ref(optimizer._engine.last_run)
+    run = weakref.ref(optimizer._engine.last_runner)
     monkeypatch.setattr(Graph, "capturing", Graph() if graph_is_known else None)
     with monkeypatch.context() as capture:
         capture.setattr(torch.cuda, "CUDAGraph", Graph)
         capture.setattr(engine, "is_capturing", lambda: True)
         optimizer.step()
-    assert optimizer._engine.last_run is run()
+    assert optimizer._engine.last_runner is run()
     optimizer.step()
     gc.collect()
-    assert run() not in (None, optimizer._engine.last_run)
+    assert run() not in (None, optimizer._engine.last_runner)
     Graph.capturing, optimizer = None, optimizer if graph_is_known else None
     gc.collect()
     assert run() is None

@@ -24,7 +24,9 @@ def test_it_opens_whole_and_continues_to_the_recorded_result(case, backend):
 
     optimizer = fusestep.create(name, saved["params"], **storage)
     optimizer.load_state_dict(checkpoint)
-    assert_close(optimizer.state_dict()["state"], checkpoint["state"], rtol=0, atol=0)
+    state = optimizer.state_dict()["state"]
+    kept = {i: {key: state[i][key] for key in entry} for i, entry in checkpoint["state"].items()}
+    assert_close(kept, checkpoint["state"], rtol=0, atol=0)
     assert_close(optimizer.master_weights(), saved["master_weights"], rtol=0, atol=0)
     (group,) = checkpoint["param_groups"]
     assert group.items() <= optimizer.state_dict()["param_groups"][0].items()

@@ -181,7 +181,7 @@ def test_pipeline_stages_clip_and_skip_together(backend):
         with fusestep.backend(backend), collectives() as sent:
             optimizer.step()
         reference.step()
-        assert sent == [8 * 2]
+        assert sent == [16, 8 * 2]  # the ranks first agree
         plans.append(optimizer._engine.plan)
     assert plans[0] is plans[1]
     assert optimizer.skipped_steps == 1

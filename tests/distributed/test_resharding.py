@@ -209,12 +209,6 @@ def test_asking_for_state_before_training_changes_nothing(rule):
     assert_same_state(asked, left_alone, **EXACT)
 
 
-def save_every_option(optimizer, saved):
-    """The hook that docs/distributed.md gives for flat checkpoints."""
-    for group, live in zip(saved["param_groups"], optimizer.param_groups, strict=True):
-        group.update(live | group)
-
-
 HELPER_OPTIONS = {
     "sharded": {},
     "full": {"full_state_dict": True},
@@ -224,14 +218,12 @@ HELPER_OPTIONS = {
 
 
 @pytest.mark.parametrize("helper", HELPER_OPTIONS)
-@pytest.mark.parametrize("rule", ["AdamW", "GlobalYellowFin", "RowwiseAdagrad"])
+@pytest.mark.parametrize("rule", ["AdamW", "GlobalYellowFin", "RowwiseAdagrad", "Lion"])
 @on_ranks(2)
 def test_get_and_set_with_every_option(rule, helper):
-    dtype, storage = FORMATS["int8 and 24 master bits"]
+    dtype, storage = FORMATS["32 master bits" if rule == "Lion" else "int8 and 24 master bits"]
     options, model = StateDictOptions(**HELPER_OPTIONS[helper]), build(dtype)
     trained, fresh = (fusestep.create(rule, model.parameters(), **storage) for _ in range(2))
-    if options.flatten_optimizer_state_dict:
-        trained.register_state_dict_post_hook(save_every_option)
     trained.param_groups[0]["lr"] = 0.125
     advance(model, trained, [1, 2])
     state = get_optimizer_state_dict(model, trained, options=options)
@@ -247,8 +239,6 @@ def test_pipeline_stages_share_a_flat_checkpoint(tmp_path):
     mine = nn.ModuleDict({rank: stages[rank]})
     optimizer = fusestep.AdamW(mine.parameters(), max_grad_norm=1, process_group=dist.group.WORLD)
     joined = fusestep.AdamW(stages.parameters(), max_grad_norm=1)
-    for one in (optimizer, joined):
-        one.register_state_dict_post_hook(save_every_option)
     advance(mine[rank], optimizer, [1, 2])
     save(mine, optimizer, tmp_path, options)
     load(stages, joined, tmp_path, options)

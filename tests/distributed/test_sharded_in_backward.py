@@ -11,7 +11,7 @@ from torch import nn
 from twins import EXACT, TIGHT, assert_same_params, fsdp, mlp, train
 
 import fusestep
-from fusestep.optim.in_backward import block
+from fusestep.optim.in_backward import preflight
 
 
 def train_inside(model, optimizer, steps, share=slice(None), **options):
@@ -19,7 +19,7 @@ def train_inside(model, optimizer, steps, share=slice(None), **options):
     for step in steps:
         batch = torch.randn(12, 6, generator=torch.Generator().manual_seed(step))
         with (
-            mock.patch.object(block, "WAITING_BYTES", 64),
+            mock.patch.object(preflight, "PIECE_BYTES", 64),
             optimizer.step_in_backward(**options),
         ):
             (model(batch[share].to(dtype)) - 1).square().mean().backward()

@@ -63,13 +63,13 @@ def test_three_uneven_ranks_equal_one_process(view):
 
 
 @on_ranks(3)
-def test_a_wave_takes_one_exchange_each_way_and_ranks_share_its_work():
+def test_a_batch_takes_one_exchange_each_way_and_ranks_share_its_work():
     for count in (3, 12):
         params, wholes = twin_params(line(), [((7, 5), [Shard(0)])] * count)
         optimizer, _ = step_both(Muon, params, wholes)
         with collectives() as sent, mock.patch.object(stacks, "_apply") as apply:
             optimizer.step()
-        assert len(sent) == 2
+        assert sent == [16, 0, 16, 0]  # ranks agree before the first write, and after the function
         assert [call.args[1].shape for call in apply.call_args_list] == [(count // 3, 7, 5)]
 
 

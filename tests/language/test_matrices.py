@@ -11,8 +11,9 @@ from torch import Tensor
 
 import fusestep
 from fusestep import RuleError, State
-from fusestep.backends.composite import build_launcher
 from fusestep.backends.launcher import Matrix
+from fusestep.compiler.passes import passes_of
+from fusestep.language.graph import Extent
 
 STATES = {"rows": State(per="row"), "columns": State(per="column", start=1)}
 
@@ -93,8 +94,8 @@ def test_any_matrix_fills_the_device_and_leaves_few_partial_results(rule, shape,
     )
     if not backend.takes_addresses:
         pytest.skip("has no chunks")
-    launcher = build_launcher(backend, bucket.program, device, [Matrix(*shape)], scratch)
-    tiles = getattr(launcher, "_elements", launcher)
+    program = passes_of(bucket.program, backend.tiled_walks).programs[Extent.ELEMENT]
+    tiles = backend(program, device, [Matrix(*shape)], scratch)
     assert tiles.chunks >= (512 if backend.name == "gpu" else min(shape[0], 32))
     # At most two reductions over columns share a pass, each with 1/16 byte for an element.
     assert getattr(tiles, "_memory", torch.empty(0)).nbytes <= 2 * (1 << 24) / 16

@@ -75,11 +75,11 @@ def test_equal_shapes_share_a_call_across_groups_and_fields_compile_nothing():
     optimizer = rule_of(lambda self, m: cubed(m, self.weight))(groups)
     with mock.patch.object(torch, "get_num_threads", return_value=1):
         optimizer.step()
-        run, optimizer.param_groups[2]["weight"] = optimizer._engine.last_run, 0.25
+        run, optimizer.param_groups[2]["weight"] = optimizer._engine.last_runner, 0.25
         seen.clear()
         optimizer.step()
     assert seen == [((2, 3, 5), 0.01), ((1, 3, 5), 0.25), ((1, 4, 2), 0.01)]
-    assert optimizer._engine.last_run is run
+    assert optimizer._engine.last_runner is run
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -180,7 +180,7 @@ def test_explain_shows_the_stage():
     optimizer = rule_of(lambda self, m: cubed(m))(with_gradients((4, 8), (4, 8)))
     flops, scratch = 2 * 2 * (2 * 4 * 4 * 8), 2 * 4 * 8 * 4
     assert f"matrix function cubed; {flops:,} FLOPs" in optimizer.explain()
-    assert f"scratch: {scratch} bytes, in 1 wave" in optimizer.explain()
+    assert f"scratch: {scratch} bytes, in 1 batch" in optimizer.explain()
 
 
 def test_a_function_may_transpose_its_argument_in_place(device):

@@ -1,8 +1,10 @@
 """A step inside backward has the bits of the separate step, or is refused."""
 
 import copy
+import gc
 import warnings
 import weakref
+from functools import partial
 from typing import Annotated
 
 import pytest
@@ -12,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fusestep
-from fusestep.optim.in_backward import block
+from fusestep.optim.in_backward import preflight
 
 WITH_A_TOTAL = {"GlobalYellowFin", "Prodigy"}
 COMPACT = {"state_dtype": torch.int8, "master_bits": 24}
@@ -20,7 +22,7 @@ COMPACT = {"state_dtype": torch.int8, "master_bits": 24}
 
 @pytest.fixture(autouse=True)
 def _small_batches(monkeypatch):
-    monkeypatch.setattr(block, "WAITING_BYTES", 3000)
+    monkeypatch.setattr(preflight, "PIECE_BYTES", 3000)
 
 
 class Net(nn.Module):
@@ -233,7 +235,7 @@ def test_a_second_gradient_is_an_error_and_no_second_update(reentrant, size):
 
     with pytest.raises(RuntimeError, match="'shared' got a second gradient") as caught:
         inside(optimizer, twice)
-    has_stepped = weight.nbytes > block.WAITING_BYTES
+    has_stepped = weight.nbytes > preflight.PIECE_BYTES
     assert torch.equal(weight, start - 1 if has_stepped else start)
     assert ("1 of 1 parameters: parameter 'shared'" in caught.value.__notes__[0]) == has_stepped
     assert not weight._post_accumulate_grad_hooks
@@ -252,17 +254,86 @@ def test_no_step_inside_the_block_and_none_with_a_step_of_its_own():
         inside(Logging([parameter(2)]), None)
 
 
-def test_zero_grad_inside_the_block_cancels_no_update():
-    model, twin = Net(), Net()
-    optimizer, reference = (fusestep.AdamW(x.parameters()) for x in (model, twin))
-    with optimizer.step_in_backward():
+@pytest.mark.parametrize(
+    ("use", "cause"),
+    [
+        (lambda model: model.zero_grad(), "dropped or replaced"),
+        (lambda model: model.zero_grad(set_to_none=False), "has taken its gradient"),
+        (lambda x: nn.utils.clip_grad_norm_(x.parameters(), 0.1), 'norm_scope="tensor"'),
+        (lambda x: nn.utils.clip_grad_value_(x.parameters(), 0.1), 'norm_scope="tensor"'),
+        (lambda model: model.layers[0].bias.grad.data.norm(), "grad_norm after"),
+        (lambda model: model.layers[0].weight.sum(), "is read again"),
+    ],
+)
+def test_no_code_in_the_block_misses_a_gradient_or_sees_half_a_step(use, cause):
+    optimizer = fusestep.AdamW((model := Net()).parameters())
+    with pytest.raises(RuntimeError, match=cause), optimizer.step_in_backward():  # noqa: PT012
         optimizer.zero_grad()
         model(0).backward()
-        assert all(param.grad is None for param in model.parameters())
-        optimizer.zero_grad()
-        model.zero_grad()
-    separately(reference, lambda: twin(0))
+        assert model.layers[0].weight.shape == model.layers[0].weight.grad.shape
+        use(model)
+    assert {type(x) for x in model.parameters()} == {nn.Parameter}
+    assert {type(x.grad) for x in model.parameters()} <= {torch.Tensor, type(None)}
+
+
+@pytest.mark.parametrize("alias", [lambda x: x.data, torch.Tensor.detach, lambda x: x.data[:]])
+def test_a_weight_that_backward_reads_through_an_alias_waits(alias):
+    results = []
+    for take in (separately, inside):
+        torch.manual_seed(0)
+        first, second = parameter(64, 64), parameter(64, 64)
+        optimizer = fusestep.SGD([first, second], lr=0.1)
+        take(optimizer, lambda: ((first @ alias(second)).sin() @ second).sum())  # noqa: B023
+        results.append(snapshot(optimizer))
+    assert results[0] == results[1]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_recomputation_that_reads_an_updated_weight_is_refused(reentrant):
+    first, second = parameter(64, 64), parameter(64, 64)
+    hidden = checkpoint(lambda x: (x @ second.detach()).sin(), first, use_reentrant=reentrant)
+    with pytest.raises(RuntimeError, match=r"parameter 1 .* is read again"):
+        inside(fusestep.SGD([first, second]), (hidden @ second).sum)
+
+
+def test_a_loss_scale_is_refused_whatever_the_collector_knows():
+    optimizer, scaler = fusestep.SGD([param := parameter(3)]), torch.amp.GradScaler("cpu")
+    gc.freeze()
+    try:
+        with pytest.raises(ValueError, match="GradScaler"):
+            inside(optimizer, partial(lambda x: x, scaler.scale(param.sum())))
+    finally:
+        gc.unfreeze()
+
+
+def test_a_compiled_function_traces_none_of_the_block():
+    model, twin, graphs = nn.Linear(64, 64), nn.Linear(64, 64), []
+    twin.load_state_dict(model.state_dict())
+    optimizer, reference = (fusestep.AdamW(x.parameters()) for x in (model, twin))
+
+    @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph)
+    def step(x):
+        with optimizer.step_in_backward():
+            model(x).square().sum().backward()
+
+    for _ in range(2):
+        step(torch.ones(64))
+        separately(reference, lambda: twin(torch.ones(64)).square().sum())
     assert snapshot(optimizer) == snapshot(reference)
+    assert not [
+        x for graph in graphs for x in graph.graph.nodes if "src/fusestep" in (x.stack_trace or "")
+    ]
+
+
+@pytest.mark.parametrize("options", [{"ema_decay": 0.5}, {}])
+def test_averages_and_counts_of_parameters_without_a_gradient_go_on(options, device):
+    def build(model):
+        rest = [x for x in model.parameters() if x is not model.unused.weight]
+        groups = [{"params": rest}, {"params": [model.unused.weight]}]
+        return (fusestep.SGD if options else fusestep.SGDScheduleFree)(groups, 0.01, **options)
+
+    for optimizer in both_ways(build, 2, device=device):
+        assert [group.get("k", 2) for group in optimizer.param_groups] == [2, 2]
 
 
 @pytest.mark.parametrize(

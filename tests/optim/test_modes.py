@@ -82,18 +82,6 @@ def test_a_faulty_method_changes_nothing(method, cause):
     assert (snapshot(optimizer), optimizer.param_groups[0]["train_mode"]) == (before, True)
 
 
-def test_methods_that_a_user_had_under_these_names_stay_the_users():
-    class Own(fusestep.SGD):
-        def to_eval(self):
-            return "mine"
-
-        to_train = to_eval
-
-    optimizer = train(Own(parameters(), ema_decay=None), [0])
-    optimizer.eval()
-    assert optimizer.to_eval() == "mine"
-
-
 @pytest.mark.parametrize("name", [x for x in RULES if "Free" not in x])
 @pytest.mark.sampled(3)
 def test_the_average_follows_any_rule_in_the_same_passes(name):
@@ -120,15 +108,17 @@ def test_the_swap_is_exact_and_either_mode_resumes(dtype, options, fast_device):
     plain = train(build(parameters(dtype, shapes, fast_device)), range(4))
     optimizer = train(build(parameters(dtype, shapes, fast_device), ema_decay=0.9), range(4))
     assert_close(optimizer.master_weights(), plain.master_weights(), rtol=0, atol=0)
-    before, average = snapshot(optimizer), copy.deepcopy(optimizer.state_dict()["state"])
+    trained, unbroken = optimizer.master_weights(), copy.deepcopy(optimizer)
     optimizer.eval()
-    expected = [entry["param:ema"] for entry in average.values()]
-    assert_close(optimizer.master_weights(), expected, rtol=0, atol=0, check_dtype=False)
+    average = optimizer.master_weights()
     successor = build(copies(optimizer))
     successor.load_state_dict(through_file(optimizer.state_dict()))
     for each in (optimizer, successor):
         each.train()
-        assert snapshot(each) == before
+        assert_close(each.master_weights(), trained, rtol=0, atol=0)
+        expected = [entry["param:average"] for entry in each.state_dict()["state"].values()]
+        assert_close(average, expected, rtol=0, atol=0, check_dtype=False)
+    assert len({str(snapshot(train(x, [4]))) for x in (optimizer, successor, unbroken)}) == 1
 
 
 def test_a_slow_average_of_narrow_weights_still_moves(fast_device):
@@ -139,7 +129,7 @@ def test_a_slow_average_of_narrow_weights_still_moves(fast_device):
         optimizer.step()
         param.fill_(2)
     optimizer.eval()
-    assert param.float().mean().item() == pytest.approx(2 - 0.999**499, abs=2e-3)
+    assert param.float().mean().item() == pytest.approx(2 - 0.999**500, abs=2e-3)
 
 
 def test_an_average_that_begins_on_resuming_starts_from_the_weights():

@@ -93,14 +93,14 @@ def test_a_run_of_the_reference_goes_on(name, options, reference):
     theirs = run(reference(name, model(), **options), range(10))
     if "Free" in name:
         theirs.eval()
-    later = {"caution": False} if name in ("Lion", "AdamW") else {}  # or the key is the user's own
-    ours = fusestep.create(name, copies(theirs), **later)
+    ours = fusestep.create(name, copies(theirs))
     ours.load_state_dict(through_file(theirs.state_dict()))
     for optimizer in (ours, theirs):
         getattr(optimizer, "train", list)()
         run(optimizer, range(10, 20))
     close(params_of(ours), params_of(theirs))
-    assert "k" not in ours.param_groups[0]
+    for key in {"k", "d", "d_max", "scheduled_lr", "weight_sum"} & theirs.param_groups[0].keys():
+        assert ours.param_groups[0][key] == pytest.approx(theirs.param_groups[0][key], rel=1e-5)
 
 
 @pytest.mark.parametrize("name", ["AdamW", "Lion"])

@@ -13,7 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusestep
 from fusestep.backends import stacks
-from fusestep.optim.in_backward import block
+from fusestep.optim.in_backward import preflight
 from fusestep.rules.muon import Muon, NorMuon
 from fusestep.rules.newton_schulz import orthogonalize
 
@@ -322,9 +322,9 @@ def test_waves_and_stepping_inside_backward_change_no_bit(rule):
             each(batch).square().sum().backward()
             with mock.patch.object(stacks, "budget_on", return_value=budget):
                 optimizer.step()
-        with mock.patch.object(block, "WAITING_BYTES", 1), inside.step_in_backward():
+        with mock.patch.object(preflight, "PIECE_BYTES", 1), inside.step_in_backward():
             models[2](batch).square().sum().backward()
-    assert [len(x._engine.last_run.launches) for x in (together, in_waves)] == [1, 3]
+    assert [len(x._engine.last_runner.launches) for x in (together, in_waves)] == [1, 3]
     assert snapshot(together) == snapshot(in_waves) == snapshot(inside)
 
 

@@ -15,7 +15,7 @@ from oracle import bits, follow, parameter, snapshot
 
 import fusestep
 from fusestep.backends.cpu import jit
-from fusestep.runtime import copies, launch
+from fusestep.runtime import batches, launch
 
 FIRST_STEPS = """
 import gc, threading, torch, fusestep
@@ -264,8 +264,8 @@ def convolutions(memory_format, **options):
     return optimizer
 
 
-def test_tensors_that_need_a_copy_go_in_waves_with_the_same_bits(monkeypatch, fast_device):
-    monkeypatch.setitem(copies.BUDGETS, fast_device.type, 40_000)
+def test_tensors_that_need_a_copy_go_in_batches_with_the_same_bits(monkeypatch, fast_device):
+    monkeypatch.setitem(batches.COPY_BUDGETS, fast_device.type, 40_000)
     with torch.device(fast_device):
         optimizer, twin = (
             convolutions(x, state_dtype=torch.int8)
@@ -334,7 +334,7 @@ def test_a_sweep_over_seeds_compiles_once_and_frees_each_optimizer_at_once():
             held = [
                 optimizer.state[param]["exp_avg"],
                 optimizer._engine,
-                optimizer._engine.last_run,
+                optimizer._engine.last_runner,
             ]
             held, optimizer = list(map(weakref.ref, held)), None
             assert [x() for x in held] == [None] * 3

@@ -9,7 +9,7 @@ from torch import nn
 
 import fusestep
 from fusestep.compiler import settings
-from fusestep.runtime import copies
+from fusestep.runtime.batches import COPY_BUDGETS
 
 COASTING = ("Momentum", "YellowFin", "GlobalYellowFin", "Lamb", "Lars", "Prodigy")
 COASTING += ("AdamWScheduleFree", "SGDScheduleFree")
@@ -170,7 +170,7 @@ def test_ids_of_three_digits(fast_device):
 
 
 def test_tables_that_are_copied_in_batches(monkeypatch):
-    monkeypatch.setitem(copies.BUDGETS, "cpu", 1)
+    monkeypatch.setitem(COPY_BUDGETS, "cpu", 1)
     params = [torch.randn(5, 9).t().requires_grad_() for _ in range(3)]
     oracle = Oracle(optimizer := fusestep.RowwiseAdagrad(params, lr=0.1, weight_decay=0.5))
     for param in params:

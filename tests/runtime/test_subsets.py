@@ -24,7 +24,7 @@ def mixed_run(name, device, steps, replans):
         for param in params:
             param.grad = torch.randn_like(param) if not step or chance.random() < 0.5 else None
         if replans:
-            optimizer._engine.plan = None
+            optimizer._engine.planner = None
         optimizer.step()
         norm = None if optimizer.grad_norm is None else optimizer.grad_norm.item()
         history.append((snapshot(optimizer), norm, [param._version for param in params]))
@@ -111,7 +111,7 @@ def test_a_copy_of_shared_state_never_turns_the_clock_back():
     params = idle, _ = parameter(4), parameter(4)
     optimizer = fusestep.GlobalYellowFin(params)
     stepped(optimizer, params, [1, 1])
-    optimizer._engine.plan = None  # so that the idle one is in no plan
+    optimizer._engine.planner = None  # so that the idle one is in no plan
     stepped(optimizer, params, [0, 1])
     optimizer.state[idle] = copy.deepcopy(optimizer.state[idle])
     stepped(optimizer, params, [0, 1])

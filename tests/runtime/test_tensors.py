@@ -3,6 +3,7 @@
 import gc
 import warnings
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from oracle import Oracle, bits, follow, parameter, snapshot
 from torch import nn
 
 import fusestep
+from fusestep.backends.cpu import inspection
 
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.complex64]
 TOLERANCES = {torch.bfloat16: 3e-2, torch.float16: 4e-3}
@@ -408,3 +410,33 @@ def test_an_optimizer_whose_groups_were_all_removed_does_nothing():
     optimizer.param_groups.clear()
     optimizer.step()
     assert bits(param) == before
+
+
+class OnMps(torch.Tensor):
+    """As on Apple's GPU, where `data_ptr()` is the address of a small handle, plus the offset."""
+
+    __torch_function__ = torch.nn.Parameter.__torch_function__
+    device = torch.device("mps")
+
+    def data_ptr(self):
+        return 4096 + self.storage_offset() * self.itemsize
+
+
+def test_tensors_on_mps_are_stepped_by_the_cpus_kernels_and_overlap_only_in_one_storage():
+    def stepped(memory):
+        params = [x.as_subclass(OnMps) for x in memory]
+        for param in params:
+            param.grad = torch.ones(50).as_subclass(OnMps)
+        optimizer = fusestep.SGD(params, lr=1, max_grad_norm=100)
+        with (
+            warnings.catch_warnings(action="error"),
+            mock.patch.object(inspection, "compiled_loops", return_value=None),
+        ):
+            optimizer.step()
+        return optimizer.explain(code=False)
+
+    memory, shared = [torch.zeros(50) for _ in range(3)], torch.zeros(100)
+    assert "back end: cpu" in stepped([*memory, shared[:50], shared[50:]])
+    assert torch.cat([*memory, shared]).tolist() == [-1] * 250
+    with pytest.raises(ValueError, match="shares memory"):
+        stepped([shared[:50], shared[49:99]])

@@ -277,7 +277,7 @@ def test_under_activation_checkpointing(reentrant):
 
 
 def test_inside_backward_with_a_tied_layer_and_an_earlier_batch(monkeypatch):
-    monkeypatch.setattr("fusestep.optim.in_backward.block.WAITING_BYTES", 0)
+    monkeypatch.setattr("fusestep.optim.in_backward.preflight.PIECE_BYTES", 0)
     twins = Twins()
     twins.backward(IDS.view(3, 3))
     losses = [(x(IDS[None]) @ x.weight.t()).sin().sum() for x in twins.models]

@@ -126,5 +126,5 @@ class Launcher(ABC):
 
     @classmethod
     def code(cls, program: Program, index: int) -> str:
-        """What runs for one stage, as text. A launcher that only wraps others has none."""
+        """What runs for one stage, as text."""
         raise NotImplementedError

@@ -24,8 +24,7 @@ class Roof(NamedTuple):
 
 def bytes_moved(optimizer: Optimizer) -> float:
     return sum(
-        bucket.program.bytes_per_element
-        * sum(math.prod(x.layout.shape) for x in bucket.assignments)
+        bucket.program.bytes_per_element * sum(math.prod(x.layout.shape) for x in bucket.tasks)
         for bucket in last_plan(optimizer).buckets
     )
 
@@ -51,8 +50,9 @@ def loop(optimizer: Optimizer) -> Roof:
 
 def launches_alone(optimizer: Optimizer) -> Callable[[], None]:
     """The last step's kernels again, with no check. Its tensors must stay where they are."""
-    assert optimizer._engine.last_run, "it has not stepped yet"
-    return functools.partial(run_atomically, optimizer._engine.last_run.lockstep.calls())
+    runner, members = optimizer._engine.last_runner, optimizer._members()
+    assert runner, "it has not stepped yet"
+    return functools.partial(run_atomically, runner.calls(members.settings, members))
 
 
 def last_plan(optimizer: Optimizer) -> Plan:
@@ -62,10 +62,10 @@ def last_plan(optimizer: Optimizer) -> Plan:
 
 def _launches(bucket: Bucket, optimizer: Optimizer) -> Iterator[tuple[Launcher, int, object]]:
     """A launcher holds only addresses, so each comes with the tensors that must outlive it."""
-    members, compiled = optimizer._members(), bucket.key.compiled
+    members, compiled = optimizer._members(), bucket.tasks[0].layout.compiled
     params = [members.params[x] for x in bucket.ordinals if members.params[x].grad is not None]
     grads: list[Any] = [param.grad for param in params]
-    columns = {compiled.param.buffer: params, compiled.grad: grads}
+    columns = {compiled.param.buffer: params, bucket.key.operands[-1]: grads}
     columns |= {x: [optimizer.state[p][x.name] for p in params] for x in compiled.state_buffers}
     passes = [stage for stage in bucket.program.stages if stage.bytes_per_element]
     program = Program(tuple(map(_bare_pass, passes)), Walk.FLAT, scratch_slots=2)

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from fusestep.backends.choice import backend
 from fusestep.check.oracle import Oracle, widened
-from fusestep.compiler.compiled import CompiledRule
 from fusestep.optim.optimizer import Optimizer
+from fusestep.runtime.plan import BucketKey
 
 Shape = tuple[int, ...]
 
@@ -49,7 +49,7 @@ class Comparison:
                 if self.captured and count == 1:
                     step = _captured(step)
                 step()
-                oracle.step(grads, self.sparse and _compiled(optimizer).lazy)
+                oracle.step(grads, self.sparse and _bucket(optimizer).is_lazy)
         tolerance = self.tolerance or _usual_tolerance(optimizer, device)
         each = zip(start, map(widened, optimizer.master_weights()), oracle.weights, strict=True)
         return float(torch.stack([self._share(*x, tolerance) for x in each]).max())  # keeps a NaN
@@ -94,11 +94,11 @@ def _captured(step: Callable[[], object]) -> Callable[[], object]:
 
 def _usual_tolerance(optimizer: Optimizer, device: torch.device) -> float:
     """Chains of matrix products magnify rounding, and on a GPU they are in bfloat16 by default."""
-    if not _compiled(optimizer).program.matrix_stages:
+    if not _bucket(optimizer).program.matrix_stages:
         return 1e-4
     return 0.1 if device.type == "cuda" else 1e-3
 
 
-def _compiled(optimizer: Optimizer) -> CompiledRule:
+def _bucket(optimizer: Optimizer) -> BucketKey:
     assert optimizer._engine.plan
-    return optimizer._engine.plan.buckets[0].key.compiled
+    return optimizer._engine.plan.buckets[0].key

@@ -15,11 +15,12 @@ from fusestep.checkpoint.format import (
     INT8_AND_BFLOAT16,
     as_state,
     checked_count,
+    number_in,
     plain,
     saved_entries,
 )
 from fusestep.checkpoint.matching import Matching, Place
-from fusestep.compiler.modes import AVERAGE
+from fusestep.compiler.modes import AVERAGE, AVERAGE_STATES, DECAY, FOLDS
 from fusestep.compiler.storage import LOW_BITS, Split
 from fusestep.language.graph import Extent
 from fusestep.parameters.conversion import Converter
@@ -28,7 +29,7 @@ from fusestep.parameters.layout import Layout, layout_of
 from fusestep.parameters.members import Member, Members
 from fusestep.parameters.memory import check_backed
 from fusestep.parameters.shards import local
-from fusestep.parameters.state import Entry, StateOwner, States, Transaction, with_count
+from fusestep.parameters.state import Entry, Scope, StateOwner, States, Transaction, with_count
 
 
 class EntryReader:
@@ -78,7 +79,13 @@ class EntryReader:
         if not _is_ready(member) or not (found or (self._is_emptied and given is not None)):
             return
         storage = plain(group.get("state_dtype"))
-        stored = found if storage in (INT8, INT8_AND_BFLOAT16) else {}
+        stored = (
+            found
+            if storage in (INT8, INT8_AND_BFLOAT16)
+            else {AVERAGE: None}
+            if AVERAGE in found
+            else {}
+        )
         layout = layout_of(member.param, member.settings, stored, keeps_wide=storage == INT8)
         with member.named_in_errors():
             self._check_complete(member, layout, found)
@@ -96,9 +103,14 @@ class EntryReader:
                 "its state is empty, as optimizer.state's entry was: clear that mapping, "
                 "and call get_optimizer_state_dict first"
             )
+        if 0 < len(found.keys() & AVERAGE_STATES.keys()) < len(AVERAGE_STATES):
+            raise ValueError(f"its average needs all of {list(AVERAGE_STATES)}")
         # A count that only the rounding needs may start afresh.
         needed = [x.name for x in layout.compiled.states if x.name in member.settings.rule._states]
-        if (lacks := [x for x in needed if x not in found]) and found.keys() - {LOW_BITS}:
+        if (lacks := [x for x in needed if x not in found]) and found.keys() - {
+            LOW_BITS,
+            *AVERAGE_STATES,
+        }:
             if self._strict:
                 raise ValueError(f"the checkpoint has {sorted(found)} for it, but not {lacks}")
             self._leave_out(member, f"the checkpoint has no {', '.join(lacks)} for it")
@@ -111,7 +123,11 @@ class EntryReader:
     def _keep_shared_state(self) -> None:
         """It may have moved on, though none of this rank's parameters has."""
         for member, layout, found in self._unstarted:
-            is_held = any(part == member.settings.part for part, _ in self._draft.shared)
+            shared = (x for x in layout.compiled.states if x.marker.extent == Extent.SHARED)
+            scopes = (
+                (Scope.of(x.marker, member.settings.part, member.group), x.name) for x in shared
+            )
+            is_held = all(key in self._draft.shared for key in scopes)
             if not (is_held or Converter(member, layout).is_unstarted(found, shared=True)):
                 self._take(member, layout, found)
 
@@ -150,6 +166,9 @@ def _as_entry(member: Member, given: Any) -> Entry:
         found = dict(with_count(found))
     if "step" in found:
         checked_count("its step", found["step"])
+    for name, marker in (member.settings.rule._states | AVERAGE_STATES).items():
+        if name in found and (marker.shown_as or name in (DECAY, FOLDS)):
+            marker.check(f"its {name}", number_in(found[name]))
     if found and member.param.requires_grad and not _is_ready(member):
         raise ValueError("it has no shape yet: load the model's weights first")
     return found
@@ -162,7 +181,7 @@ def _is_ready(member: Member) -> bool:
 def _is_state(member: Member, key: Any) -> bool:
     """False for what the user's own code keeps in an entry."""
     return (
-        key in ("step", LOW_BITS, AVERAGE)
+        key in ("step", LOW_BITS, *AVERAGE_STATES)
         or str(key).partition(":")[0] in member.settings.rule._states
     )
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from reprlib import repr as brief
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fusestep.compiler.modes import TRAIN_MODE
 from fusestep.parameters.memory import check_backed
 from fusestep.parameters.shards import local
 
@@ -17,6 +19,9 @@ HEADER = "fusestep"  # a top-level key, which torch.optim ignores
 # A group's state_dtype. The second says that state which int8 cannot code is bfloat16, which a
 # distributed checkpoint, loaded into float32 temporaries, would not show.
 INT8, INT8_AND_BFLOAT16 = "torch.int8", "torch.int8, torch.bfloat16"
+# In a group with averaged weights: how many frozen parameters have state. PyTorch's distributed
+# helpers drop that state, and the average with it.
+FROZEN = "fusestep:frozen"
 
 
 def check_structure(saved: Mapping[str, Any]) -> None:
@@ -31,20 +36,40 @@ def check_structure(saved: Mapping[str, Any]) -> None:
         for group in groups
     ):
         raise ValueError("'param_groups' must be a list of dicts, each with a list of 'params'")
+    header = saved.get(HEADER, {})
+    names = [header.get("optimizer", ""), *_listed(header.get("parts", []))]
+    if not all(isinstance(plain(name), str) for name in names):
+        raise ValueError(f"its header must name its rules by strings, got {brief(names)}")
     version = plain(saved.get(HEADER, {}).get("format", FORMAT))
-    if not isinstance(version, int):
-        raise ValueError(f"its format must be an integer, got {version!r}")
+    if not isinstance(version, int) or version < 1:
+        raise ValueError(f"its format must be an integer, got {brief(version)}")
     if version > FORMAT:
         raise ValueError(f"its format {version} is newer than format {FORMAT}: upgrade fusestep")
 
 
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple | np.ndarray) else [None]
+
+
+def number_in(given: Any, what: str = "a number") -> Any:
+    """Whatever has carried it. Anything else comes back as it is."""
+    if not (isinstance(given, Tensor) and given.numel() == 1 and not given.is_meta):
+        return plain(given)
+    check_backed(local(given), what)
+    return local(given).item()
+
+
+def checked_mode(group: Mapping[str, Any]) -> bool:
+    mode = number_in(group.get(TRAIN_MODE, True))
+    if not isinstance(mode, int | float) or mode not in (0, 1):
+        raise ValueError(f"a group's {TRAIN_MODE} must be True or False, got {brief(mode)}")
+    return bool(mode)
+
+
 def checked_count(what: str, given: Any) -> int:
-    is_scalar = isinstance(given, Tensor) and given.numel() == 1 and not given.is_meta
-    if is_scalar:
-        check_backed(local(given), what)
-    value = local(given).item() if is_scalar else plain(given)
+    value = number_in(given, what)
     if not isinstance(value, int | float) or not 0 <= value < 2**62 or value % 1:
-        raise ValueError(f"{what} must be a count, got {value!r}")
+        raise ValueError(f"{what} must be a count, got {brief(value)}")
     return int(value)
 
 
@@ -65,7 +90,7 @@ def saved_entries(saved: Mapping[str, Any]) -> tuple[dict[str, Any], dict[Any, A
     # Going on would start afresh without a word.
     lost = [x for x in others if not isinstance(x, str) or x[:1].isdigit() or not entries]
     if lost := [x for x in lost if isinstance(others[x], Mapping | Tensor | np.ndarray | list)]:
-        raise ValueError(f"its state has the key {lost[0]!r}, which is in no group's 'params'")
+        raise ValueError(f"its state has the key {brief(lost[0])}, which is in no group's 'params'")
     return entries, others
 
 

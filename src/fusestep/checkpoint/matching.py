@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from reprlib import repr as brief
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -28,9 +29,9 @@ class Matching(NamedTuple):
 
 
 def match(
-    groups: Groups, saved: Groups, strict: bool, alike: Container[tuple[int, int]]
+    groups: Groups, saved: Groups, strict: bool, alike: Callable[[int, int], bool]
 ) -> Matching:
-    """`alike` has the pairs of a group and a saved group that follow the same rule."""
+    """`alike` says whether a group and a saved group follow the same rule."""
     ours, theirs = list(_places(groups)), list(_places(saved))
     if strict:
         _check_sizes(groups, saved)
@@ -40,15 +41,17 @@ def match(
     by_name = all(any(x.name for x in places) for places in (ours, theirs))
     known = dict(zip(_identities(theirs, by_name), theirs, strict=True))
     params = [
-        its if its and (mine.group, its.group) in alike else None
+        its if its and alike(mine.group, its.group) else None
         for mine, its in zip(ours, map(known.get, _identities(ours, by_name)), strict=True)
     ]
     # Each saved group goes to the one group that has most of its parameters.
     shared = Counter((x.group, its.group) for x, its in zip(ours, params, strict=True) if its)
     paired: list[int | None] = [None] * len(groups)
+    taken = set()
     for (group, saved_group), _ in shared.most_common():
-        if paired[group] is None and saved_group not in paired:
+        if paired[group] is None and saved_group not in taken:
             paired[group] = saved_group
+            taken.add(saved_group)
     used = set(params)
     return Matching(params, paired, [x for x in theirs if x not in used])
 
@@ -67,7 +70,9 @@ def _identities(places: Sequence[Place], by_name: bool) -> Iterator[tuple[Any, i
 def _check_sizes(groups: Groups, saved: Groups) -> None:
     sizes, saved_sizes = ([len(group["params"]) for group in x] for x in (groups, saved))
     if sizes != saved_sizes:
-        raise ValueError(f"its groups hold {saved_sizes} parameters, and these hold {sizes}")
+        raise ValueError(
+            f"its groups hold {brief(saved_sizes)} parameters, and these hold {brief(sizes)}"
+        )
 
 
 def _check_order(ours: Sequence[Place], theirs: Sequence[Place]) -> None:

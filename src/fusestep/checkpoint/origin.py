@@ -6,17 +6,18 @@ import copy
 import functools
 import inspect
 from collections.abc import Mapping
+from reprlib import repr as brief
 from typing import Any
 
 import torch
 
-from fusestep.checkpoint.format import HEADER, plain
+from fusestep.checkpoint.format import HEADER, number_in, plain
 from fusestep.compiler.cache import compile_rule
 from fusestep.compiler.compiled import CacheKey
-from fusestep.compiler.modes import TRAIN_MODE, has_modes
 from fusestep.compiler.options import STORAGE_OPTIONS, SWITCHES, Options
 from fusestep.compiler.settings import Part, Settings
 from fusestep.language.rule import descendants
+from fusestep.language.states import start_values
 from fusestep.parameters.groups import PART
 
 _NOT_LOADED = (*STORAGE_OPTIONS, *SWITCHES, "params", "param_names", PART)
@@ -29,7 +30,9 @@ def writers(saved: Mapping[str, Any]) -> list[str | None]:
     names = [plain(x) for x in header.get("parts", [header.get("optimizer")])]
     parts = [plain(x.get(PART, 0)) if len(names) > 1 else 0 for x in saved["param_groups"]]
     if not all(isinstance(part, int) and 0 <= part < len(names) for part in parts):
-        raise ValueError(f"its groups belong to the parts {parts}, and its header names {names}")
+        raise ValueError(
+            f"its groups belong to the parts {brief(parts)}, and its header names {brief(names)}"
+        )
     return [names[part] for part in parts]
 
 
@@ -55,16 +58,18 @@ def merged_group(
 ) -> dict[str, Any]:
     rule = part.rule
     merged = {**group, **({} if has_header else _lacking(part, theirs))}
-    if has_modes(rule, {**group, **theirs}):
-        merged[TRAIN_MODE] = True
+    for name in (x for x, marker in rule._states.items() if marker.shown_as):
+        merged.pop(name, None)  # it starts afresh, unless the checkpoint has it
+        if name in theirs:
+            rule._states[name].check(f"a group's {name}", number_in(theirs[name]))
     merged.pop("initial_lr", None)  # the next scheduler would start from a rate finder's
     merged |= {key: copy.deepcopy(plain(x)) for key, x in theirs.items() if key not in _NOT_LOADED}
     for key, field in rule._fields.items():
         if field.fixed and merged.get(key, field.default) != field.default:
             merged, as_saved = merged | {key: field.default}, merged
             if _stages(part, merged) != _stages(part, as_saved):
-                raise ValueError(f"another optimizer wrote it: it has {key}={theirs[key]!r}")
-    return merged
+                raise ValueError(f"another optimizer wrote it: it has {key}={brief(theirs[key])}")
+    return merged | start_values(rule._states, merged)
 
 
 def _stages(part: Part, group: Mapping[str, Any]) -> object:

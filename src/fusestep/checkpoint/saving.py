@@ -2,40 +2,59 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusestep.checkpoint.format import FORMAT, HEADER, INT8, INT8_AND_BFLOAT16, plain
-from fusestep.compiler.settings import Settings
+from fusestep.checkpoint.format import FORMAT, FROZEN, HEADER, INT8, INT8_AND_BFLOAT16, plain
+from fusestep.compiler.modes import TRAIN_MODE, has_modes
+from fusestep.compiler.settings import Part, Settings
+from fusestep.compiler.storage import LOW_BITS
 from fusestep.parameters.layout import layout_of
 from fusestep.parameters.members import Member, Members
+from fusestep.parameters.shards import is_sharded
 from fusestep.parameters.state import Entry, States, Transaction
-from fusestep.runtime.engine import Engine
 
 
-def save(engine: Engine, members: Members, states: States, name: str) -> dict[str, Any]:
+def save(
+    members: Members,
+    draft: Transaction,
+    states: States,
+    parts: Sequence[Part],
+    header: dict[str, Any],
+    mode_of: Callable[[int, dict[str, Any]], Tensor],
+) -> dict[str, Any]:
     groups = [
         _saved_group(settings, group) | {"params": list(members.of_group(index))}
         for index, (group, settings) in enumerate(
             zip(members.groups, members.settings, strict=True)
         )
     ]
-    draft = engine.transaction(members, states)
+    for index, group in enumerate(groups):
+        if has_modes(members.settings[index].rule, group):
+            frozen = (x for x in members.groups[index]["params"] if not x.requires_grad)
+            group |= {
+                TRAIN_MODE: mode_of(index, group),
+                FROZEN: sum(bool(states.get(x)) for x in frozen),
+            }
     state: dict[Any, Any] = {
         member.ordinal: _saved_entry(member, draft)
         for member in members
         if member.param in states or member.param.requires_grad
     }
+    for entry in state.values():
+        if is_sharded(low := entry.get(LOW_BITS)) and low.dtype == torch.int16:
+            from fusestep.checkpoint.gathering import gatherable  # imports DTensor
+
+            entry[LOW_BITS] = gatherable(low)
     for index, group in enumerate(groups):
         if group.get("state_dtype") == INT8 and _has_bfloat16(members, index, draft):
             group["state_dtype"] = INT8_AND_BFLOAT16
     state |= {key: value for key, value in states.items() if not isinstance(key, Tensor)}
-    header: dict[str, Any] = {"format": FORMAT, "optimizer": name}
-    header["skipped_steps"] = engine.outcome.skipped_steps.clone()
-    if (rules := [part.rule.__name__ for part in engine.parts]) != [name]:
+    header = {"format": FORMAT, **header}
+    if (rules := [part.rule.__name__ for part in parts]) != [header["optimizer"]]:
         header["parts"] = rules
     return {"state": state, "param_groups": groups, HEADER: header}
 

@@ -8,7 +8,11 @@ from collections.abc import Collection, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
-from fusestep.checkpoint.format import HEADER
+import torch
+from torch import Tensor
+
+from fusestep.checkpoint.format import HEADER, checked_count, number_in
+from fusestep.compiler.modes import AVERAGE, DECAY, FOLDS
 from fusestep.compiler.options import Options
 from fusestep.compiler.settings import Part
 from fusestep.parameters.groups import PART, Group
@@ -47,9 +51,40 @@ def upgraded(saved: Mapping[str, Any], rules: Sequence[type[Options]]) -> Mappin
     header = saved.get(HEADER, {})
     groups = [dict(group) for group in saved["param_groups"]]
     if header.get("format") == 1:
-        for group, added in zip(groups, header.get("added") or [()] * len(groups), strict=True):
+        lists = header.get("added", [[]] * len(groups))
+        if not (isinstance(lists, list) and [type(x) for x in lists] == [list] * len(groups)):
+            raise ValueError("its header's 'added' must have a list of names for each group")
+        for group, added in zip(groups, lists, strict=True):
             _set_aside_own_keys(group, rules[min(group.get(PART, 0), len(rules) - 1)], added)
-    return {**saved, "param_groups": groups}
+    entries = {key: dict(x) if isinstance(x, Mapping) else x for key, x in saved["state"].items()}
+    by_name = {str(key): x for key, x in entries.items() if isinstance(x, dict)}
+    for group in groups:
+        own = [by_name[key] for key in map(str, group["params"]) if key in by_name]
+        _upgrade_entries(own, group)
+    return {**saved, "state": entries, "param_groups": groups}
+
+
+def _upgrade_entries(entries: Sequence[dict[str, Any]], group: dict[str, Any]) -> None:
+    """One group's. Distributed checkpoints have no header, so their keys have to tell."""
+    for entry in (x for x in entries if "param:ema" in x):
+        # That average had already taken in the weights, so it owes them nothing.
+        count = checked_count("a step", entry.get("step", 0))
+        entry[AVERAGE] = entry.pop("param:ema")
+        entry[DECAY], entry[FOLDS] = _scalar(count > 0), _scalar(count)
+    # Schedule-Free counted for each tensor, and the oldest one's count is the group's.
+    if counting := [
+        x for x in entries if {"z", "lr_max", "weight_sum"} <= x.keys() and "k" not in x
+    ]:
+        oldest = max(counting, key=lambda x: checked_count("a step", x.get("step", 0)))
+        found = {"k": oldest.get("step", 0), "lr_max": oldest["lr_max"], "scheduled_lr": 0}
+        found["weight_sum"] = oldest["weight_sum"]
+        shared = {name: _scalar(number_in(x)) for name, x in found.items()}
+        for entry in counting if "weight_lr_power" in group else ():
+            entry |= shared
+
+
+def _scalar(value: Any) -> Tensor:
+    return torch.tensor(float(value), dtype=torch.float64, device="cpu")
 
 
 def unpickled(kind: type, attributes: dict[str, Any]) -> None:
@@ -66,6 +101,7 @@ def unpickled(kind: type, attributes: dict[str, Any]) -> None:
         _set_aside_own_keys(group, rule, added)
         part = Part(rule, defaults)
         spare = part.unset.keys() - part.options_set_in(group) - set(given)
+        _upgrade_entries([x for x in map(attributes["state"].get, group["params"]) if x], group)
         groups[index] = Group({key: x for key, x in group.items() if key not in spare})
     attributes["_rules"] = [fields[:2] for fields in parts]
     given_keys = sys.modules["fusestep.constructor"].GivenKeys

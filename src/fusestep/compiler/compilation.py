@@ -34,6 +34,8 @@ from fusestep.language.states import MAX_WINDOW, STEP, State
 from fusestep.language.symbolic import Given, Symbolic, Window
 from fusestep.language.trace import Input, RuleError, Trace, tracing
 
+_SEED = [load(INPUTS, slot) for slot in SEED]
+
 
 class _Fields(dict[str, Any]):
     """The seed is an input of the kernels, so only a rule that reads it depends on its value."""
@@ -63,8 +65,8 @@ class Compilation:
         master_bits = None if key.is_complex else settings["master_bits"]
         self.param = storage.param_format(key.param_dtype, master_bits)
         markers = dict(settings.rule._states)
-        if settings["ema_decay"] is not None:
-            markers[modes.AVERAGE] = modes.AVERAGE_MARKER
+        if settings["ema_decay"] is not None or key.has_average:
+            markers |= modes.AVERAGE_STATES
         self.states = [self._stored(name, marker) for name, marker in markers.items()]
         self.step = self._stored("step", STEP)
         self.results: list[Node] = []
@@ -118,11 +120,11 @@ class Compilation:
         loaded = {name: nodes_of(value) for name, value in values.items()}
         first_p = p.node
 
-        noise = Noise([load(INPUTS, slot) for slot in SEED], count)
+        noise = Noise(_SEED, count)
         skip, rule = self._run(p, g, values)
-        if isinstance(average := values.get(modes.AVERAGE), Symbolic):
+        if modes.AVERAGE in values:
             with tracing(self.trace, self.name):
-                average.lerp_(p, 1 - rule.ema_decay)
+                modes.fold(self.param, first_p, values, _SEED, rule.ema_decay)
         if "step" in values and nodes_of(values["step"]) != [count]:
             raise RuleError(f"{self.name}: step is counted for you; update() must not change it")
 
@@ -145,10 +147,8 @@ class Compilation:
         stochastic = noise if self.settings["rounding"] == "stochastic" else None
         stores = []
         for format, slot, value in changes:
-            if format.buffer.name == modes.AVERAGE:  # last, so the others' noise stays the same
-                stores += format.store(modes.on_grid_of(self.param, value, noise), None)
-            else:
-                stores += format.store(value, stochastic, slot)
+            is_rounded = format.buffer.name == modes.AVERAGE
+            stores += format.store(value, None if is_rounded else stochastic, slot)
         # State first: its stores fill the wait for the parameter's root and division.
         stores.sort(key=lambda store: store.buffer.role == Role.PARAM)
         states = self._touched(stores)
@@ -163,6 +163,9 @@ class Compilation:
         lazy = self._is_lazy(rule, states)
         # A rule's own sums are promised in float64. Those of the options are not.
         program = replace(program, has_rough_norms=not trace.reduces_tensor)
+        outputs = frozenset(x.name for x in program.terms) & options.OUTPUTS
+        program = replace(program, outputs=outputs, vetoes=outputs & {options.NONFINITE})
+        for_all = {x.format.buffer for x in states if x.marker.per == "all"}
         return CompiledRule(
             replace(program, walk=self._walk(program, states)),
             self.param,
@@ -170,13 +173,13 @@ class Compilation:
             states,
             lazy,
             trace.guards,
-            shared_stores=tuple(x for x in stores if x.buffer.extent == Extent.SHARED),
+            shared_stores=tuple(x for x in stores if x.buffer in for_all),
             stacked=trace.stacked,
             flattens_last_dim=trace.flattens_last_dim,
         )
 
     def compiled_method(self, update: CompiledRule) -> CompiledRule:
-        """`to_eval` or `to_train`, which counts no step and rounds to nearest."""
+        """What takes no gradient, counts no step and rounds to nearest."""
         trace, count = self.trace, self.step.format.load()
         p = Given(self._value(self.param), Extent.ELEMENT, self.key.param_dtype)
         values = {state.name: self._load(state, p.node, count.eq(0)) for state in self.states}
@@ -184,7 +187,11 @@ class Compilation:
         before, trace.totals = [nodes_of(value) for _, value in cells], {}
         with tracing(trace, self.name):
             rule = self.settings.rule._bind(self._symbolic_fields())
-            modes.call_method(rule, self.key.method, p, values)
+            if self.key.method != "to_train" and modes.AVERAGE in values:
+                owed = rule.ema_decay if self.key.method == "average" else None
+                modes.fold(self.param, p.node, values, _SEED, owed)
+            if self.key.method != "average":
+                modes.call_method(rule, self.key.method, p, values)
             stores = [
                 store
                 for (format, value), olds in zip(cells, before, strict=True)
@@ -192,14 +199,17 @@ class Compilation:
                 if new is not old
                 for store in format.store(new, None, slot)
             ]
-            program = split(stores, {}, None)
+            skip = load(INPUTS, SKIP).ne(0) if self.key.skippable else None
+            program = split([_unless(skip, x) if skip else x for x in stores], {}, skip)
             used = {x for x in program.buffers if x.role == Role.STATE}
             if trace.totals or not used <= set(update.state_buffers):
                 raise TypeError(
                     f"{self.key.method}() cannot use a total, or a state that update() does not"
                 )
-        program = replace(program, walk=self._walk(program, update.states))
-        return replace(update, program=program, shared_stores=(), takes_gradient=False)
+        # It needs only its own states, so those that the rule has not begun stay as they are.
+        states = tuple(x for x in update.states if x.format.buffer in used)
+        program = replace(program, walk=self._walk(program, states))
+        return replace(update, program=program, states=states, shared_stores=())
 
     def _value(self, format: Format, slot: int = 0) -> Node:
         is_scalar = format.buffer.extent <= Extent.TENSOR
@@ -211,7 +221,7 @@ class Compilation:
             cells = (self._value(format, slot) for slot in range(state.window))
             return Window([Symbolic(cell, marker.extent) for cell in cells])
         value = self._value(format)
-        if marker.weights:
+        if marker.weights and state.name != modes.AVERAGE:
             value = select(is_first, p, value)
         is_like_p = marker.extent == Extent.ELEMENT and not self.settings.resolve(marker.wide)
         return Symbolic(value, marker.extent, self.key.param_dtype if is_like_p else None)
@@ -241,7 +251,7 @@ class Compilation:
             _input(SKIP) if key.skippable else None,
             key.checks_finite,
         )
-        own = {name: value for name, value in values.items() if name != modes.AVERAGE}
+        own = {name: value for name, value in values.items() if name not in modes.AVERAGE_STATES}
         with tracing(trace, self.name):
             g, skip = options.prepare_gradient(rule, p, g, around)
             trace.reduces_tensor = False  # the options' norms are right for lazy rows too

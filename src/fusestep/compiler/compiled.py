@@ -36,7 +36,8 @@ class CacheKey:
     scaled: bool = False  # GradScaler has left its scale to the step
     skippable: bool = False  # the runtime may find a reason to skip that the host cannot see
     checks_finite: bool = False  # some group has skip_nonfinite
-    method: str = "update"  # or to_eval or to_train, which take no gradient
+    method: str = "update"  # or to_eval, to_train or average, which take no gradient
+    has_average: bool = False  # from steps before ema_decay became None
     # Only a rule that asks for these depends on them.
     ndim: int = 2
     device: torch.device = CPU
@@ -66,12 +67,16 @@ class CompiledRule:
     shared_stores: tuple[Store, ...]
     stacked: bool = False  # it sees a stack of matrices over the last two dimensions
     flattens_last_dim: bool = False
-    takes_gradient: bool = True
 
     @cached_property
     def state_buffers(self) -> list[Buffer]:
         formats = [*(state.format for state in self.states), self.param]
         return [x for format in formats for x in format.buffers if x.role == Role.STATE]
+
+    @cached_property
+    def weights(self) -> list[str]:
+        """The states that hold a copy or an average of the weights."""
+        return [state.name for state in self.states if state.marker.weights]
 
     @cached_property
     def needs_logical_order(self) -> bool:

@@ -21,9 +21,10 @@ STATE_DTYPES = (None, torch.float32, torch.bfloat16, torch.int8)
 STORAGE_OPTIONS = ("state_dtype", "master_bits")
 SWITCHES = ("foreach", "fused", "capturable", "differentiable")
 
-# Names of the totals that the runtime reports. The first norm that a step has is `grad_norm`.
+# The totals that a step reports. The first norm that a step has is `grad_norm`.
 SQUARED_NORMS = ("global", "tensor", "unclipped")
 NONFINITE = "nonfinite"
+OUTPUTS = frozenset([*SQUARED_NORMS, NONFINITE])
 
 
 class Options(Rule):

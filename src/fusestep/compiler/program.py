@@ -80,6 +80,10 @@ class Stage:
     def buffers(self) -> list[Buffer]:
         return list(dict.fromkeys(self.reads + self.writes))
 
+    @cached_property
+    def writes_shared(self) -> bool:
+        return any(buffer.extent == Extent.SHARED for buffer in self.writes)
+
     def folds(self, extent: Extent) -> list[Store]:
         return [store for store in self.stores if store.fold and store.buffer.extent == extent]
 
@@ -114,6 +118,8 @@ class Program:
     # For each total: the stage that leaves this tensor's term, and the term's scratch slot.
     terms: Mapping[Buffer, tuple[int, int]] = field(default_factory=dict)
     has_rough_norms: bool = False  # its sums of squares need only the precision of float32
+    outputs: frozenset[str] = frozenset()  # the totals that a step reports, over all its programs
+    vetoes: frozenset[str] = frozenset()  # those of them that skip the step, unless they are zero
 
     @cached_property
     def buffers(self) -> tuple[Buffer, ...]:
@@ -126,11 +132,21 @@ class Program:
         return {x.extent for x in self.buffers} | {x.extent for x in self.stages}
 
     @cached_property
+    def has_folds(self) -> bool:
+        return any(store.fold for stage in self.stages for store in stage.stores)
+
+    @cached_property
+    def param_stage(self) -> int:
+        """The one that writes the parameter, or else one past the last."""
+        writers = (any(x.role == Role.PARAM for x in stage.writes) for stage in self.stages)
+        return [*writers, True].index(True)
+
+    @cached_property
     def matrix_stages(self) -> list[MatrixStage]:
         return [stage for stage in self.stages if isinstance(stage, MatrixStage)]
 
     @cached_property
-    def in_waves(self) -> range:
+    def in_stacks(self) -> range:
         """The stages during which elements lie in scratch memory, for a few tensors at a time."""
         kept = {stage.buffer for stage in self.matrix_stages}
         users = [i for i, stage in enumerate(self.stages) if kept.intersection(stage.buffers)]

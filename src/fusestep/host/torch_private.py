@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
-import gc
 import operator
 import sys
-import weakref
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T", bound=Tensor)
 
+FIRST_SCALE = "_lazy_init_scale_growth_tracker"  # which every kind of GradScaler calls
 LOCAL_SHARD = "_local_tensor"  # the attribute of a DTensor
 SPEC = "_spec"  # and its description, from which `placement` reads
 placement: Callable[[Any], object] = operator.attrgetter("mesh", "placements", "tensor_meta.shape")
 is_zero_tensor: Callable[[Tensor], bool] = Tensor._is_zerotensor
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 without_subclasses = torch._C._DisableTorchDispatch
+DispatchMode = TorchDispatchMode
+without_torch_function = torch._C.DisableTorchFunctionSubclass
 map_only: Callable[[type, Callable[[Any], Any], Any], Any] = tree_map_only
 unscale = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default  # GradScaler's
 _frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
@@ -65,6 +68,29 @@ def hidden_from_dynamo(function: F) -> F:
     return torch._disable_dynamo(function)  # type: ignore[attr-defined, return-value]
 
 
+def call_untraced(function: Callable[..., Any], *args: Any) -> Any:
+    """For what may be reached from a function that was given to `torch.compile`."""
+    return (_call_hidden if is_dynamo_watching() else operator.call)(function, *args)
+
+
+@hidden_from_dynamo
+def _call_hidden(function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args)
+
+
+class Untraced:
+    """The context manager that a function makes, out of `torch.compile`'s sight."""
+
+    def __init__(self, make: Callable[..., AbstractContextManager[None]], *args: Any) -> None:
+        self._manager = call_untraced(make, *args)
+
+    def __enter__(self) -> None:
+        call_untraced(self._manager.__enter__)
+
+    def __exit__(self, *error: Any) -> Any:
+        return call_untraced(self._manager.__exit__, *error)
+
+
 def is_dynamo_watching() -> bool:
     """Whether this frame is traced, or would be, having been reached through a graph break."""
     return torch.compiler.is_dynamo_compiling() or _frame_callback() is not None
@@ -104,26 +130,48 @@ def tell_schedulers(optimizer: torch.optim.Optimizer) -> None:
     vars(optimizer)["_opt_called"] = True
 
 
-_scalers: weakref.WeakSet[Any] = weakref.WeakSet()
-_references_to_scaler_classes: list[int] = []
-
-
-def live_scalers() -> list[Any]:
-    """Searching the heap is slow, but each instance holds its class, so a new one shows."""
-    classes = [torch.amp.GradScaler, *torch.amp.GradScaler.__subclasses__()]
-
-    def others() -> list[int]:
-        return [sys.getrefcount(x) - sum(type(its) is x for its in _scalers) for x in classes]
-
-    if others() != _references_to_scaler_classes:
-        _scalers.update(x for x in gc.get_referrers(*classes) if type(x) in classes)
-        _references_to_scaler_classes[:] = others()
-    return list(_scalers)
-
-
 def is_scale_in_a_graph(scaler: Any) -> bool:
     """Whether a loss that it has scaled still waits for its backward pass."""
     return scaler._scale is not None and scaler._scale._use_count() > 1
+
+
+def storage_users(tensor: Tensor) -> int:
+    """How many tensors have this one's memory, itself included."""
+    storage = tensor.untyped_storage()  # which is one more
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+def fsdp2_groups() -> list[Any]:
+    """Every set of parameters that `fully_shard` gathers together."""
+    module = sys.modules.get("torch.distributed._composable_state")
+    found = [x() for x in module._module_state_mapping.values()] if module else []
+    states = (x for x in dict.fromkeys(found) if hasattr(x, "_comm_ctx"))
+    each = (getattr(x, "_fsdp_param_groups", None) or [x._fsdp_param_group] for x in states)
+    return [group for groups in each for group in groups if group]
+
+
+def fsdp2_params() -> dict[int, Any]:
+    """What FSDP2 knows of each sharded parameter, by that one's `id`."""
+    return {id(x.sharded_param): x for group in fsdp2_groups() for x in group.fsdp_params}
+
+
+def drop_gathered_weights(params: Iterable[Tensor]) -> None:
+    """FSDP2 keeps them after a forward without a backward. The next forward then gathers anew."""
+    ids = set(map(id, params))
+    for group in fsdp2_groups():
+        if any(id(x.sharded_param) in ids for x in group.fsdp_params):
+            group.wait_for_unshard()  # those that are on their way
+            group._to_sharded()
+
+
+def wait_for_offload(fsdp_param: Any) -> None:
+    """Before 2.13, FSDP2 calls a parameter's hooks while its gradient is on its way to the CPU."""
+    if fsdp_param.grad_offload_event is not None:
+        fsdp_param.grad_offload_event.synchronize()
+
+
+def versions(tensors: Iterable[Tensor]) -> list[int]:
+    return [0 if x.is_inference() else x._version for x in tensors]
 
 
 def will_accumulate(context: Any) -> bool:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import math
 import numbers
+import reprlib
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -22,6 +24,7 @@ _EXTENTS = {
     "row": Extent.ROW,
     "column": Extent.COLUMN,
     "tensor": Extent.TENSOR,
+    "group": Extent.SHARED,
     "all": Extent.SHARED,
 }
 
@@ -32,7 +35,7 @@ class State:
 
     Args:
         start: The first value, as a number or the name of a field.
-        per: One value for each element, row, column or tensor, or one for all tensors together.
+        per: One value for each element, row, column, tensor or group, or one for all tensors.
         window: Makes the state a vector of this length (a number or the name of a field),
             for each tensor or, with `per="all"`, for all together.
         nonnegative: A promise that the state is never negative, which 8-bit storage uses.
@@ -41,15 +44,18 @@ class State:
         weights: It holds weights. It starts as a copy of `p`, and is stored at least as precisely.
         keepdim: False stores a state for rows or columns without its dimension of size 1.
             Inside `update` it has that dimension either way.
+        shown_as: Shows a number for a group, or for all tensors, in the groups under the state's
+            name, as an `int` or a `float`. A value that is written there is used.
     """
 
     start: float | str = 0.0
-    per: Literal["element", "row", "column", "tensor", "all"] = "element"
+    per: Literal["element", "row", "column", "tensor", "group", "all"] = "element"
     window: int | str | None = None
     nonnegative: bool | None = None
     wide: bool | str = False
     weights: bool = False
     keepdim: bool = True
+    shown_as: type[int] | type[float] | None = None
 
     def __post_init__(self) -> None:
         if self.per not in _EXTENTS:
@@ -66,8 +72,25 @@ class State:
             )
         if self.weights and (self.extent != Extent.ELEMENT or self.start):
             raise ValueError("State: weights start as a copy of p, so take no start, per or window")
+        is_one_number = self.extent == Extent.SHARED and self.window is None
+        if self.shown_as is not None and not (is_one_number and self.shown_as in (int, float)):
+            raise ValueError('State: shown_as is int or float, and needs per="group" or per="all"')
         if not self.keepdim and self.per not in ("row", "column"):
             raise ValueError('State: keepdim=False needs per="row" or per="column"')
+
+    def shown(self, value: Any) -> Any:
+        """As the groups have it. The host reads no GPU, so there it is a copy of the tensor."""
+        if isinstance(value, torch.Tensor) and not value.is_cpu:
+            return value.clone()
+        assert self.shown_as
+        return self.shown_as(number) if math.isfinite(number := float(value)) else number
+
+    def check(self, name: str, value: Any) -> None:
+        """A number that is shown, and so may come from anywhere."""
+        lowest = 0 if self.nonnegative else -sys.float_info.max
+        if not (isinstance(value, numbers.Real) and lowest <= float(value) <= sys.float_info.max):
+            wanted = "a finite number" + " >= 0" * bool(self.nonnegative)
+            raise ValueError(f"{name} must be {wanted}, got {reprlib.repr(value)}")
 
     @property
     def extent(self) -> Extent:
@@ -79,6 +102,15 @@ STEP = State(per="tensor")
 
 # Names that postponed annotations may use although their module imports them only for typing.
 TYPING_NAMES = {"Annotated": Annotated, "Tensor": torch.Tensor, "torch": torch}
+
+
+def start_values(states: Mapping[str, State], group: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the shown states that a group lacks."""
+    return {
+        name: x.shown(group[x.start] if isinstance(x.start, str) else x.start)
+        for name, x in states.items()
+        if x.shown_as and name not in group
+    }
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:

@@ -4,29 +4,41 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from enum import Enum, auto
 from typing import Any, ClassVar, Generic, Literal, TypeVar, cast, overload
 
 import torch
 from torch import Tensor
 
+from fusestep.backends.launcher import Call
 from fusestep.checkpoint import loading, saving, upgrade
+from fusestep.checkpoint.format import FROZEN
 from fusestep.compiler.cache import compile_rule
 from fusestep.compiler.compiled import CacheKey
 from fusestep.compiler.modes import TRAIN_MODE, has_modes
 from fusestep.compiler.settings import Part, Settings
 from fusestep.host import torch_private
-from fusestep.optim import constructor, master_weights, modes, reports, row_selection
+from fusestep.language.states import start_values
+from fusestep.optim import (
+    constructor,
+    eval_mode,
+    master_weights,
+    refusals,
+    reports,
+    row_selection,
+    shown,
+)
+from fusestep.optim.engine import Engine, Scaling
+from fusestep.optim.in_backward import scalers
 from fusestep.optim.in_backward.block import StepInBackward
-from fusestep.optim.in_backward.preflight import Preflight, preflight, refuse_options
+from fusestep.optim.in_backward.preflight import Preflight, refuse_options
 from fusestep.optim.optimizer_state import OptimizerState
 from fusestep.optim.pitfalls import Pitfalls
 from fusestep.optim.row_selection import Masks
 from fusestep.parameters.groups import PART, as_group
 from fusestep.parameters.members import Members
-from fusestep.runtime import refusals
-from fusestep.runtime.engine import Engine, Scaling
+from fusestep.runtime.atomic import run_atomically
 from fusestep.tables.lookups import FusedLookups
 
 T = TypeVar("T")
@@ -51,12 +63,17 @@ class _Phase(Enum):
 class BaseOptimizer(torch.optim.Optimizer):
     display_name: ClassVar[str] = "Optimizer"
     _given_keys: constructor.GivenKeys
+    _can_regroup: ClassVar[bool] = False  # whether loading adopts the checkpoint's groups
 
-    def _start(self, parts: Sequence[Part], process_group: Any | None) -> None:
+    def _start(
+        self, parts: Sequence[Part], process_group: Any | None, is_partial: bool = False
+    ) -> None:
         self._engine, self._pitfalls = Engine(parts, process_group), Pitfalls()
         self._preflight: Preflight | None = None
         self._phase = _Phase.BETWEEN_STEPS
-        self._block: StepInBackward | None = None
+        self._is_in_backward = False
+        self._modes, self._shown = eval_mode.Modes(is_partial), shown.Shown(parts)
+        scalers.watch()
 
     def _keep_state_in(self, states: Any) -> None:
         self.state = states
@@ -64,7 +81,10 @@ class BaseOptimizer(torch.optim.Optimizer):
             states.owner = weakref.ref(self)
 
     def _members(self) -> Members:
-        return self._engine.members(self.param_groups)
+        members = self._engine.members(self.param_groups)
+        if self._shown.is_used:
+            self._shown.take(members, self.state, self._engine.state_owner)
+        return members
 
     def _checked(self, group: dict[str, Any], index: int) -> dict[str, Any]:
         """The clean values of a new group of this part."""
@@ -73,12 +93,13 @@ class BaseOptimizer(torch.optim.Optimizer):
         values = constructor.cleaned(part.rule, {**part.defaults, **group})
         settings = Settings(part, {**group, **values}, index)
         settings.check(part.rule.check)
-        modes.check_group(part, values)
+        eval_mode.check_group(part, values)
         if settings["lazy"] or not settings["sum_duplicates"]:
             compile_rule(settings, CacheKey(sparse=True))  # refuses these beside a reduction
         values = {key: x for key, x in values.items() if key in group or key not in part.unset}
-        mode = {TRAIN_MODE: group.get(TRAIN_MODE, True)} if has_modes(part.rule, values) else {}
-        return values | mode
+        if has_modes(part.rule, values):
+            values |= {TRAIN_MODE: group.get(TRAIN_MODE, True), FROZEN: 0}
+        return values | start_values(part.rule._states, {**group, **values})
 
     def _add_group(self, given: dict[str, Any], index: int) -> None:
         self._refuse_inside_block("add_param_group()")
@@ -97,6 +118,7 @@ class BaseOptimizer(torch.optim.Optimizer):
                 del group[key]
         group |= values
         self._given_keys.groups.append(keys)
+        self._shown.note(count, {key: x for key, x in values.items() if key not in keys})
 
     @overload
     def step(self, closure: None = None, *, rows: Masks | None = None) -> None: ...
@@ -109,27 +131,35 @@ class BaseOptimizer(torch.optim.Optimizer):
 
         With `rows`, a boolean mask or a dict of one for each parameter, other rows are left alone.
         """
-        loss, engine = None, self._engine
         self._refuse_inside_block("step()")
-        if closure is not None:
-            loss = self._evaluate(closure)
-        scaling = Scaling(*map(vars(self).get, Scaling._fields))
+        loss = None if closure is None else self._evaluate(closure)
         try:
-            with engine.lock:
-                if not self._is_already_taken():
-                    modes.refuse_eval_mode(engine.parts, self.param_groups)
-                    members = engine.members(self.param_groups)
-                    self._pitfalls.warn(members, engine.plan)
-                    if len(members.settings) > 1:
-                        constructor.refuse_factors_in_rates(members.settings, self._given_keys)
-                    grads = members.gradients()
-                    grads = grads if rows is None else row_selection.masked(members, grads, rows)
-                    engine.step(members, grads, self.state, scaling)
+            if self._phase is _Phase.BETWEEN_STEPS or not self._is_already_taken():
+                self._engine.run(self.param_groups, functools.partial(self._step_calls, rows))
         except BaseException:
             for name in Scaling._fields:  # GradScaler would leave them for the next step
                 vars(self).pop(name, None)
             raise
         return loss
+
+    def _step_calls(self, rows: Masks | None) -> list[Call]:
+        members = self._members_to_step()
+        grads = members.gradients()
+        grads = grads if rows is None else row_selection.masked(members, grads, rows)
+        scaling = Scaling._make(map(vars(self).get, Scaling._fields))
+        calls = self._engine.step_calls(members, grads, self.state, scaling)
+        return [*calls, functools.partial(self._show, members)] if self._shown.is_used else calls
+
+    def _members_to_step(self) -> Members:
+        eval_mode.refuse_eval_mode(self._engine.parts, self.param_groups)
+        self._modes.left, members = None, self._members()
+        self._pitfalls.warn(members, self._engine.planner)
+        if len(members.settings) > 1:
+            constructor.refuse_factors_in_rates(members.settings, self._given_keys)
+        return members
+
+    def _show(self, members: Members) -> None:
+        self._shown.show(members, self.state, self._engine.state_owner)
 
     def _evaluate(self, closure: Callable[[], float]) -> float:
         self._phase = _Phase.IN_CLOSURE
@@ -142,11 +172,6 @@ class BaseOptimizer(torch.optim.Optimizer):
 
     def _params(self) -> Iterator[Tensor]:
         return (param for group in self.param_groups for param in group["params"])
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        if self._block and self._block.has_begun:  # which applies the gradients, and frees them
-            return
-        super().zero_grad(set_to_none)
 
     def fuse_lookups(self, model: torch.nn.Module) -> FusedLookups:
         """Lets the model's sparse `nn.EmbeddingBag`s hand their gradients straight to the step.
@@ -168,11 +193,7 @@ class BaseOptimizer(torch.optim.Optimizer):
         with self._engine.lock, torch.inference_mode(False), torch.no_grad():
             draft = self._engine.transaction(members := self._members(), self.state)
             row_selection.select_rows(members, self.state, draft, param, index, append)
-            self._engine.plan = None
-
-    @property
-    def _is_in_backward(self) -> bool:
-        return self._block is not None
+            self._engine.planner, self._engine.state_owner.shapes = None, {}
 
     def _is_already_taken(self) -> bool:
         if self._phase is not _Phase.STEPPED_IN_BACKWARD:
@@ -184,8 +205,7 @@ class BaseOptimizer(torch.optim.Optimizer):
         if self._is_in_backward:
             raise RuntimeError(f"{what} cannot be called inside step_in_backward(), which steps")
 
-    @contextmanager
-    def step_in_backward(self, *, local: bool = False) -> Iterator[None]:
+    def step_in_backward(self, *, local: bool = False) -> AbstractContextManager[None]:
         """In place of `step()` and `zero_grad()`: applies and frees each gradient as it arrives.
 
             with optimizer.step_in_backward():
@@ -194,24 +214,28 @@ class BaseOptimizer(torch.optim.Optimizer):
         The result has the bits of a separate step. What needs every gradient first is refused.
         With several ranks, `local=True` says that no rank shares a plain parameter's gradient.
         """
+        return torch_private.Untraced(self._stepping_in_backward, local)
+
+    @contextmanager
+    def _stepping_in_backward(self, is_local: bool) -> Iterator[None]:
         self._refuse_inside_block("step_in_backward()")
         has_own_hooks = self._phase is not _Phase.IN_CLOSURE  # or the step around it runs them
-        step = self._begin_in_backward(local)
+        step = self._begin_in_backward(is_local)
         if has_own_hooks and (hooks := torch_private.step_hooks(self, "pre")):
             for hook in hooks:
                 hook(self, (self,), {})
-            step = self._begin_in_backward(local)
+            step = self._begin_in_backward(is_local)
         try:
-            self._block, self._phase = step, _Phase.BETWEEN_STEPS
-            with step.hooked():
+            self._is_in_backward, self._phase = True, _Phase.BETWEEN_STEPS
+            with step.stepping():
                 yield
-            step.finish()
         except BaseException as error:
             error.add_note(step.progress())
             raise
         finally:
-            self._block = None
+            self._is_in_backward = False
         self._phase = _Phase.STEPPED_IN_BACKWARD
+        self._show(step.members)
         torch_private.tell_schedulers(self)
         for hook in torch_private.step_hooks(self, "post") if has_own_hooks else ():
             hook(self, (self,), {})
@@ -222,14 +246,18 @@ class BaseOptimizer(torch.optim.Optimizer):
                 f"{type(self).__name__} has a step() of its own, which step_in_backward() would "
                 "leave out: call step() after backward()"
             )
-        with (engine := self._engine).lock:
-            modes.refuse_eval_mode(engine.parts, self.param_groups)
-            members = self._members()
-            refuse_options(members)
-            self._pitfalls.warn(members, planner := engine.planner_for(members, Scaling()))
-            self._preflight = preflight(self._preflight, engine, members, self.state, planner)
+        engine, found = self._engine, []
+
+        def check() -> list[Call]:
+            refuse_options(members := self._members_to_step())
+            if not (self._preflight and self._preflight.holds(engine, members, self.state)):
+                self._preflight = Preflight(engine, members, self.state)
             self._preflight.check_surroundings(members, is_local)
-        return StepInBackward(engine, members, self.state)
+            found.append(StepInBackward(engine, members, self.state, self._preflight))
+            return []
+
+        engine.run(self.param_groups, check)
+        return found[0]
 
     def eval(self) -> None:
         """Puts the weights to evaluate and save in place: the rule's own average, or the EMA.
@@ -244,11 +272,10 @@ class BaseOptimizer(torch.optim.Optimizer):
 
     @torch_private.hidden_from_dynamo
     def _switch(self, train: bool) -> None:
-        # Trainers call `train()` before every step, so that has to be quick.
-        if any(group.get(TRAIN_MODE, True) != train for group in self.param_groups):
+        if not train:
             self._refuse_inside_block("eval()")
-            with self._engine.lock:
-                modes.switch(self._engine, self._members(), self.state, train)
+        with self._engine.lock, torch.inference_mode(False):
+            self._modes.switch(self._engine, self.param_groups, self.state, train)
 
     @staticmethod
     def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
@@ -295,7 +322,17 @@ class BaseOptimizer(torch.optim.Optimizer):
         for hook in torch_private.hooks(self, "state_dict_pre"):
             hook(self)
         with self._engine.lock, torch.inference_mode(False), torch.no_grad():
-            saved = saving.save(self._engine, self._members(), self.state, type(self).__name__)
+            saved = saving.save(
+                members := self._members(),
+                self._engine.transaction(members, self.state),
+                self.state,
+                self._engine.parts,
+                {
+                    "optimizer": type(self).__name__,
+                    "skipped_steps": self._engine.outcome.skipped_steps.clone(),
+                },
+                self._modes.flag,
+            )
         return self._through_hooks("state_dict_post", saved)
 
     @overload
@@ -316,13 +353,27 @@ class BaseOptimizer(torch.optim.Optimizer):
         self._refuse_inside_block("load_state_dict()")
         saved = self._translated(self._through_hooks("load_state_dict_pre", state_dict.copy()))
         with self._engine.lock, torch.inference_mode(False), torch.no_grad():
-            left_out = loading.load(
-                self._engine, self.param_groups, self.state, saved, type(self).__name__, strict
+            engine, name = self._engine, type(self).__name__
+            install, skipped, left_out = loading.load(
+                engine.parts,
+                self.param_groups,
+                self.state,
+                saved,
+                name,
+                strict,
+                engine.was_captured,
             )
-        self._pitfalls.forget_values()
+            run_atomically([functools.partial(self._install, install, skipped)])
         for hook in torch_private.hooks(self, "load_state_dict_post"):
             hook(self)
         return None if strict else left_out
+
+    def _install(self, install: Callable[[], None], skipped_steps: int) -> None:
+        install()
+        self._engine.outcome.skipped_steps.fill_(skipped_steps)
+        for each in (self._engine, self._modes, self._pitfalls):
+            each.forget()
+        self._show(self._engine.members(self.param_groups))
 
     def _translated(self, saved: dict[str, Any]) -> dict[str, Any]:
         """A rule whose reference keeps state in its groups moves it to the entries here."""
@@ -352,6 +403,7 @@ class BaseOptimizer(torch.optim.Optimizer):
         self.param_groups[:] = [as_group(x, parts[x.get(PART, 0)].unset) for x in self.param_groups]
         self._engine.outcome.skipped_steps = skipped_steps
         self._keep_state_in(self.state)
+        self._show(self._engine.members(self.param_groups))
 
     @torch.no_grad()
     def master_weights(self) -> list[Tensor]:

@@ -67,9 +67,9 @@ class Optimizer(Options, BaseOptimizer):
     def __init__(self, params: ParamsT, *args: Any, process_group: Any = None, **kwargs: Any):
         given = constructor.named_arguments(type(self), args, kwargs)
         part = constructor.part_of(type(self), given)
-        if process_group is None:
-            process_group = torch_private.enclosing_zero_group()
-        self._start([part], process_group)
+        zero_group = torch_private.enclosing_zero_group()
+        process_group = zero_group if process_group is None else process_group
+        self._start([part], process_group, is_partial=zero_group is not None)
         self._given_keys = GivenKeys([set(given)])
         torch.optim.Optimizer.__init__(self, _in_groups(params), part.defaults)
         self._keep_state_in(OptimizerState(dict))
@@ -84,8 +84,10 @@ class Optimizer(Options, BaseOptimizer):
         self._add_group(param_group, 0)
 
     def _translated(self, saved: dict[str, Any]) -> dict[str, Any]:
-        groups = self.param_groups
-        return references.translated(saved, groups, self._group_state, self._translated_entry)
+        groups, shown = self.param_groups, [x for x, its in self._states.items() if its.shown_as]
+        return references.translated(
+            saved, groups, self._group_state, shown, self._translated_entry
+        )
 
     def _translated_entry(self, entry: dict[str, Any], param: torch.Tensor) -> dict[str, Any]:
         return entry

@@ -19,7 +19,7 @@ class Pitfalls:
         self._constant: list[tuple[int, Field]] = []  # with the group's index
         self._first_values: dict[tuple[int, str], float] = {}
 
-    def forget_values(self) -> None:
+    def forget(self) -> None:
         self._first_values = {}
 
     def warn(self, members: Members, plan: object) -> None:

@@ -10,28 +10,21 @@ from typing import Any, overload
 
 import torch
 
-from fusestep.backends.choice import launcher_for
-from fusestep.backends.composite import code_of
-from fusestep.backends.launcher import Launcher
-from fusestep.compiler.cache import compile_rule
-from fusestep.compiler.compiled import CompiledRule
-from fusestep.compiler.program import MatrixStage, Program, Stage
+from fusestep.backends.choice import requested
+from fusestep.compiler.program import MatrixStage
 from fusestep.compiler.storage import Split
-from fusestep.language.graph import Buffer, Extent, Role
+from fusestep.language.graph import Buffer, Extent
+from fusestep.language.states import State
+from fusestep.optim import matrices
+from fusestep.optim.planner import Conditions, Planner, like
 from fusestep.parameters.layout import Layout, layout_of
 from fusestep.parameters.members import Member, Members
 from fusestep.parameters.memory import Form
 from fusestep.parameters.shards import local
-from fusestep.parameters.state import States
-from fusestep.runtime import matrices, waves
-
-_STAGE_WORDS = {
-    Extent.TENSOR: "scalars",
-    Extent.MATRIX: "matrices",
-    Extent.ROW: "rows",
-    Extent.COLUMN: "columns",
-    Extent.ELEMENT: "pass",
-}
+from fusestep.parameters.state import Scope, States
+from fusestep.runtime.plan import Bucket, Plan
+from fusestep.runtime.printing import code_of, describe, summary
+from fusestep.runtime.schedule import Schedule
 
 
 @dataclass(frozen=True)
@@ -76,10 +69,13 @@ def _layouts(members: Members, states: States) -> list[tuple[Member, Layout]]:
 
 def state_spec(display_name: str, members: Members, states: States) -> StateSpec:
     sizes: Counter[StateInfo] = Counter()
-    shared: set[tuple[int, str]] = set()
+    shared: set[tuple[Scope, str]] = set()
     for member, layout in _layouts(members, states):
         for info in _states_of(member, layout):
-            if (key := (member.settings.part, info.name)) not in shared:
+            marker = member.settings.rule._states.get(info.name, State())
+            if (
+                key := (Scope.of(marker, member.settings.part, member.group), info.name)
+            ) not in shared:
                 sizes[replace(info, bytes=0)] += info.bytes
             shared.update([key] if info.extent == "shared" else [])
     return StateSpec(display_name, tuple(replace(x, bytes=size) for x, size in sizes.items()))
@@ -105,42 +101,48 @@ def _states_of(member: Member, layout: Layout) -> Iterator[StateInfo]:
 
 
 def explain(name: str, members: Members, states: States, code: bool, sparse: bool) -> str:
-    checks_finite = any(settings["skip_nonfinite"] for settings in members.settings)
-    buckets: dict[tuple[CompiledRule, type[Launcher]], list[tuple[Member, Layout]]] = {}
+    """It plans a step as if every parameter had a gradient, a dense or a sparse one."""
+    planner = Planner(Conditions(requested.get(), members.ends, []), members.settings, None)
+    tasks, known = {}, {}
     for member, layout in _layouts(members, states):
-        key, form = layout.key, Form.of(local(member.param))
-        key = replace(key, checks_finite=checks_finite, sparse=sparse)
-        key = replace(key, grad_dtype=key.compute_dtype) if sparse else key
-        device = torch.device("cpu") if form.device.type == "meta" else form.device
-        launcher = launcher_for(device, None if form.is_plain else form.type)
-        matrices.check(member, compiled := compile_rule(member.settings, key))
-        buckets.setdefault((compiled, launcher), []).append((member, layout))
-    sections = [_section(x.program, launcher, its, code) for (x, launcher), its in buckets.items()]
-    return "\n\n".join(sections) or f"{name}: no trainable parameters"
+        param = Form.of(local(member.param))
+        if member.param.is_meta:  # which stands for a tensor that is not there yet
+            param = param._replace(device=layout.device)
+            layout = replace(layout, form=layout.form._replace(device=layout.device))
+        if (kind := (member.group, layout.key, param, layout.shape, layout.sharding)) not in known:
+            grad = like(param)._replace(sparse_dims=1 if sparse else None)
+            known[kind] = planner.task(member, layout, layout.state_forms, param, grad)
+        matrices.check(member, known[kind].key.program, layout.compiled.stacked)
+        tasks[member.ordinal] = known[kind]
+    if not tasks:
+        return f"{name}: no trainable parameters"
+    schedule = Schedule(plan := Plan(tasks), tuple(tasks))
+    sections = [_section(i, bucket, schedule, members) for i, bucket in enumerate(plan.buckets)]
+    sections.append(f"schedule:\n{describe(schedule, plan.buckets)}")
+    return "\n\n".join(sections + [x for bucket in plan.buckets if code for x in code_of(bucket)])
 
 
-def _section(
-    program: Program, launcher: type[Launcher], tensors: list[tuple[Member, Layout]], code: bool
-) -> str:
-    members, layouts = zip(*tensors, strict=True)
-    first: Any = members[0]
-    elements = sum(member.param.numel() for member in members)
+def _section(index: int, bucket: Bucket, schedule: Schedule, members: Members) -> str:
+    program, own = bucket.program, [members[i] for i in bucket.ordinals.tolist()]
+    rule: Any = own[0].settings.rule
+    elements = sum(member.param.numel() for member in own)
     lines = [
-        f"{first.settings.rule.display_name}: {_count(len(members), 'tensor')} of "
-        f"{first.param.dtype}, {_count(elements, 'element')}",
-        f"back end: {launcher.name}",
+        f"{rule.display_name}: {_count(len(own), 'tensor')} of "
+        f"{own[0].param.dtype}, {_count(elements, 'element')} (bucket {index})",
+        f"back end: {bucket.key.launcher_class.name}",
         f"passes: {sum(stage.is_pass for stage in program.stages)} ({program.walk.value})",
         f"bytes moved per element: {program.bytes_per_element:g}",
     ]
     if program.matrix_stages:
-        sizes = waves.bytes_of_each(layouts, program)
-        lines.append(f"scratch: {_count(max(sizes), 'byte')}, in {_count(len(sizes), 'wave')}")
-    for index, stage in enumerate(program.stages):
-        text = _function(stage, tensors) if isinstance(stage, MatrixStage) else _summary(stage)
-        lines.append(f"stage {index}: {text}")
-    for index, stage in enumerate(program.stages) if code else ():
-        if not isinstance(stage, MatrixStage):
-            lines += ["", f"code of stage {index}:", code_of(launcher, program, index)]
+        sizes = [x.stack_bytes for x in schedule.batches if x.bucket is bucket]
+        lines.append(
+            f"scratch: {_count(max(sizes), 'byte')}, in {_count(len(sizes), 'batch', 'es')}"
+        )
+    for number, stage in enumerate(program.stages):
+        is_function = isinstance(stage, MatrixStage)
+        lines.append(
+            f"stage {number}: {_function(stage, own, bucket) if is_function else summary(stage)}"
+        )
     return "\n".join(lines)
 
 
@@ -148,25 +150,11 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+def _count(number: int, noun: str, plural: str = "s") -> str:
+    return f"{number:,} {noun}{'' if number == 1 else plural}"
 
 
-def _function(stage: MatrixStage, tensors: list[tuple[Member, Layout]]) -> str:
-    flops = sum(matrices.flops(stage, member, x.compiled.stacked) for member, x in tensors)
+def _function(stage: Any, members: list[Member], bucket: Bucket) -> str:
+    stacked = bucket.tasks[0].layout.compiled.stacked
+    flops = sum(matrices.flops(stage, member, stacked) for member in members)
     return f"matrix function {stage.call.name}; {flops:,} FLOPs in products"
-
-
-def _summary(stage: Stage) -> str:
-    def names(buffers: Sequence[Buffer]) -> str:
-        kept = (x for x in buffers if x.role in (Role.PARAM, Role.GRAD, Role.STATE))
-        return ", ".join(x.name or x.role.value for x in kept)
-
-    folds = sum(store.fold is not None for store in stage.stores)
-    parts = [
-        _STAGE_WORDS[stage.extent],
-        f"reads {names(stage.reads)}" if names(stage.reads) else "",
-        f"writes {names(stage.writes)}" if names(stage.writes) else "",
-        _count(folds, "reduction") if folds else "",
-    ]
-    return "; ".join(filter(None, parts))

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import numbers
+import reprlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -52,6 +54,7 @@ class Converter:
     """Changes nothing that it is handed."""
 
     def __init__(self, member: Member, layout: Layout) -> None:
+        self._member = member
         self._settings, self._param, self._layout = member.settings, member.param, layout
 
     def state(self, state: StoredState, found: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -75,6 +78,7 @@ class Converter:
         low = spec.form.zeros()
         if given is not None:
             old = self._shard(given, buffer)
+            old = old.short() if old.dtype == torch.int32 else old  # as they are gathered
             if old.dtype not in (torch.int8, torch.int16):
                 raise ValueError(f"state {LOW_BITS!r} must be int8 or int16, got {old.dtype}")
             low.copy_((old.int() << 8 * low.itemsize >> 8 * old.itemsize).reshape(low.shape))
@@ -143,24 +147,29 @@ class Converter:
     ) -> list[Tensor]:
         target, new = state.format, [spec.form.zeros() for spec in specs]
         source = format_found(state, found)
+        if isinstance(source, Blocks) and self._layout.cuts_blocks:
+            whole = Converter(self._member, replace(self._layout, sharding=None))
+            found = {state.name: whole._decoded(source, found)}
+            source = format_found(state, found)
         old = [self._shard(found[state.name], target.buffer, state.window)]
         is_numbers = old[0].is_floating_point() or old[0].is_complex() or state.name == "step"
         is_coded = isinstance(source, Blocks)
         if not (is_coded or is_numbers) or old[0].is_complex() != new[0].is_complex():
             raise ValueError(f"state {state.name!r} is {old[0].dtype}, not like {new[0].dtype}")
-        if isinstance(source, Blocks):
-            old.append(self._shard(found.get(source.scales.name), source.scales).bfloat16())
-        if source == target or not (is_coded or isinstance(target, Blocks)):
+        if isinstance(source, Blocks) and source == target:
+            old.append(self._shard(found.get(source.scales.name), source.scales))
             return [tensor.copy_(x) for tensor, x in zip(new, old, strict=True)]
-        old = [x.to(new[0].device).contiguous() for x in old]
-        if is_coded:
-            wide = torch.empty(self._layout.form.shape, dtype=F32, device=new[0].device)
-            transcode(source, old, _wide(source), [wide])
-            old = [wide]
+        old = [self._decoded(source, found)] if isinstance(source, Blocks) else old
         if not isinstance(target, Blocks):
             return [new[0].copy_(old[0])]
-        transcode(_wide(target), [old[0].float()], target, new)
+        transcode(_wide(target), [old[0].to(new[0].device, F32).contiguous()], target, new)
         return new
+
+    def _decoded(self, source: Blocks, found: Mapping[str, Any]) -> Tensor:
+        codes, scales = (self._shard(found.get(x.name), x).contiguous() for x in source.buffers)
+        wide = codes.new_empty(codes.shape[:-1], dtype=F32)
+        transcode(source, [codes, scales.to(codes.device, torch.bfloat16)], _wide(source), [wide])
+        return wide
 
     def _shard(self, given: Any, buffer: Buffer, window: int | None = None) -> Tensor:
         """This rank's part of a state, in whatever dtype and on whatever device it came."""
@@ -168,7 +177,7 @@ class Converter:
         if isinstance(given, numbers.Real):
             given = torch.tensor(float(given), dtype=torch.float64)
         if not isinstance(given, Tensor) or given.is_meta or given.layout != torch.strided:
-            raise ValueError(f"{name} must be a dense tensor, got {given!r}")
+            raise ValueError(f"{name} must be a dense tensor, got {reprlib.repr(given)}")
         check_backed(local(given), name)
         shape, sharding, _ = self._layout.spec(buffer._replace(dtype=given.dtype), window)
         if given.shape != shape and not (shape == () and given.numel() == 1):

@@ -14,6 +14,7 @@ from torch import Tensor
 from fusestep.backends.launcher import Matrix
 from fusestep.compiler.cache import compile_rule
 from fusestep.compiler.compiled import CacheKey, CompiledRule
+from fusestep.compiler.modes import AVERAGE
 from fusestep.compiler.program import ALONG_ROWS, Walk
 from fusestep.compiler.settings import Settings
 from fusestep.language.graph import BLOCK, Buffer, Extent
@@ -46,8 +47,9 @@ class Layout:
 
     @property
     def device(self) -> torch.device:
-        """Where its step runs and its scalars live. MPS has no float64."""
-        return torch.device("cpu") if self.form.device.type == "mps" else self.form.device
+        """Where its step runs and its scalars live. MPS has no float64, and meta no kernels."""
+        is_elsewhere = self.form.device.type in ("mps", "meta")
+        return torch.device("cpu") if is_elsewhere else self.form.device
 
     @cached_property
     def specs(self) -> dict[Buffer, Spec]:
@@ -112,6 +114,12 @@ class Layout:
             tuple((self._axes[dim], x) for dim, x in self.sharding.groups) if self.sharding else ()
         )
 
+    @property
+    def cuts_blocks(self) -> bool:
+        """Whether its shards would divide the blocks of int8 state, which lie within rows."""
+        rows = len(self._dims_of(Extent.ROW)) if len(self.shape) > 1 else 0
+        return any(dim >= rows for _, dim in self.sharding.splits) if self.sharding else False
+
     def matrix(self, row_dims: int | None = None) -> Matrix:
         """This rank's part, as kernels walk it. A sparse gradient has its own idea of a row."""
         if row_dims is not None:
@@ -145,6 +153,7 @@ def layout_of(
     entry: Mapping[str, Any],
     sparse: bool | None = None,
     keeps_wide: bool = True,
+    method: str = "update",
 ) -> Layout:
     """`entry` is the state so far, and `sparse` the kind of gradient at hand, if one is.
 
@@ -153,6 +162,8 @@ def layout_of(
     """
     form, sharding, dtype = Form.of(local(param)), Sharding.of(param), param.dtype.to_real()
     key = CacheKey(dtype, dtype, param.is_complex(), ndim=param.dim(), device=form.device)
+    if AVERAGE in entry and settings["ema_decay"] is None:
+        key = replace(key, has_average=True)
     if param.shape[-2:] == (1, 1) and not param.is_complex():
         splits = sharding.splits if sharding else []
         key = replace(key, unit_matrices=all(dim < param.dim() - 2 for _, dim in splits))
@@ -164,6 +175,8 @@ def layout_of(
     keeps_order = not (compiled.needs_logical_order or sparse or sharding)
     strides = dense_strides(form.shape, like=form.strides if keeps_order else None)
     form = Form(Tensor, form.dtype, form.device, form.shape, strides)
+    if method != "update":
+        compiled = compile_rule(settings, key := replace(key, method=method))
     return Layout(tuple(param.shape), sharding, form, key, compiled)
 
 

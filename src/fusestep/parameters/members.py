@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fusestep.compiler.modes import AVERAGE
 from fusestep.compiler.settings import Settings
 from fusestep.host import torch_private
 from fusestep.language.graph import F32, F64
@@ -32,7 +33,7 @@ class Member(NamedTuple):
     ordinal: int
     settings: Settings
     name: str | None = None
-    is_placeholder: bool = False  # empty: lets a rank without gradients join the collectives
+    is_placeholder: bool = False  # empty: joins the collectives, or steps the shared state
 
     @property
     def label(self) -> str:
@@ -51,6 +52,11 @@ class Member(NamedTuple):
         param = self.param
         is_dense = param.dtype in DTYPES and param.layout == torch.strided
         return is_dense and not torch.nn.parameter.is_lazy(param)
+
+    def has_average(self, states: Mapping[Tensor, Any]) -> bool:
+        """Or is to get one, under `ema_decay`. What has never been trained is its own average."""
+        is_ready = self.can_have_state and not self.param.is_meta
+        return is_ready and (self.param.requires_grad or AVERAGE in states.get(self.param, ()))
 
     def check(self) -> None:
         param = self.param
@@ -128,15 +134,25 @@ class Members:
         return map(self.__getitem__, range(self.count))
 
     def gradients(self) -> list[Any]:
+        """A placeholder has none."""
         grads = list(map(_gradient, self.params))
-        grads[self.count :] = self.placeholders
         return grads if _USUAL.issuperset(map(type, grads)) else list(map(resolved, grads))
+
+    def title(self, ordinal: int, operand: str = "") -> str:
+        member = self[ordinal]
+        return f"{member.settings.rule.__name__}: {operand}{member.label}"
+
+    def of_part(self, part: int) -> list[int]:
+        """Its groups."""
+        return [i for i, settings in enumerate(self.settings) if settings.part == part]
 
     def of_group(self, index: int) -> range:
         return range(self._start(index), self.ends[index])
 
     def describe(self, ordinals: Sequence[int]) -> str:
         """How many these are of all, and the first few by name."""
+        if not (ordinals := [i for i in ordinals if i < self.count]):
+            return "nothing"
         names = ", ".join(self[i].label for i in ordinals[:10]) + ", ..." * (len(ordinals) > 10)
         return f"{len(ordinals)} of {self.count} parameters: {names}"
 

@@ -14,6 +14,8 @@ from torch import Tensor
 
 from fusestep.host import torch_private
 
+OPAQUE = "mps"  # the device whose `data_ptr()` is that of a small handle, plus the offset
+
 
 class Form(NamedTuple):
     """All that a kernel assumes of a tensor, but for its address."""
@@ -111,17 +113,27 @@ def check_backed(tensor: Tensor, name: str) -> None:
         raise ValueError(f"{name}: its storage has {has} bytes, too few for its shape")
 
 
+def address_of(tensor: Tensor) -> int:
+    """For finding overlap. Tensors of different storages seldom get near numbers."""
+    if not Form.of(tensor).is_plain or tensor.device.type != OPAQUE:
+        return tensor.data_ptr() if Form.of(tensor).is_plain else 0
+    buffer = tensor.untyped_storage().data_ptr() % 4_194_301  # a prime below 2**22
+    return (1 << 62 | buffer << 40) + int(tensor.storage_offset()) * tensor.itemsize
+
+
 def share_elements(a: Tensor, b: Tensor) -> bool:
     """NumPy's exact test, which never reads the memory."""
 
     def as_array(x: Tensor) -> NDArray[np.void]:
         interface = {
             "version": 3,
-            "data": (x.data_ptr(), True),
+            "data": (address_of(x), True),
             "shape": tuple(x.shape),
             "strides": tuple(step * x.itemsize for step in x.stride()),
             "typestr": f"|V{x.itemsize}",
         }
         return np.asarray(SimpleNamespace(__array_interface__=interface))
 
+    if a.device.type == OPAQUE and a.untyped_storage().data_ptr() != b.untyped_storage().data_ptr():
+        return False
     return a.device == b.device and np.may_share_memory(as_array(a), as_array(b), 1 << 16)  # type: ignore[arg-type]

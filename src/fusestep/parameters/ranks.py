@@ -20,9 +20,10 @@ _DIFFERENT_WORK = (
 def agree(groups: Iterable[Any], error: Exception | None, work: Mapping[Any, int] = {}) -> None:
     """Raises on all ranks if one has an error, or if their `work` in a group has another hash.
 
-    It takes one small collective for each group, on the CPU where the group has a back end for it.
+    Its collectives are small, and run on the CPU where a group has a back end for that.
     """
-    for group in groups:
+    groups = list(groups)
+    for group in groups + groups[-2::-1]:  # and back, so that the first hear what the last find
         has_cpu = "cpu" in dist.get_backend_config(group)
         device = "cpu" if has_cpu else shards.usual_device(group)
         mine = torch.tensor([error is not None, work.get(group, 0)], device=device)

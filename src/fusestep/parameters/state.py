@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
-from itertools import repeat
-from typing import Any
+from itertools import chain, islice, repeat
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from fusestep.compiler.storage import LOW_BITS, ROOT_SCALE_SUFFIX, SCALE_SUFFIX, Split
 from fusestep.language.graph import Extent
+from fusestep.language.states import State
 from fusestep.parameters.conversion import Converter
 from fusestep.parameters.layout import Layout
 from fusestep.parameters.members import Member, Members
@@ -42,26 +44,44 @@ def with_count(found: Mapping[str, Any]) -> Mapping[str, Any]:
 _SMALL = 1 << 16  # bytes
 
 
+class Scope(NamedTuple):
+    """The parameters that share a state: those of one part, or of one of its groups."""
+
+    part: int
+    group: int | None
+
+    @classmethod
+    def of(cls, marker: State, part: int, group: int) -> Scope:
+        return cls(part, group if marker.per == "group" else None)
+
+
 class StateOwner:
-    """State that all tensors of a part share is one tensor, which each of their entries names."""
+    """A shared state is one tensor, which each entry of its scope names."""
 
     def __init__(self) -> None:
         self.of_placeholders: dict[Tensor, Entry] = {}
-        self.parts_in_entries: set[int] = set()  # whose shared state the user could see, and clear
+        self.scopes_in_entries: set[Scope] = set()  # whose state the user could see, and clear
+        self.shapes: dict[int, tuple[int, torch.Size]] = {}  # of those whose state holds weights
 
-    def entries_of(self, part: int, members: Members, states: States) -> Iterator[Entry]:
-        groups = [i for i, settings in enumerate(members.settings) if settings.part == part]
-        entries = [x for i in groups for x in map(states.get, members.groups[i]["params"]) if x]
-        yield from entries
-        if members.placeholders and (entries or part not in self.parts_in_entries):
-            yield from (self.of_placeholders.get(members.placeholders[i], {}) for i in groups)
+    def entries_of(self, scope: Scope, members: Members, states: States) -> Iterator[Entry]:
+        groups = [scope.group] if scope.group is not None else members.of_part(scope.part)
+        params = chain.from_iterable(members.groups[i]["params"] for i in groups)
+        entries = filter(None, map(states.get, params))
+        first = list(islice(entries, 1))
+        has_placeholders = members.placeholders and (first or scope not in self.scopes_in_entries)
+        placeholders = [members.placeholders[i] for i in groups if has_placeholders]
+        return chain(first, entries, filter(None, map(self.of_placeholders.get, placeholders)))
+
+    def find(self, name: str, scope: Scope, members: Members, states: States) -> Any:
+        return next((x[name] for x in self.entries_of(scope, members, states) if name in x), None)
 
     def has_one_copy(
-        self, names: Iterable[str], part: int, members: Members, states: States
+        self, names: Iterable[str], scope: Scope, members: Members, states: States
     ) -> bool:
         """A second copy would go stale, and might later be taken for the state."""
-        entries = list(self.entries_of(part, members, states))
-        return all(len({id(x[name]) for x in entries if name in x}) == 1 for name in names)
+        entries = list(self.entries_of(scope, members, states))
+        found = ({*map(id, map(dict.get, entries, repeat(name)))} - {id(None)} for name in names)
+        return all(len(ids) == 1 for ids in found)
 
 
 class Transaction:
@@ -70,8 +90,9 @@ class Transaction:
     def __init__(self, owner: StateOwner, members: Members, states: States) -> None:
         self._owner, self._members, self._states = owner, members, states
         self.entries: dict[Tensor, Entry] = {}
-        self.shared: dict[tuple[int, str], Tensor] = {}  # by part and name
+        self.shared: dict[tuple[Scope, str], Tensor] = {}  # with the state's name
         self.changed: list[Member] = []
+        self._shapes: dict[int, tuple[int, torch.Size]] = {}
         self._fresh: dict[Layout, Entry] = {}  # small ones, which are quicker to copy than to make
 
     def found(self, member: Member) -> Mapping[str, Any]:
@@ -80,6 +101,8 @@ class Transaction:
     def conform(self, member: Member, layout: Layout) -> tuple[Form, ...]:
         """Drafts the member's entry. Returns the forms of the states that its kernels use."""
         found = self.found(member)
+        if layout.compiled.weights:
+            self._check_weights(member, layout, found)
         if not found and (example := self._fresh.get(layout)):
             self.entries[member.param] = {name: x.clone() for name, x in example.items()}
             self.changed.append(member)
@@ -90,6 +113,24 @@ class Transaction:
         if 0 < layout.form.nbytes <= _SMALL and not layout.sharding:
             self._fresh[layout] = dict(entry)
         return layout.state_forms
+
+    def _check_weights(self, member: Member, layout: Layout, found: Mapping[str, Any]) -> None:
+        """Code that adds rows by hand pads every state with zeros, also one that holds weights."""
+        param = member.param
+        self._shapes[member.ordinal] = now = id(param), param.shape
+        if self._owner.shapes.get(member.ordinal, now) == now or type(local(param)) is not type(
+            param
+        ):
+            return
+        for name in layout.compiled.weights:
+            state = found.get(name)
+            if isinstance(state, Tensor) and state.shape == param.shape and param.numel():
+                has, wants = (x.reshape(*param.shape[:1], -1).any(-1) for x in (state, param))
+                if (wants & ~has).any():
+                    raise ValueError(
+                        f"{member.title}: state {name!r} holds weights, but has been padded with "
+                        "zeros. Add and remove rows with optimizer.select_rows"
+                    )
 
     def _drafted(self, member: Member, layout: Layout, found: Mapping[str, Any]) -> Entry:
         compiled = layout.compiled
@@ -106,11 +147,13 @@ class Transaction:
                 if state.marker.extent != Extent.SHARED:
                     entry |= converter.state(state, found)
                     continue
-                key = part, name = member.settings.part, state.name
-                if key not in self.shared:
-                    entries = self._owner.entries_of(part, self._members, self._states)
-                    first = next((x for x in entries if name in x), {})
-                    self.shared[key] = converter.state(state, first)[name]
+                name, scope = state.name, Scope.of(state.marker, member.settings.part, member.group)
+                if (key := (scope, name)) not in self.shared:
+                    value = self._owner.find(name, scope, self._members, self._states)
+                    if value is None and state.marker.shown_as:
+                        value = self._members.groups[member.group].get(name)
+                        value = value.clone() if isinstance(value, Tensor) else value
+                    self.shared[key] = converter.state(state, {name: value})[name]
                 entry[name] = self.shared[key]
             if isinstance(compiled.param, Split):
                 entry[LOW_BITS] = converter.low_bits(compiled.param.low, found.get(LOW_BITS))
@@ -128,12 +171,13 @@ class Transaction:
             if (current := self._home(member).setdefault(member.param, entry)) is not entry:
                 current.clear()
                 current.update(entry)
-        for (part, name), tensor in self.shared.items():
-            for entry in self._owner.entries_of(part, self._members, self._states):
+        for (scope, name), tensor in self.shared.items():
+            for entry in self._owner.entries_of(scope, self._members, self._states):
                 entry.update({name: tensor} if name in entry else {})
-        self._owner.parts_in_entries |= {
-            member.settings.part for member in self.changed if not member.is_placeholder
-        }
+        if self.shared:
+            seen = {(x.settings.part, x.group) for x in self.changed if not x.is_placeholder}
+            self._owner.scopes_in_entries |= {Scope(x, y) for x, i in seen for y in (i, None)}
+        self._owner.shapes |= self._shapes
 
     def _home(self, member: Member) -> States:
         return self._owner.of_placeholders if member.is_placeholder else self._states

@@ -12,8 +12,9 @@ from fusestep.language.states import State
 from fusestep.optim.optimizer import Optimizer
 from fusestep.rules.markers import Squares, Weights
 
-Shared = Annotated[Tensor, State(per="all")]
-Distance = Annotated[Tensor, State(per="all", start="d0")]
+Count = Annotated[Tensor, State(per="all", nonnegative=True, shown_as=int)]
+Shared = Annotated[Tensor, State(per="all", shown_as=float)]
+Distance = Annotated[Tensor, State(per="all", start="d0", nonnegative=True, shown_as=float)]
 
 
 class Prodigy(Optimizer):
@@ -62,7 +63,7 @@ class Prodigy(Optimizer):
         p0: Weights,
         exp_avg: Tensor,
         exp_avg_sq: Squares,
-        k: Shared,
+        k: Count,
         d: Distance,
         d_max: Distance,
         d_numerator: Shared,

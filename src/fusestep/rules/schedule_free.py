@@ -12,16 +12,15 @@ from fusestep.rules.markers import Squares, Weights
 
 # At zero, the weights would hold nothing of the average.
 Interpolation = Annotated[Float, Range(gt=0, lt=1)]
-WeightSum = Annotated[Tensor, State(per="tensor")]
-GreatestRate = Annotated[Tensor, State(per="tensor", start=-1)]
+Count = Annotated[Tensor, State(per="group", nonnegative=True, shown_as=int)]
+OfGroup = Annotated[Tensor, State(per="group", shown_as=float)]
+GreatestRate = Annotated[Tensor, State(per="group", start=-1, shown_as=float)]
 
 
 class _ScheduleFree(Optimizer):
     _group_state: ClassVar = {
-        "k": "step",
-        "weight_sum": "weight_sum",
-        "lr_max": "lr_max",
-        "scheduled_lr": None,
+        "k": "k step",
+        **{key: key for key in ("weight_sum", "lr_max", "scheduled_lr")},
     }
 
     @property
@@ -39,13 +38,16 @@ def descend(
     self: "AdamWScheduleFree | SGDScheduleFree",
     p: Tensor,
     direction: Tensor,
-    step: Tensor,
     z: Tensor,
+    k: Tensor,
     weight_sum: Tensor,
     lr_max: Tensor,
+    scheduled_lr: Tensor,
 ) -> None:
-    rate = self.lr * (step / self.warmup_steps).clamp(max=1) if self.warmup_steps else self.lr
-    weight = step**self.r * lr_max.clamp_(min=rate) ** self.weight_lr_power
+    """`k` already counts this step."""
+    rate = self.lr * (k / self.warmup_steps).clamp(max=1) if self.warmup_steps else self.lr
+    scheduled_lr.fill_(rate)
+    weight = k**self.r * lr_max.clamp_(min=rate) ** self.weight_lr_power
     share = torch.where(weight_sum.add_(weight) > 0, weight / weight_sum, 0.0)
     if self.weight_decay:
         direction = direction + self.weight_decay * p
@@ -63,8 +65,8 @@ class AdamWScheduleFree(_ScheduleFree):
     Defazio et al., "The road less scheduled" (2024). Use it when you do not know how long a run
     will be. Call `eval()` before you evaluate or save the model, which puts the average in place,
     and `train()` to go on; BatchNorm's statistics need a few batches at the averaged weights.
-    Unlike upstream, it starts in train mode, each tensor counts its own steps, the gradient is not
-    overwritten, and β1 = 0, from which `eval()` could recover no average, is refused at once.
+    Unlike upstream, it starts in train mode, the gradient is not overwritten,
+    and β1 = 0, from which `eval()` could recover no average, is refused at once.
     """
 
     display_name = "Schedule-Free AdamW"
@@ -88,13 +90,15 @@ class AdamWScheduleFree(_ScheduleFree):
         step: Tensor,
         z: Weights,
         exp_avg_sq: Squares,
-        weight_sum: WeightSum,
+        k: Count,
+        weight_sum: OfGroup,
         lr_max: GreatestRate,
+        scheduled_lr: OfGroup,
     ) -> None:
         beta2 = self.betas[1]
         exp_avg_sq.mul_(beta2).addcmul_((1 - beta2) * g, g)
-        root = exp_avg_sq.sqrt() * torch.rsqrt(1 - beta2**step)
-        descend(self, p, g / (root + self.eps), step, z, weight_sum, lr_max)
+        root = exp_avg_sq.sqrt() * torch.rsqrt(1 - beta2 ** k.add_(1))
+        descend(self, p, g / (root + self.eps), z, k, weight_sum, lr_max, scheduled_lr)
 
 
 class SGDScheduleFree(_ScheduleFree):
@@ -105,8 +109,7 @@ class SGDScheduleFree(_ScheduleFree):
 
     Defazio et al., "The road less scheduled" (2024). Use it in place of SGD with momentum, at a
     rate 10 to 50 times as large, and call `eval()` before you evaluate or save the model. Unlike
-    upstream, it starts in train mode, each tensor counts its own steps, and the gradient is not
-    overwritten.
+    upstream, it starts in train mode, and the gradient is not overwritten.
     """
 
     display_name = "Schedule-Free SGD"
@@ -128,7 +131,9 @@ class SGDScheduleFree(_ScheduleFree):
         g: Tensor,
         step: Tensor,
         z: Weights,
-        weight_sum: WeightSum,
+        k: Count,
+        weight_sum: OfGroup,
         lr_max: GreatestRate,
+        scheduled_lr: OfGroup,
     ) -> None:
-        descend(self, p, g, step, z, weight_sum, lr_max)
+        descend(self, p, g, z, k.add_(1), weight_sum, lr_max, scheduled_lr)

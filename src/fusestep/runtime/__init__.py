@@ -1,1 +1,1 @@
-"""Takes a step: plans it, guards it, and lists the calls that make it."""
+"""Runs programs on tensors and floats: a plan, its schedule, and the runner of that."""

@@ -1,176 +1,170 @@
-"""The members of one bucket that a step updates: their tensors, and the launcher for those."""
+"""What a batch's kernels run on: its tensors, its scratch memory and the back end's launchers."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import repeat
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from fusestep.backends.composite import build_launcher, counts_of
+from fusestep.backends.launcher import Call, Launcher
 from fusestep.backends.tiling import offsets_for
-from fusestep.language.graph import F64, FACTS, INPUTS, Buffer, Extent, Role
-from fusestep.language.shapes import AXES
+from fusestep.backends.transfer import on_device
+from fusestep.compiler.passes import passes_of, seen_from, shapes_seen_from
+from fusestep.language.graph import F32, F64, FACTS, INPUTS, Buffer, Extent, Role
 from fusestep.parameters import shards, sparse
-from fusestep.parameters.members import Members
-from fusestep.parameters.state import Entry
-from fusestep.runtime.copies import CopyingLauncher
+from fusestep.runtime.batches import Batch, padded_bytes
 from fusestep.runtime.guard import Guard
-from fusestep.runtime.plan import Bucket
-
-
-class Operands(NamedTuple):
-    """Lives for one step. Nothing else keeps the user's tensors alive, so they can be offloaded."""
-
-    tensors: list[Any]  # this rank's memory, operand by operand
-    grads: Sequence[Tensor]
-    written: list[Any]  # whose version counters rise
-    is_placed_right: bool
+from fusestep.runtime.plan import Indices
 
 
 class Launch:
-    def __init__(
-        self,
-        bucket: Bucket,
-        ordinals: NDArray[np.int64],
-        positions: NDArray[np.int64],
-        rows: NDArray[np.int64],
-        addresses: NDArray[np.int64],
-        inputs: Tensor,
-    ) -> None:
-        """Takes the members' places among all parameters, in the run, and in the bucket.
+    """It holds the user's tensors only from `take` to `release`, so they can be offloaded."""
 
-        `addresses` is its part of the run's, which its guard fills.
-        """
-        self.bucket, self.key, self.program = bucket, bucket.key, bucket.program
-        self.ordinals, self._count = ordinals, len(rows)
-        self._pick = self._pick_grads = picker(positions)
-        if not self.key.compiled.takes_gradient:
-            self._pick_grads = operator.itemgetter(slice(0))
-        self._state_names = [x.name for x in bucket.operands if x.role == Role.STATE]
-        self._guard = Guard(bucket.expected, rows, addresses)
-        is_sparse = self.program.walk.is_sparse
-        own = [bucket.assignments[row] for row in rows] if is_sparse or self.key.is_sharded else []
-        self._sparse_forms = [x.grad for x in own if is_sparse]
-        self._placements = [(*x.layout.sharding, x.layout.shape) for x in own if x.layout.sharding]
-        has_gradients = self.key.compiled.takes_gradient and not is_sparse
-        self._placed = shards.Placements(self._placements * (1 + has_gradients))
+    def __init__(self, batch: Batch, addresses: Indices, inputs: Tensor) -> None:
+        """Its guard fills `addresses`. `inputs` has a row of floats for each group."""
+        bucket, rows = batch.bucket, batch.rows
+        self.batch, self.key, self.ordinals = batch, bucket.key, bucket.ordinals[rows]
+        program, backend, device = bucket.program, self.key.launcher_class, self.key.device
+        self.tensors: list[Any] = []  # this rank's memory, operand by operand
+        self.written: list[Any] = []  # whose version counters rise
+        self._sparse: Sequence[Any] = ()
+        self._copies: list[tuple[Buffer, Tensor, Tensor]] = []  # each with its original
+        self._pick, self._guard = picker(batch.positions), Guard(bucket.expected, rows, addresses)
+        self._written_count = len(rows) * sum(x.role != Role.GRAD for x in self.key.operands)
+        self.is_plain = not (self.key.is_sharded or program.walk.is_sparse)
+        if self.key.is_sharded:
+            wanted = [
+                (*x.layout.sharding, x.layout.shape) for x in batch.tasks if x.layout.sharding
+            ]
+            grads = sum(x.role == Role.GRAD for x in self.key.operands)
+            self._placements = shards.Placements(wanted * (1 + grads))
 
-        device, slots = self.key.device, max(self.program.scratch_slots, 1)
-        self.scratch = torch.zeros(self._count, slots, dtype=F64, device=device)
-        shapes = bucket.matrices[rows]
-        self.launcher = (
-            CopyingLauncher(bucket, rows, self.scratch)
-            if bucket.has_copies
-            else build_launcher(self.key.launcher_class, self.program, device, shapes, self.scratch)
+        self.scratch = torch.zeros(
+            len(rows), max(program.scratch_slots, 1), dtype=F64, device=device
         )
-        if self.launcher.takes_addresses:
-            found = self._guard.addresses
-            self._address_calls = self.launcher.address_calls(bucket.operands, found)
-        self.launcher.attach_at(FACTS, bucket.facts, rows * bucket.facts.shape[1])
-        self.launcher.attach_at(INPUTS, inputs, bucket.groups[rows] * inputs.shape[1])
-        self._results: dict[Buffer, Tensor] = {}  # for rows, columns and matrices
-        for extent in self.program.extents & {Extent.MATRIX, Extent.ROW, Extent.COLUMN}:
-            self._make_results(extent, counts_of(extent, shapes) * (not is_sparse))
+        shapes = bucket.matrices[rows]
+        self.launchers = {
+            extent: backend(part, device, shapes_seen_from(extent, shapes), self.scratch)
+            for extent, part in passes_of(program, backend.tiled_walks).programs.items()
+        }
+        self._address_calls = [
+            call
+            for buffer, its in zip(self.key.operands, self._guard.addresses, strict=True)
+            for launcher, seen in (self._users(buffer) if backend.takes_addresses else ())
+            for call in launcher.address_calls([seen], its[None])
+        ]
+        self._facts = on_device(bucket.facts[rows], device)
+        self.attach_at(FACTS, self._facts, np.arange(len(rows)) * self._facts.shape[1])
+        self.attach_at(INPUTS, inputs, bucket.groups[rows] * inputs.shape[1])
+        self.results: dict[Buffer, Tensor] = {}  # for rows, columns and matrices
+        for extent in program.extents & {Extent.MATRIX, Extent.ROW, Extent.COLUMN}:
+            counts = shapes_seen_from(extent, shapes)[:, :2].prod(1)
+            self._make_results(extent, counts * (not program.walk.is_sparse))
 
-    def _make_results(self, extent: Extent, counts: NDArray[np.int64]) -> None:
+    def _users(self, buffer: Buffer) -> Iterator[tuple[Launcher, Buffer]]:
+        for extent, launcher in self.launchers.items():
+            if (seen := seen_from(extent, buffer)) and seen in launcher.program.buffers:
+                yield launcher, seen
+
+    def attach_at(self, buffer: Buffer, memory: Tensor, offsets: Indices) -> None:
+        for launcher, seen in self._users(buffer):
+            launcher.attach_at(seen, memory, offsets)
+
+    def _make_results(self, extent: Extent, counts: Indices) -> None:
         offsets, size = offsets_for(counts)
-        for buffer in self.program.buffers:
+        for buffer in self.key.program.buffers:
             if buffer.role == Role.SCRATCH and buffer.extent == extent:
                 results = torch.empty(size, dtype=buffer.dtype, device=self.key.device)
-                self._results[buffer] = results[: offsets[-1] + counts[-1]]  # without padding
-                self.launcher.attach_at(buffer, results, offsets)
+                self.results[buffer] = results[: offsets[-1] + counts[-1]]  # without padding
+                self.attach_at(buffer, results, offsets)
 
-    def gather(
-        self, params: Sequence[Tensor], grads: Sequence[Tensor], entries: Sequence[Entry]
-    ) -> Operands:
-        """In the order of `Bucket.operands`: all parameters, each state of all, all gradients."""
-        params, grads, entries = self._pick(params), self._pick_grads(grads), self._pick(entries)
-        written: list[Any] = list(params)
-        for name in self._state_names:
-            written += map(dict.get, entries, repeat(name))
-        if self._sparse_forms:
-            return self._beside_rows(params, grads, written)
-        if not self._placements:
-            return Operands([*written, *grads], grads, written, True)
-        is_right = self._placed.hold_for([*params, *grads])
-        tensors = shards.local_shards([*written, *grads])
-        return Operands(
-            tensors, tensors[len(written) :], written + tensors[: len(written)], is_right
-        )
+    def take(
+        self, params: Sequence[Tensor], grads: Sequence[Any], entries: Sequence[Mapping[str, Any]]
+    ) -> bool:
+        """Picks its own from the step's tensors, and says whether they are as it was planned."""
+        params, grads, entries = self._pick(params), self._pick(grads), self._pick(entries)
+        self.tensors = tensors = list[Any]()
+        for role, name, _, _ in self.key.operands:
+            if name:
+                tensors += map(dict.get, entries, repeat(name))  # type: ignore[arg-type]
+            else:
+                tensors += params if role is Role.PARAM else grads
+        self.written = tensors[: self._written_count]
+        return (self.is_plain or self._unwrap(params, grads)) and self._guard.holds(self.tensors)
 
-    def _beside_rows(
-        self, params: Sequence[Tensor], grads: Sequence[Tensor], written: list[Any]
-    ) -> Operands:
-        """A sparse gradient is no operand: its entries are attached at each step."""
-        is_right = list(map(sparse.form_of, grads)) == self._sparse_forms
-        if not self._placements:
-            return Operands(written, grads, written, is_right)
-        is_right &= self._placed.hold_for(params)
-        is_right &= list(map(sparse.sharding_of, grads)) == [x[:2] for x in self._placements]
-        tensors = shards.local_shards(written)
-        return Operands(tensors, grads, written + tensors, is_right)
+    def _unwrap(self, params: Sequence[Tensor], grads: Sequence[Any]) -> bool:
+        """A sparse gradient is no operand, and of a DTensor the kernels see this rank's shard."""
+        if self.key.program.walk.is_sparse:
+            self._sparse = grads
+            for grad, task in zip(grads, self.batch.tasks, strict=True):
+                assert task.sparse
+                found = sparse.form_of(grad), sparse.sharding_of(grad)
+                if found != (task.sparse[0], task.layout.sharding):
+                    return False
+        if not self.key.is_sharded:
+            return True
+        is_placed_right = self._placements.hold_for([*params, *self.tensors[self._written_count :]])
+        self.tensors = shards.local_shards(self.tensors)
+        self.written += self.tensors[: self._written_count]
+        return is_placed_right
 
-    def holds(self, operands: Operands) -> bool:
-        return operands.is_placed_right and self._guard.holds(operands.tensors)
+    def load(self, has_moved: bool, memory: Tensor | None) -> None:
+        """Shows the launchers the tensors, or their copies in this memory."""
+        takes_addresses = self.key.launcher_class.takes_addresses
+        if has_moved:
+            list(map(operator.call, self._address_calls))
+        if takes_addresses and not self.batch.copy_bytes:
+            return
+        count, offset = len(self.ordinals), 0
+        columns = [self.tensors[i : i + count] for i in range(0, len(self.tensors), count)]
+        for i, task in enumerate(self.batch.tasks):
+            for operand, form in task.copies:
+                assert memory is not None
+                own = memory[offset : offset + form.nbytes].view(form.dtype)
+                original, copy = columns[operand][i], own.as_strided(form.shape, form.strides)
+                alike = copy if copy.shape == original.shape else copy.view(original.shape)
+                self._copies.append((self.key.operands[operand], alike, original.detach()))
+                columns[operand][i], offset = copy, offset + padded_bytes(form)
+        for buffer, column in zip(self.key.operands, columns, strict=True):
+            for launcher, seen in self._users(buffer):
+                launcher.attach(seen, column)
 
-    def load(self, operands: Operands, members: Members, has_moved: bool) -> list[Tensor]:
-        """Readies one step without changing anything. Returns flags that would skip it."""
-        launcher, buffers = self.launcher, self.bucket.operands
-        if not launcher.takes_addresses:
-            for buffer, column in zip(buffers, self._columns(operands), strict=True):
-                launcher.attach(buffer, column)
-        elif has_moved:
-            for call in self._address_calls:
-                call()
-        if self.bucket.has_copies:
-            assert isinstance(launcher, CopyingLauncher)
-            launcher.attach_copies(self._columns(operands), self._memory_for_copies)
-        return self._list_rows(operands.grads, members) if self._sparse_forms else []
-
-    def _columns(self, operands: Operands) -> list[list[Tensor]]:
-        tensors = operands.tensors
-        return [tensors[i : i + self._count] for i in range(0, len(tensors), self._count)]
-
-    def _memory_for_copies(self, size: int) -> Tensor:
-        return torch.empty(size, dtype=torch.uint8, device=self.key.device)
-
-    def _list_rows(self, grads: Sequence[Tensor], members: Members) -> list[Tensor]:
-        compiled, gradients, flags = self.key.compiled, [], []
-        for ordinal, grad, form in zip(
-            self.ordinals.tolist(), grads, self._sparse_forms, strict=True
-        ):
-            with members[ordinal].named_in_errors():
-                entries, out_of_range = sparse.entries_of(
-                    grad, sparse.row_dims(form, compiled), compiled.grad.dtype, self.key.device
-                )
+    def load_entries(self, title_of: Callable[[int], str]) -> list[Tensor]:
+        """Those of sparse gradients. Returns flags that say whether an id is out of range."""
+        gradients, flags = [], []
+        dtype = next((x.dtype for x in self.key.program.buffers if x.role == Role.GRAD), F32)
+        for ordinal, grad, task in zip(self.ordinals, self._sparse, self.batch.tasks, strict=True):
+            assert task.sparse
+            try:
+                entries, flag = sparse.entries_of(grad, task.sparse[1], dtype, self.key.device)
+            except ValueError as error:
+                raise ValueError(f"{title_of(int(ordinal))}: {error}") from None
             gradients.append(entries)
-            flags += [] if out_of_range is None else [out_of_range]
-        self._make_results(Extent.ROW, self.launcher.attach_entries(gradients, not compiled.lazy))
+            flags += [] if flag is None else [flag]
+        counts = self.launchers[Extent.ELEMENT].attach_entries(gradients, not self.key.is_lazy)
+        self._make_results(Extent.ROW, counts)
         return flags
 
-    def partials(self, index: int) -> list[shards.Partial]:
-        """What a stage has reduced only over this rank's shards."""
-        stage, found = self.program.stages[index], []
-        for store in (x for x in stage.stores if x.fold and self.key.process_groups):
-            axes = AXES[stage.extent] & ~AXES[store.buffer.extent]
-            groups = tuple(group for axis, group in self.key.process_groups if axis in axes)
-            if groups:
-                is_scalar = store.buffer.extent == Extent.TENSOR
-                values = self.scratch[:, store.slot] if is_scalar else self._results[store.buffer]
-                found.append(shards.Partial(values, store.fold, groups))
-        return found
+    def copy_calls(self, buffers: Sequence[Buffer], is_back: bool) -> list[Call]:
+        pairs = ((copy, its) for buffer, copy, its in self._copies if buffer in buffers)
+        return [partial(its.copy_, x) if is_back else partial(x.copy_, its) for x, its in pairs]
 
     def release(self) -> None:
-        self.launcher.release()
+        self.tensors, self.written, self._sparse, self._copies = [], [], (), []
+        for launcher in self.launchers.values():
+            launcher.release()
+        if not self.key.launcher_class.takes_addresses:  # it holds the stacks' memory itself
+            for stage in self.key.program.matrix_stages:
+                self.attach_at(stage.buffer, torch.empty(0), np.zeros_like(self.ordinals))
 
 
-def picker(indices: NDArray[np.int64]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+def picker(indices: Indices) -> Callable[[Sequence[Any]], Sequence[Any]]:
     """A quick function that takes these rising places out of a sequence."""
     first, last = int(indices[0]), int(indices[-1])
     if last - first == len(indices) - 1:

@@ -2,134 +2,140 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusestep.backends.choice import backend, requested
+from fusestep.backends.launcher import Call
 from fusestep.host import torch_private
-from fusestep.parameters.members import Members, is_trained
+from fusestep.optim.engine import Engine
+from fusestep.optim.in_backward.preflight import Preflight
+from fusestep.optim.in_backward.scalers import refusing_loss_scales
+from fusestep.optim.in_backward.stand_ins import UpdatedWeights, refuse_second
+from fusestep.optim.peers import Waiting
+from fusestep.parameters.members import Members
 from fusestep.parameters.shards import local
-from fusestep.parameters.sparse import Deferred
+from fusestep.parameters.sparse import Deferred, resolved
 from fusestep.parameters.state import States
-from fusestep.runtime.engine import Engine, Scaling
-from fusestep.runtime.piecewise import Piecewise
-
-WAITING_BYTES = 2 << 20  # of small gradients, which go together to share the cost of a launch
+from fusestep.runtime.runner import Runner
 
 
 class StepInBackward:
-    def __init__(self, engine: Engine, members: Members, states: States) -> None:
-        self._engine, self._members, self._states = engine, members, states
+    """A piece is stepped when all its gradients have come. What is left goes at the end."""
+
+    def __init__(self, engine: Engine, members: Members, states: States, plan: Preflight) -> None:
+        self._engine, self.members, self._states, self._plan = engine, members, states, plan
         self._backend = requested.get()  # hooks may run on another thread
-        self._piecewise = Piecewise()
-        self._arrived: set[int] = set()
-        self._waiting: dict[int, Tensor] = {}  # out of `.grad`, like those that have been applied
-        self._waiting_bytes, self.has_begun = 0, False
+        self._taken: set[int] = set()
+        self._waiting: dict[int, Tensor] = {}  # taken, and not yet applied
+        self._lacking = {piece[0]: len(piece) for piece in plan.pieces.values()}
+        self._updated: list[int] = []
+        self._weights, self._runners = UpdatedWeights(members.title), list[Runner]()
         self._streams: set[torch.cuda.Stream] = set()
 
     @contextmanager
-    def hooked(self) -> Iterator[None]:
+    def stepping(self) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.enter_context(_refusing_loss_scales())
+            stack.enter_context(refusing_loss_scales())
             stack.callback(self._put_back)
-            for ordinal, param in enumerate(self._members.params):
-                if is_trained(param) and param.is_leaf:
-                    hook = partial(self._arrive, ordinal)
-                    stack.callback(param.register_post_accumulate_grad_hook(hook).remove)
+            for ordinal in self._plan.stand_ins:
+                hook = partial(torch_private.call_untraced, self._arrive, ordinal)
+                param = self.members.params[ordinal]
+                stack.callback(param.register_post_accumulate_grad_hook(hook).remove)
             yield
-
-    def _put_back(self) -> None:
-        for ordinal, grad in self._waiting.items():
-            param = self._members.params[ordinal]
-            param.grad = grad if param.grad is None else param.grad + grad
-        self._waiting, self._waiting_bytes = {}, 0
-
-    def finish(self) -> None:
-        """Steps what still waits, and the parameters whose only gradient came before the block."""
-        engine, grads = self._engine, self._members.gradients()[: self._members.count]
-        with engine.lock:
-            left = {i: grad for i, grad in enumerate(grads) if grad is not None}
-            for ordinal in left.keys() & self._piecewise.updated:
-                self._refuse_second(ordinal)
-            self._apply(left)
-            for ordinal in left:
-                self._members.params[ordinal].grad = None
-            limits = (x["max_grad_norm"] for x in self._members.settings)
-            has_norm = any(isinstance(limit, Tensor) or limit for limit in limits)
-            self._piecewise.finish(engine.outcome, engine.process_group if has_norm else None)
+            self._finish()
 
     def progress(self) -> str:
-        if not (updated := self._piecewise.updated):
+        if not self._updated:
             return "The step inside backward had changed nothing."
-        return f"The step inside backward had already updated {self._members.describe(updated)}"
+        return (
+            f"The step inside backward had already updated {self.members.describe(self._updated)}"
+        )
 
     def _arrive(self, ordinal: int, param: Tensor) -> None:
-        self.has_begun = True
-        if (grad := param.grad) is None or isinstance(grad, Deferred):  # left to `finish`
+        grad, plan = param.grad, self._plan
+        if grad is None or grad is plan.stand_ins[ordinal] or isinstance(grad, Deferred):
             return
         with self._engine.lock:
-            if ordinal in self._arrived:
-                self._refuse_second(ordinal)
-            self._arrived.add(ordinal)
-            self._waiting[ordinal], param.grad = grad, None
-            # Of a DTensor this is the whole size, so all ranks make the same batches.
-            self._waiting_bytes += (
-                torch_private.entries(grad)[1] if grad.is_sparse else grad
-            ).nbytes
+            if ordinal in self._taken:
+                refuse_second(self.members.title(ordinal))
+            self._taken.add(ordinal)
+            self._waiting[ordinal], param.grad = grad, plan.stand_ins[ordinal]
             if grad.is_cuda:
                 self._streams.add(torch.cuda.current_stream(grad.device))
-            if self._waiting_bytes >= WAITING_BYTES:
-                self._apply(dict(sorted(self._waiting.items())))
-                self._waiting, self._waiting_bytes = {}, 0
+            # Through an alias, backward may still read the weight.
+            if ordinal not in plan.pieces or plan.has_aliases(ordinal, param):
+                return
+            self._lacking[(piece := plan.pieces[ordinal])[0]] -= 1
+            if not self._lacking[piece[0]]:
+                self._run(partial(self._calls, {i: self._waiting[i] for i in piece}), Waiting.MESH)
+                for i in piece:
+                    del self._waiting[i]
+                    if i not in plan.in_fsdp2:  # which computes with copies
+                        self._weights.mark(i, self.members.params[i])
 
-    def _apply(self, by_ordinal: Mapping[int, Any]) -> None:
-        ordinals, grads = tuple(by_ordinal), list(by_ordinal.values())
-        self._join_streams(grads)
-        if ordinals:
-            with backend(self._backend):
-                self._engine.update(
-                    self._members, ordinals, grads, self._states, Scaling(), self._piecewise
+    def _put_back(self) -> None:
+        self._weights.unmark()
+        for ordinal in self._taken:
+            if (param := self.members.params[ordinal]).grad is self._plan.stand_ins[ordinal]:
+                param.grad = self._waiting.get(ordinal)
+        self._waiting, self._taken = {}, set()
+
+    def _finish(self) -> None:
+        engine, members = self._engine, self.members
+        self._weights.unmark()
+        self._run(self._last_calls)
+        for param in members.params:
+            param.grad = None
+        limits = (x["max_grad_norm"] for x in members.settings)
+        has_norm = any(isinstance(limit, Tensor) or limit for limit in limits)
+        for call in engine.outcome.calls(self._runners, engine.process_group if has_norm else None):
+            call()
+
+    def _last_calls(self) -> list[Call]:
+        """For what still waits, what has come only before the block, and the shared state."""
+        members, left = self.members, dict[int, Any](self._waiting)
+        for ordinal, param in enumerate(members.params):
+            if ordinal not in self._taken:
+                left |= {} if param.grad is None else {ordinal: resolved(param.grad)}
+            elif param.grad is not self._plan.stand_ins[ordinal]:
+                raise RuntimeError(
+                    f"{members.title(ordinal)}: its gradient was dropped or replaced inside "
+                    "step_in_backward(), which had already taken it. Call zero_grad() after the "
+                    "block, and test a loss before its backward()"
                 )
+        stepped = sorted([*self._updated, *left])
+        groups = {members[i].group for i in stepped} if members.placeholders else set()
+        groups = groups & self._plan.sharing_groups | set(self._engine.counting_groups)
+        left |= {members.count + i: members.placeholders[i] for i in groups}
+        averaging = self._engine.average_calls(members, stepped, self._states, [])
+        return self._calls(dict(sorted(left.items()))) + averaging
 
-    def _join_streams(self, grads: Sequence[Any]) -> None:
-        """FSDP2 reduces on a stream of its own, so a batch may hold gradients from several."""
+    def _run(self, prepare: Callable[[], list[Call]], waiting: Waiting = Waiting.ALL) -> None:
+        with backend(self._backend):
+            self._engine.run(self.members.groups, prepare, waiting)
+
+    def _calls(self, by_ordinal: Mapping[int, Any]) -> list[Call]:
+        ordinals, grads = tuple(by_ordinal), list(by_ordinal.values())
+        self._wait_for(ordinals, grads)
+        calls, runner = self._engine.calls(
+            "update", self.members, ordinals, grads, self._states, is_piece=True
+        )
+        self._runners += [runner] if runner else []
+        return [*calls, partial(self._updated.extend, ordinals)]
+
+    def _wait_for(self, ordinals: Sequence[int], grads: Sequence[Any]) -> None:
+        """FSDP2 reduces on a stream of its own, so a piece may hold gradients from several."""
+        for fsdp_param in filter(None, map(self._plan.in_fsdp2.get, ordinals)):
+            torch_private.wait_for_offload(fsdp_param)
         for stream in self._streams:
             if (current := torch.cuda.current_stream(stream.device)) != stream:
                 current.wait_stream(stream)
                 for grad in map(local, grads):
                     if grad.device == stream.device and not grad.is_sparse:
                         grad.record_stream(current)
-
-    def _refuse_second(self, ordinal: int) -> NoReturn:
-        raise RuntimeError(
-            f"{self._members[ordinal].title} got a second gradient inside step_in_backward(), and "
-            "is not updated twice. Call backward() once in the block and accumulate before it, and "
-            "checkpoint a shared weight with use_reentrant=False"
-        )
-
-
-@contextmanager
-def _refusing_loss_scales() -> Iterator[None]:
-    """Nothing tells an optimizer that a loss was scaled, so this asks the scalers themselves."""
-
-    def refuse(*_: Any) -> NoReturn:
-        raise ValueError(
-            "step_in_backward() cannot go with GradScaler, which needs every gradient before it "
-            "lets a step happen: train in bfloat16, or call scaler.step(optimizer) after backward()"
-        )
-
-    scalers = [x for x in torch_private.live_scalers() if x.is_enabled() and "scale" not in vars(x)]
-    if any(map(torch_private.is_scale_in_a_graph, scalers)):
-        refuse()
-    try:
-        for scaler in scalers:
-            vars(scaler)["scale"] = refuse
-        yield
-    finally:
-        for scaler in scalers:
-            vars(scaler).pop("scale", None)

@@ -2,98 +2,118 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from fusestep.backends.cpu.overlap import Ranges
 from fusestep.compiler.compiled import CompiledRule
-from fusestep.compiler.options import SQUARED_NORMS
-from fusestep.parameters.layout import layout_of
+from fusestep.host import torch_private
+from fusestep.optim import refusals
+from fusestep.optim.engine import Engine
+from fusestep.optim.in_backward.stand_ins import TakenGradient
 from fusestep.parameters.members import Member, Members, is_trained
-from fusestep.parameters.memory import Form, check_backed, share_elements
+from fusestep.parameters.memory import Form, address_of, check_backed, share_elements
 from fusestep.parameters.shards import is_sharded, local, local_shards
 from fusestep.parameters.state import States, Transaction
-from fusestep.runtime import matrices, refusals
-from fusestep.runtime.engine import Engine
+from fusestep.runtime.batches import cut
 from fusestep.runtime.guard import Expectations, Guard
+from fusestep.runtime.plan import Task
+from fusestep.runtime.runner import overlap
 
 _SEPARATELY = "call step() after backward()"
+PIECE_BYTES = 2 << 20  # of small gradients, which go together to share the cost of a launch
 
 
 class Preflight:
-    """Building one makes the checks. They stand for as long as it `holds`."""
+    """Building one plans the step, and so makes its checks. It stands for as long as it `holds`."""
 
-    def __init__(
-        self, members: Members, states: States, draft: Transaction, planner: object
-    ) -> None:
-        self._planner = planner
-        self._sharing: dict[int, set[tuple[int, CompiledRule]]] = defaultdict(set)
-        trained = [x for x in members if is_trained(x.param)]
-        checked: set[Any] = set()
-        for member in trained:
-            found = draft.found(member)
-            kind = member.group, Form.of(local(member.param)), member.param.shape
-            if found or kind not in checked:
-                self._check(member, draft)
-                checked.add(kind)
-            check_backed(local(member.param), member.title)
-            for name, x in found.items():
-                if isinstance(x, torch.Tensor):
-                    check_backed(local(x), f"{member.title}: state {name!r}")
-        self._plain = next((x.title for x in trained if not is_sharded(x.param)), None)
-        _refuse_overlap(trained)
+    def __init__(self, engine: Engine, members: Members, states: States) -> None:
+        self._planner = planner = engine.planner_for(members)
+        params = members.params[: members.count]
+        trained = [i for i, x in enumerate(params) if is_trained(x) and x.is_leaf]
+        draft = engine.transaction(members, states)
+        with torch.inference_mode(False), torch.no_grad():
+            tasks = planner.tasks(members, trained, [None] * len(trained), draft, makes_state=False)
+        self._writers: dict[int, set[tuple[int, CompiledRule]]] = defaultdict(set)
+        self.sharing_groups: set[int] = set()
+        for task in set(tasks.values()):
+            self._check(task, planner.compiled[task], members)
+        for ordinal in trained:
+            _check_backed(members[ordinal], draft)
+        _refuse_overlap([members[i] for i in trained])
+        self._plain = next((members.title(i) for i in trained if not is_sharded(params[i])), None)
+
+        # Backward goes from the last layer to the first. Of a DTensor this is the whole size, so
+        # all ranks cut the same pieces.
+        sizes = {i: params[i].numel() * params[i].itemsize or 1 for i in trained}
+        order = sorted(trained, key=lambda i: (sizes[i] > PIECE_BYTES // 2, -i))
+        small = sum(size <= PIECE_BYTES // 2 for size in sizes.values())
+        # The last of the small ones come at the end of backward, and so wait for that of the block.
+        early = cut(order[:small], sizes, PIECE_BYTES)[:-1] + cut(order[small:], sizes, PIECE_BYTES)
+        self.pieces = {i: piece for piece in map(tuple, early) for i in piece}
+        self.stand_ins = {i: TakenGradient.of(params[i], members.title(i)) for i in trained}
+        known = torch_private.fsdp2_params()
+        self.in_fsdp2 = {i: known[id(params[i])] for i in trained if id(params[i]) in known}
+        storages = {i: _storage_of(params[i]) for i in trained if i not in self.in_fsdp2}
+        counts = Counter(storages.values())
+        self._known_users = {i: counts[x] for i, x in storages.items() if x}
+
         tensors = _tensors(members, states)
         self._addresses = np.zeros(len(tensors), np.int64)
         forms, rows = [(Form.of(x),) for x in tensors], np.arange(len(tensors))
         self._guard = forms and Guard(Expectations(forms, rows), rows, self._addresses)
         self._seen = self._look(tensors)
 
-    def holds(self, members: Members, states: States, planner: object) -> bool:
+    def holds(self, engine: Engine, members: Members, states: States) -> bool:
+        """Quickly, since the checks take longer than a small step."""
         seen = self._look(_tensors(members, states))
-        return planner is self._planner and seen is not None and seen == self._seen
+        return engine.planner_for(members) is self._planner and seen == self._seen is not None
 
     def _look(self, tensors: list[Any]) -> bytes | None:
         return self._addresses.tobytes() if self._guard and self._guard.holds(tensors) else None
 
+    def has_aliases(self, ordinal: int, param: Tensor) -> bool:
+        """Whether any tensor but the trained parameters has this one's memory."""
+        known = self._known_users.get(ordinal)
+        return known is not None and torch_private.storage_users(local(param)) > known
+
     def check_surroundings(self, members: Members, is_local: bool) -> None:
-        for uses in self._sharing.values():
+        for uses in self._writers.values():
             refusals.check_agreement(uses, members.settings)
-        if self._plain and not is_local and dist.is_initialized() and dist.get_world_size() > 1:
+        has_ranks = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+        if self._plain and has_ranks and not is_local:
             raise ValueError(
                 f"{self._plain} is no DTensor, and under DDP it would be updated before its "
                 f"gradient is averaged. Use FSDP2 (fully_shard), or {_SEPARATELY}, or pass "
                 "local=True if no rank shares its gradient"
             )
 
-    def _check(self, member: Member, draft: Transaction) -> None:
-        with member.named_in_errors():
-            member.check()
-        layout = layout_of(member.param, member.settings, draft.found(member))
-        matrices.check(member, layout.compiled)
-        if any(total.name not in SQUARED_NORMS for total in layout.compiled.program.terms):
+    def _check(self, task: Task, compiled: CompiledRule, members: Members) -> None:
+        if any(total.name not in compiled.program.outputs for total in compiled.program.terms):
             raise ValueError(
-                f"{member.settings.rule.__name__} cannot step inside backward, since its "
-                f"fusestep.total needs every gradient first: {_SEPARATELY}"
+                f"{members.settings[task.group].rule.__name__} cannot step inside backward, since "
+                f"its fusestep.total needs every gradient first: {_SEPARATELY}"
             )
-        if layout.compiled.shared_stores:
-            self._sharing[member.settings.part].add((member.group, layout.compiled))
-        if draft.found(member):
-            draft.conform(member, layout)
-            del draft.entries[member.param]
+        if compiled.shared_stores:
+            self._writers[task.key.scope].add((task.group, compiled))
+            self.sharing_groups.add(task.group)
 
 
-def preflight(
-    last: Preflight | None, engine: Engine, members: Members, states: States, planner: object
-) -> Preflight:
-    """The last one if it still holds, since the checks take longer than a small step."""
-    if last and last.holds(members, states, planner):
-        return last
-    with torch.inference_mode(False), torch.no_grad():
-        return Preflight(members, states, engine.transaction(members, states), planner)
+def _check_backed(member: Member, draft: Transaction) -> None:
+    check_backed(local(member.param), member.title)
+    for name, x in draft.found(member).items():
+        if isinstance(x, Tensor):
+            check_backed(local(x), f"{member.title}: state {name!r}")
+
+
+def _storage_of(param: Tensor) -> int:
+    shard = local(param)
+    return shard.untyped_storage().data_ptr() if Form.of(shard).is_plain else 0
 
 
 def refuse_options(members: Members) -> None:
@@ -114,12 +134,12 @@ def refuse_options(members: Members) -> None:
 
 def _refuse_overlap(members: list[Member]) -> None:
     plain = [(x, local(x.param)) for x in members if Form.of(local(x.param)).is_plain]
-    starts = np.array([tensor.data_ptr() for _, tensor in plain], np.int64)
+    starts = np.array([address_of(tensor) for _, tensor in plain], np.int64)
     spans = np.array([Form.of(tensor).span for _, tensor in plain], np.int64)
     ranges = Ranges(starts, spans, np.ones(len(plain), bool))
     for i, j in [] if ranges.are_apart() else ranges.meeting():
         if share_elements(plain[i][1], plain[j][1]):
-            raise refusals.overlap(plain[i][0].title, plain[j][0].label)
+            raise overlap(plain[i][0].title, plain[j][0].title)
 
 
 def _tensors(members: Members, states: States) -> list[Any]:

@@ -8,8 +8,7 @@ from itertools import product
 
 import torch
 
-from fusestep.compiler.compiled import CompiledRule
-from fusestep.compiler.program import MatrixStage
+from fusestep.compiler.program import MatrixStage, Program
 from fusestep.compiler.settings import Settings
 from fusestep.host import torch_private
 from fusestep.language.matrices import MatrixCall
@@ -34,18 +33,18 @@ def check_is_matrix(member: Member) -> None:
         )
 
 
-def check(member: Member, compiled: CompiledRule) -> None:
+def check(member: Member, program: Program, stacked: bool) -> None:
     """Before the first write. Tries each function on meta tensors of the member's shape."""
-    stages = compiled.program.matrix_stages
+    stages = program.matrix_stages
     if not stages or member.is_placeholder:
         return
     check_is_matrix(member)
-    if compiled.program.walk.is_sparse:
+    if program.walk.is_sparse:
         raise ValueError(
             f"{member.title} has a sparse gradient or a mask of rows, and a matrix function needs "
             f"every row: {_ELSEWHERE}"
         )
-    _, rows, columns = stack_shape(member.param.shape, compiled.stacked)
+    _, rows, columns = stack_shape(member.param.shape, stacked)
     # A stack of one is a case of its own, to squeeze() and to broadcasting.
     shapes = [(count, rows, columns) for count in (2, 1) if member.param.numel()]
     for stage, shape in product(stages, shapes):

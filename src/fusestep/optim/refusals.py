@@ -10,9 +10,10 @@ from fusestep.compiler.program import Program
 from fusestep.compiler.settings import Settings, slot_of
 from fusestep.host import torch_private
 from fusestep.language.graph import INPUTS, Buffer, Role, in_order
+from fusestep.optim import matrices
 from fusestep.parameters import shards
+from fusestep.parameters.layout import Layout
 from fusestep.parameters.members import Member, Members
-from fusestep.runtime import matrices
 from fusestep.runtime.plan import BucketKey
 
 
@@ -31,10 +32,10 @@ def check_new(members: Members, first: int) -> None:
                 sharding.check()
 
 
-def check_reach(member: Member, key: BucketKey, group: Any | None) -> None:
+def check_reach(member: Member, key: BucketKey, layout: Layout, group: Any | None) -> None:
     """Refuses reductions that would miss some elements, or count some twice."""
-    program, rule = key.compiled.program, member.settings.rule.__name__
-    matrices.check(member, key.compiled)
+    program, rule = key.program, member.settings.rule.__name__
+    matrices.check(member, program, layout.compiled.stacked)
     sums_over_group = group is not None and program.terms
     if sums_over_group and any(shards.shares_ranks(group, x) for _, x in key.process_groups):
         raise ValueError(
@@ -89,10 +90,3 @@ def check_agreement(uses: Iterable[tuple[int, CompiledRule]], settings: Sequence
                 f"{rule.__name__} keeps one state for all tensors, so groups {first} and {group} "
                 f"must agree on {', '.join(names) or 'the fields that shape it'}"
             )
-
-
-def overlap(first: str, second: str) -> ValueError:
-    return ValueError(
-        f"{first} shares memory with {second}, so the result would depend on the order of writes; "
-        "list it once, or clone() it"
-    )

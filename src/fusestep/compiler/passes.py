@@ -11,6 +11,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from fusestep.compiler.program import MatrixStage, Program, Stage, Walk
 from fusestep.language.graph import Buffer, Extent, Node, node
 
@@ -22,18 +25,18 @@ _SEEN_AS = {
 }
 
 
-class Parts(NamedTuple):
+class Passes(NamedTuple):
     programs: Mapping[Extent, Program]  # of scalar stages and passes, over values of this extent
     stages: list[list[tuple[Extent, int]]]  # for each stage of the whole, those that do its work
 
 
 @functools.lru_cache(256)
-def parts_of(program: Program, tiled_walks: tuple[Walk, ...]) -> Parts:
+def passes_of(program: Program, tiled_walks: tuple[Walk, ...]) -> Passes:
     """`tiled_walks` are those that the back end takes tile by tile."""
     tiled = program.walk in tiled_walks
     if not (tiled or program.matrix_stages or any(x.extent in _SEEN_AS for x in program.stages)):
         places = [[(Extent.ELEMENT, i)] for i in range(len(program.stages))]
-        return Parts({Extent.ELEMENT: program}, places)
+        return Passes({Extent.ELEMENT: program}, places)
     found: dict[Extent, list[Stage]] = {Extent.ELEMENT: []}
     places = []
     for whole in program.stages:
@@ -52,7 +55,7 @@ def parts_of(program: Program, tiled_walks: tuple[Walk, ...]) -> Parts:
         return Walk.TILES if own in tiled_walks else own
 
     slots = program.scratch_slots
-    return Parts({x: Program(tuple(its), walk(x), slots) for x, its in found.items()}, places)
+    return Passes({x: Program(tuple(its), walk(x), slots) for x, its in found.items()}, places)
 
 
 def seen_from(extent: Extent, buffer: Buffer) -> Buffer | None:
@@ -61,6 +64,20 @@ def seen_from(extent: Extent, buffer: Buffer) -> Buffer | None:
         return buffer
     seen = _SEEN_AS[extent].get(buffer.extent)
     return None if seen is None else buffer._replace(extent=seen)
+
+
+def shapes_seen_from(extent: Extent, shapes: NDArray[np.int64]) -> NDArray[np.int64]:
+    """The matrices that the values of this extent make. A shape is rows, width and matrices."""
+    if extent == Extent.ELEMENT:
+        return shapes
+    rows, width, matrices = shapes.T
+    one = np.ones_like(rows)
+    sides = {
+        Extent.MATRIX: (one, matrices, one),
+        Extent.ROW: (matrices, rows // np.maximum(matrices, 1), one),
+        Extent.COLUMN: (matrices, width, one),
+    }
+    return np.stack(sides[extent], 1)
 
 
 def _with_rows_apart(stage: Stage) -> Iterator[Stage]:

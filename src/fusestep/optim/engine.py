@@ -1,0 +1,323 @@
+"""Steps parameter groups, each with its own rule, keeping plans for as long as they hold."""
+
+from __future__ import annotations
+
+import operator
+import threading
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import compress, repeat
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fusestep.backends.choice import requested
+from fusestep.backends.launcher import Call
+from fusestep.backends.transfer import is_capturing, keep_for_replays
+from fusestep.compiler.compiled import CompiledRule
+from fusestep.compiler.settings import Part, Settings
+from fusestep.language.graph import Extent
+from fusestep.optim import refusals
+from fusestep.optim.outcome import Outcome
+from fusestep.optim.peers import Peers, Waiting
+from fusestep.optim.planner import Conditions, Planner
+from fusestep.parameters import shards, sparse
+from fusestep.parameters.groups import PART
+from fusestep.parameters.members import Groups, Members
+from fusestep.parameters.state import Scope, StateOwner, States, Transaction, entries_for
+from fusestep.runtime.atomic import run_atomically
+from fusestep.runtime.launch import picker
+from fusestep.runtime.plan import Ordinals, Plan
+from fusestep.runtime.runner import Runner
+from fusestep.runtime.schedule import Schedule
+
+_part, _structure = operator.attrgetter("part"), operator.attrgetter("structure")
+_has_folds = operator.attrgetter("has_folds")
+
+
+class Scaling(NamedTuple):
+    """What `GradScaler` leaves to the step."""
+
+    grad_scale: Tensor | None = None
+    found_inf: Tensor | None = None
+
+
+class _Kept(NamedTuple):
+    """For some parameters that are stepped together."""
+
+    runner: Runner
+    pick: Callable[[Sequence[Any]], Sequence[Any]]  # them, out of all
+    real: int  # how many come before the placeholders
+    ids: list[int] | None  # theirs, where a state holds weights that another tensor would not fit
+    shared: dict[Scope, set[str]]  # the names of their shared states
+    writers: list[set[tuple[int, CompiledRule]]]  # for each part's, the groups that write it
+
+
+class Engine:
+    """`run` takes a step from the calls that `step_calls` or `calls` has prepared."""
+
+    def __init__(
+        self, parts: Sequence[Part], process_group: Any | None = None, has_same_params: bool = True
+    ) -> None:
+        """Without `has_same_params`, each step brings its own, as an operator's does."""
+        self._has_same_params = has_same_params
+        self.parts, self.process_group = parts, process_group
+        self.lock = threading.RLock()  # so steps, saving and loading take turns
+        self.outcome, self.peers = Outcome(), Peers(process_group)
+        self.was_captured = False  # a CUDA graph holds the addresses of the state
+        self.last_runner: Runner | None = None
+        self._loaded: list[Runner] = []  # those of the step that is being prepared
+        self._step: Any = None
+        self._placeholders: list[Tensor] = []
+        self._has_remote_ids = False
+        self.forget()
+
+    def forget(self) -> None:
+        """After a checkpoint has replaced the groups' values and the state."""
+        self._settings: list[Settings] = []
+        self.state_owner = StateOwner()
+        self.planner: Planner | None = None
+
+    @property
+    def plan(self) -> Plan | None:
+        """That of the steps. It covers the parameters that have had a gradient."""
+        return self._plans.get("update") if self.planner else None
+
+    def members(self, groups: Groups) -> Members:
+        """Reads the groups again."""
+        parts = [group.get(PART, 0) for group in groups]
+        if parts != list(map(_part, self._settings)):
+            if len(self.parts) > 1 and any(PART not in group for group in groups):
+                raise ValueError(
+                    f"Combined: a group lacks {PART!r}, which names its rule: use "
+                    "add_param_group(group, part=...)"
+                )
+            self.planner, self._settings = None, []
+            self._placeholders = self._new_placeholders(groups)
+            pairs = zip(parts, groups, strict=True)
+            self._settings = [Settings(self.parts[i], group, i) for i, group in pairs]
+        for settings, group in zip(self._settings, groups, strict=True):
+            settings.refresh(group)
+        return Members(groups, self._settings, self._placeholders)
+
+    def _new_placeholders(self, groups: Groups) -> list[Tensor]:
+        markers = (x for part in self.parts for x in part.rule._states.values())
+        if self.process_group is None and all(x.extent != Extent.SHARED for x in markers):
+            return []
+        first = next((x for group in groups for x in group["params"] if not x.is_meta), None)
+        usual = "cpu" if self.process_group is None else shards.usual_device(self.process_group)
+        device, kept = usual if first is None else first.device, self._placeholders[: len(groups)]
+        return kept + [torch.empty(0, device=device) for _ in groups[len(kept) :]]
+
+    def transaction(self, members: Members, states: States) -> Transaction:
+        return Transaction(self.state_owner, members, states)
+
+    def planner_for(self, members: Members, scaling: Scaling = Scaling()) -> Planner:  # noqa: B008
+        """Starts afresh if the groups have changed in anything but their floats."""
+        settings, planner = members.settings, self.planner
+        has_skip_flags = scaling.found_inf is not None or self._has_remote_ids
+        structures, is_scaled = list(map(_structure, settings)), scaling.grad_scale is not None
+        conditions = requested.get(), members.ends, structures, is_scaled, has_skip_flags
+        is_alike = planner is not None and conditions == planner.conditions
+        if planner and is_alike and all(map(Settings.satisfies, settings, planner.branches)):
+            return planner
+        self.planner = None
+        planner = Planner(Conditions(*conditions), settings, self.process_group)
+        self.peers.find(members, planner)
+        self._plans: dict[str, Plan] = {}  # for each method
+        self._kept: dict[tuple[str, bool, Ordinals], _Kept] = {}
+        self._kept_parameters = 0
+        self._averaged = [i for i, one in enumerate(settings) if one["ema_decay"] is not None]
+        self.counting_groups = [
+            index
+            for index, one in enumerate(settings)
+            if any(marker.per == "group" for marker in one.rule._states.values())
+        ]
+        self.planner = planner
+        return planner
+
+    def run(
+        self, groups: Groups, prepare: Callable[[], list[Call]], waiting: Waiting = Waiting.ALL
+    ) -> None:
+        """Nothing is written until `prepare` has given all calls, on every rank that waits."""
+        with self.lock:
+            # Unlike a flag, a generator knows that it has stopped, wherever an interrupt has come.
+            if self._step is not None and self._step.gi_running:
+                raise RuntimeError("a step cannot begin in the middle of another of its optimizer")
+            self._step = self._stepping(groups, prepare, waiting)
+            next(self._step, None)
+
+    def _stepping(
+        self, groups: Groups, prepare: Callable[[], list[Call]], waiting: Waiting
+    ) -> Iterator[None]:
+        self._loaded = loaded = list[Runner]()
+        try:
+            try:
+                calls = prepare()
+            except Exception as error:
+                self.peers.fail(error, self.parts, groups, waiting)
+                raise
+            if self.peers.groups:
+                self.peers.agree(loaded, waiting)
+            if loaded and is_capturing():
+                # The graph takes over the tables that are on the device: later steps need others.
+                self.was_captured, self.planner = True, None
+                keep_for_replays(loaded, self)
+            run_atomically(calls, any(map(_has_folds, loaded)))
+        finally:
+            for runner in loaded:
+                runner.release()
+        yield from ()
+
+    def step_calls(
+        self, members: Members, grads: list[Any], states: States, scaling: Scaling
+    ) -> list[Call]:
+        """Those that update the parameters whose gradient is not None."""
+        self.planner_for(members, scaling)
+        ordinals: Ordinals = range(len(grads))
+        if not all(is_active := list(map(operator.is_not, grads, repeat(None)))):
+            ordinals = tuple(compress(ordinals, is_active))
+            grads = list(compress(grads, is_active))
+        if members.placeholders:
+            needed = self._needed_placeholders(members, ordinals)
+            ordinals, grads = (*ordinals, *needed), grads + [members.params[i] for i in needed]
+        calls, runner = self.calls("update", members, ordinals, grads, states, scaling)
+        calls += self.outcome.calls([runner] if runner else [])
+        if self._averaged:
+            calls += self.average_calls(members, ordinals, states, runner.skips if runner else [])
+        return calls
+
+    def _needed_placeholders(self, members: Members, ordinals: Ordinals) -> list[int]:
+        """A rank without gradients joins the collectives, and a group without any still counts."""
+        if self.process_group is not None:
+            return list(range(members.count, len(members.params)))
+        spans = ((i, members.of_group(i)) for i in self.counting_groups)
+        return [
+            members.count + index
+            for index, span in spans
+            if bisect_left(ordinals, span.start) == bisect_left(ordinals, span.stop)
+        ]
+
+    def average_calls(
+        self, members: Members, stepped: Sequence[int], states: States, skips: Sequence[Tensor]
+    ) -> list[Call]:
+        """The average of a parameter without a gradient goes on too, unless the step is skipped."""
+        if bisect_left(stepped, members.count) == members.count:
+            return []
+        others = {i for index in self._averaged for i in members.of_group(index)} - set(stepped)
+        idle = tuple(i for i in sorted(others) if members[i].has_average(states))
+        calls, runner = self.calls("average", members, idle, [None] * len(idle), states)
+        inputs = runner.inputs.values() if runner else ()
+        return [call for x in inputs for call in x.skipping_calls(skips)] + calls
+
+    def calls(
+        self,
+        method: str,
+        members: Members,
+        ordinals: Ordinals,
+        grads: Sequence[Any],
+        states: States,
+        scaling: Scaling = Scaling(),  # noqa: B008
+        is_piece: bool = False,
+    ) -> tuple[list[Call], Runner | None]:
+        """After `planner_for`, for parameters with these gradients.
+
+        A piece of a step sums over no `process_group`, and leaves shared state to a placeholder.
+        """
+        if not ordinals:
+            return [], None
+        key, calls = (method, is_piece, ordinals), list[Call]()
+        kept, plan = self._kept.get(key), self._plans.get(method)
+        if not kept and plan and plan.covers(ordinals):
+            kept = self._keep(key, plan, members)
+        if not (kept and self._takes(kept, members, grads, states)):
+            kept, draft = self._planned(key, members, grads, states, scaling)
+            calls.append(partial(draft.commit))
+        for uses in kept.writers:
+            refusals.check_agreement(uses, members.settings)
+        self.last_runner = kept.runner if method == "update" else self.last_runner
+        skips = () if scaling.found_inf is None else [scaling.found_inf]
+        calls += kept.runner.load(members.settings, members, scaling.grad_scale, skips)
+        return calls, kept.runner
+
+    def _takes(self, kept: _Kept, members: Members, grads: Sequence[Any], states: States) -> bool:
+        """The fast path: whether all is as it was planned."""
+        params, owner = kept.pick(members.params), self.state_owner
+        entries = entries_for(params, states)
+        if members.placeholders:
+            entries[kept.real :] = entries_for(params[kept.real :], owner.of_placeholders)
+        self._loaded.append(kept.runner)
+        holds = kept.runner.take(params, grads, entries)
+        holds = holds and (kept.ids is None or kept.ids == list(map(id, params)))
+        for scope, names in kept.shared.items():
+            holds = holds and owner.has_one_copy(names, scope, members, states)
+        if not holds:
+            kept.runner.release()
+            self._loaded.pop()
+        return holds
+
+    def _planned(
+        self,
+        key: tuple[str, bool, Ordinals],
+        members: Members,
+        grads: Sequence[Any],
+        states: States,
+        scaling: Scaling,
+    ) -> tuple[_Kept, Transaction]:
+        """The slow path, which checks each parameter and drafts the state that it needs."""
+        method, is_piece, ordinals = key
+        if not self._has_remote_ids and any(map(sparse.has_remote_ids, grads)):
+            self._has_remote_ids = True
+            self.planner_for(members, scaling)
+        assert self.planner
+        draft = self.transaction(members, states)
+        if not self._has_same_params:
+            self.state_owner.shapes = {}
+        with torch.inference_mode(False), torch.no_grad():  # state outlives the mode
+            tasks = self.planner.tasks(members, ordinals, grads, draft, method)
+        if draft.changed and is_capturing():
+            raise ValueError(
+                f"{draft.changed[0].title}: a CUDA graph would reset its state at each replay: "
+                "step once first"
+            )
+        # Growing one plan piece by piece would take quadratic time.
+        plan = self._plans.get(method)
+        self._plans[method] = plan = plan.including(tasks) if plan and not is_piece else Plan(tasks)
+        kept = self._keep(key, plan, members)
+        params = kept.pick(members.params)
+        self._loaded.append(kept.runner)
+        if not kept.runner.take(params, grads, entries_for(params, draft.entries)):
+            kept.runner.refuse_unbacked(members)
+            raise RuntimeError("a parameter, gradient or state was changed while the step began")
+        return kept, draft
+
+    def _keep(self, key: tuple[str, bool, Ordinals], plan: Plan, members: Members) -> _Kept:
+        method, is_piece, ordinals = key
+        assert self.planner
+        schedule = Schedule(plan, ordinals, not is_piece or ordinals[-1] >= members.count)
+        group = None if is_piece else self.process_group
+        with torch.inference_mode(False):
+            runner = Runner(schedule, members.settings, self.planner.can_skip(method), group)
+        shared, writers = defaultdict[Scope, set[str]](set), defaultdict[int, set[Any]](set)
+        for batch in schedule.batches if members.placeholders else ():
+            part, compiled = batch.bucket.key.scope, self.planner.compiled[batch.bucket.tasks[0]]
+            for index in set(batch.bucket.groups[batch.rows].tolist()):
+                for state in (x for x in compiled.states if x.marker.extent == Extent.SHARED):
+                    shared[Scope.of(state.marker, part, index)].add(state.name)
+                if compiled.shared_stores:
+                    writers[part].add((index, compiled))
+        # Enough for the pieces of one step, or for two sets of gradients that take turns.
+        if self._kept_parameters > 4 * len(members.params):
+            self._kept, self._kept_parameters = {}, 0
+        self._kept_parameters += len(ordinals)
+        pick = picker(np.array(ordinals, np.int64))
+        has_weights = any(x.bucket.tasks[0].layout.compiled.weights for x in schedule.batches)
+        ids = list(map(id, pick(members.params))) if has_weights and self._has_same_params else None
+        self._kept[key] = _Kept(
+            runner, pick, bisect_left(ordinals, members.count), ids, shared, list(writers.values())
+        )
+        return self._kept[key]

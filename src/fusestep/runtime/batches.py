@@ -1,0 +1,88 @@
+"""Cuts work into batches that fit a budget of bytes, and so use one scratch memory in turn."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from fusestep.backends import stacks
+from fusestep.parameters.exchange import Exchange, groups_of
+from fusestep.parameters.memory import Form
+from fusestep.runtime.plan import Bucket, Indices, Task
+
+# Bytes for the copies of one batch, unless one tensor needs more.
+COPY_BUDGETS = {"cpu": 1 << 20}
+_GPU_COPY_BUDGET = 1 << 26
+_ALIGNMENT = 64
+
+
+def cut(
+    order: Iterable[int], sizes: Sequence[int] | Mapping[int, int], budget: int, least: int = 1
+) -> list[list[int]]:
+    """A batch exceeds the budget only to have its `least` items. Each is sorted."""
+    batches, used = [list[int]()], 0
+    for i in order:
+        if used and sizes[i] and used + sizes[i] > budget and len(batches[-1]) >= least:
+            batches.append([])
+            used = 0
+        batches[-1].append(i)
+        used += sizes[i]
+    return list(map(sorted, batches))
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Some parameters of a bucket, which go through each kernel together."""
+
+    bucket: Bucket
+    positions: Indices  # among the parameters of the step
+    rows: Indices  # in the bucket
+
+    @cached_property
+    def tasks(self) -> list[Task]:
+        return list(map(self.bucket.tasks.__getitem__, self.rows.tolist()))
+
+    @cached_property
+    def exchange(self) -> Exchange:
+        return Exchange([task.layout for task in self.tasks])
+
+    @cached_property
+    def stack_bytes(self) -> int:
+        """For the arguments of its matrix functions."""
+        per_element = _stack_bytes_per_element(self.bucket)
+        return per_element and per_element * self.exchange.size
+
+    @cached_property
+    def copy_bytes(self) -> int:
+        return sum(map(_copy_bytes, self.tasks)) if self.bucket.has_copies else 0
+
+    def within_budget(self) -> list[Batch]:
+        device, count = self.bucket.key.device, len(self.rows)
+        if per_element := _stack_bytes_per_element(self.bucket):
+            # Equal shapes go together. These are whole tensors, so all ranks cut them alike.
+            layouts = [task.layout for task in self.tasks]
+            sizes = [math.prod(x.shape) * per_element for x in layouts]
+            order = sorted(range(count), key=lambda i: (-sizes[i], layouts[i].shape))
+            ranks = math.prod(group.size() for _, group in layouts[0].groups)
+            owners = math.prod(group.size() for group in groups_of(layouts[0]))
+            pieces = cut(order, sizes, stacks.budget_on(device) * ranks, owners)
+        elif self.bucket.has_copies:
+            budget = COPY_BUDGETS.get(device.type, _GPU_COPY_BUDGET)
+            pieces = cut(range(count), list(map(_copy_bytes, self.tasks)), budget)
+        else:
+            return [self]
+        return [Batch(self.bucket, self.positions[x], self.rows[x]) for x in pieces]
+
+
+def padded_bytes(form: Form) -> int:
+    return -(-form.nbytes // _ALIGNMENT) * _ALIGNMENT
+
+
+def _copy_bytes(task: Task) -> int:
+    return sum(padded_bytes(form) for _, form in task.copies)
+
+
+def _stack_bytes_per_element(bucket: Bucket) -> int:
+    return sum(stage.buffer.dtype.itemsize for stage in bucket.program.matrix_stages)
