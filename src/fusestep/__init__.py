@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from fusestep import functional, schedules
 from fusestep.backends.choice import backend
+from fusestep.fusing.fusion import explain, fuse, unfuse
 from fusestep.integrations.transformers import for_trainer
 from fusestep.language.fields import (
     OPTION,
@@ -112,8 +113,10 @@ __all__ = [
     "YellowFin",
     "backend",
     "create",
+    "explain",
     "for_trainer",
     "functional",
+    "fuse",
     "load_distributed",
     "matrix_function",
     "optimizers",
@@ -122,6 +125,7 @@ __all__ = [
     "schedules",
     "shard_table",
     "total",
+    "unfuse",
 ]
 
 if not TYPE_CHECKING:  # where it would make every misspelled name pass

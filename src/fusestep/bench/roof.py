@@ -1,7 +1,6 @@
 """The least time in which a step could move its bytes."""
 
 import functools
-import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ import torch
 
 from fusestep.backends.launcher import Launcher, Matrix
 from fusestep.compiler.program import SCRATCH, Program, Stage, Store, Walk
-from fusestep.language.graph import F32, F64, I32, Buffer, Extent, Node, load
+from fusestep.language.graph import F32, F64, I32, Buffer, Extent, Fact, Node, load
 from fusestep.optim.optimizer import Optimizer
 from fusestep.runtime.atomic import run_atomically
 from fusestep.runtime.plan import Bucket, Plan
@@ -24,7 +23,7 @@ class Roof(NamedTuple):
 
 def bytes_moved(optimizer: Optimizer) -> float:
     return sum(
-        bucket.program.bytes_per_element * sum(math.prod(x.layout.shape) for x in bucket.tasks)
+        bucket.program.bytes_per_element * sum(x.facts[Fact.NUMEL] for x in bucket.tasks)
         for bucket in last_plan(optimizer).buckets
     )
 
@@ -62,11 +61,11 @@ def last_plan(optimizer: Optimizer) -> Plan:
 
 def _launches(bucket: Bucket, optimizer: Optimizer) -> Iterator[tuple[Launcher, int, object]]:
     """A launcher holds only addresses, so each comes with the tensors that must outlive it."""
-    members, compiled = optimizer._members(), bucket.tasks[0].layout.compiled
+    members, (weight, *states, grad) = optimizer._members(), bucket.key.operands
     params = [members.params[x] for x in bucket.ordinals if members.params[x].grad is not None]
     grads: list[Any] = [param.grad for param in params]
-    columns = {compiled.param.buffer: params, bucket.key.operands[-1]: grads}
-    columns |= {x: [optimizer.state[p][x.name] for p in params] for x in compiled.state_buffers}
+    columns = {weight: params, grad: grads}
+    columns |= {x: [optimizer.state[p][x.name] for p in params] for x in states}
     passes = [stage for stage in bucket.program.stages if stage.bytes_per_element]
     program = Program(tuple(map(_bare_pass, passes)), Walk.FLAT, scratch_slots=2)
     for index, stage in enumerate(passes):

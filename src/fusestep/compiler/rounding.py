@@ -89,3 +89,16 @@ def flushed(stored: Node) -> Node:
     if stored.dtype == I16:  # bfloat16
         return stored.apply("gate", stored & 0x7F80)
     return select(abs(stored) < torch.finfo(stored.dtype).tiny, 0, stored)
+
+
+def to_bfloat16_grid(x: Node) -> Node:
+    """The nearest bfloat16, still as a float32."""
+    bits = x.apply("short_nan").bits()
+    return ((bits + ((bits >> 16) & 1) + 0x7FFF) & -0x10000).bitcast(F32)
+
+
+def to_nearest_half(x: Node) -> Node:
+    """Likewise for float16. Adding a number with the right spacing rounds as the processor does."""
+    lift = half_spacing(x.minimum(2.0**16).maximum(-(2.0**16))) * 2.0**23
+    size = abs(x) + lift - lift
+    return select(size > 65504, torch.inf, size).copysign(x)

@@ -81,6 +81,17 @@ def _remainder(x: Node, y: Node) -> Node:
     return select(rest.ne(0) & ((rest < 0) ^ (y < 0)), rest + y, rest)
 
 
+def _nearest_integer(x: Node) -> Node:
+    """Adding a number without a fraction rounds as the processor does, which is to even."""
+    whole = 1 / torch.finfo(x.dtype).eps
+    return select(abs(x) < whole, (abs(x) + whole - whole).copysign(x), x)
+
+
+def _floor(x: Node) -> Node:
+    nearest = _nearest_integer(x)
+    return select(nearest > x, nearest - 1, nearest)
+
+
 _unary("neg negative", Node.__neg__)
 _unary("abs absolute", Node.__abs__)
 _unary("sqrt", Node.sqrt)
@@ -89,6 +100,16 @@ _unary("reciprocal", lambda x: x.like(1) / x)
 _unary("square", lambda x: x * x)
 _primitive("exp", "expm1", "log", "log1p", "sin", "cos", "tanh")
 _unary("sigmoid", lambda x: x.like(1) / ((-x).apply("exp") + 1))
+_unary("tan", lambda x: x.apply("sin") / x.apply("cos"))
+_unary("atan arctan", lambda x: x.apply("atan2", 1))
+_unary("log2", lambda x: x.apply("log") * (1 / math.log(2)))
+_unary("log10", lambda x: x.apply("log") * (1 / math.log(10)))
+_unary("relu", lambda x: x.maximum(0))
+_unary("round", _nearest_integer)
+_unary("floor", _floor)
+_unary("ceil", lambda x: -_floor(-x))
+_unary("trunc fix", lambda x: _floor(abs(x)).copysign(x))
+_unary("isinf", lambda x: abs(x).eq(math.inf))
 _unary("isnan", Node.is_nan)
 _unary("isfinite", Node.is_finite)
 _binary("mul multiply", Node.__mul__, on_masks="logical_and")
@@ -97,6 +118,8 @@ _binary("atan2 arctan2", lambda y, x: y.apply("atan2", x))
 _binary("copysign", Node.copysign)
 _binary("maximum", Node.maximum, on_masks="logical_or")
 _binary("minimum", Node.minimum, on_masks="logical_and")
+_binary("fmax", lambda x, y: select(y.is_nan() | (x > y), x, y), on_masks="logical_or")
+_binary("fmin", lambda x, y: select(y.is_nan() | (x < y), x, y), on_masks="logical_and")
 _binary("lt less", Node.__lt__)
 _binary("le less_equal", Node.__le__)
 _binary("gt greater", Node.__gt__)
@@ -123,7 +146,7 @@ _logic("xor", Node.__xor__)
 _logic("not", Node.__invert__)
 
 
-@operation("sign")
+@operation("sign sgn")
 def _sign(x: Any) -> Any:
     if _are_masks(x):
         return _clone(x)

@@ -20,6 +20,7 @@ from fusestep.backends.launcher import Call
 from fusestep.backends.transfer import is_capturing, keep_for_replays
 from fusestep.compiler.compiled import CompiledRule
 from fusestep.compiler.settings import Part, Settings
+from fusestep.host.modes import recording
 from fusestep.language.graph import Extent
 from fusestep.optim import refusals
 from fusestep.optim.outcome import Outcome
@@ -144,6 +145,10 @@ class Engine:
         self, groups: Groups, prepare: Callable[[], list[Call]], waiting: Waiting = Waiting.ALL
     ) -> None:
         """Nothing is written until `prepare` has given all calls, on every rank that waits."""
+        if pause := recording.get():  # of a wrapper that is fused
+            with pause():
+                self.run(groups, prepare, waiting)
+            return
         with self.lock:
             # Unlike a flag, a generator knows that it has stopped, wherever an interrupt has come.
             if self._step is not None and self._step.gi_running:
@@ -315,7 +320,9 @@ class Engine:
             self._kept, self._kept_parameters = {}, 0
         self._kept_parameters += len(ordinals)
         pick = picker(np.array(ordinals, np.int64))
-        has_weights = any(x.bucket.tasks[0].layout.compiled.weights for x in schedule.batches)
+        has_weights = any(
+            self.planner.compiled[x.bucket.tasks[0]].weights for x in schedule.batches
+        )
         ids = list(map(id, pick(members.params))) if has_weights and self._has_same_params else None
         self._kept[key] = _Kept(
             runner, pick, bisect_left(ordinals, members.count), ids, shared, list(writers.values())

@@ -145,7 +145,8 @@ class Planner:
         copies = tuple((i, form) for i, form in enumerate(wanted) if not forms[i].lies_like(form))
         row_dims = sparse.row_dims(grad, compiled) if grad.sparse_dims else None
         listed = None if row_dims is None else (grad, row_dims)
-        task = Task(key, member.group, layout, layout.matrix(row_dims), (*forms,), copies, listed)
+        matrix = layout.matrix(row_dims)
+        task = Task(key, member.group, matrix, layout.facts, (*forms,), copies, listed, layout)
         self.compiled[task] = compiled
         return task
 

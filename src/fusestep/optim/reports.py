@@ -155,6 +155,6 @@ def _count(number: int, noun: str, plural: str = "s") -> str:
 
 
 def _function(stage: Any, members: list[Member], bucket: Bucket) -> str:
-    stacked = bucket.tasks[0].layout.compiled.stacked
+    stacked = any(task.layout.compiled.stacked for task in bucket.tasks if task.layout)
     flops = sum(matrices.flops(stage, member, stacked) for member in members)
     return f"matrix function {stage.call.name}; {flops:,} FLOPs in products"

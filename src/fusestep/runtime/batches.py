@@ -9,6 +9,7 @@ from functools import cached_property
 
 from fusestep.backends import stacks
 from fusestep.parameters.exchange import Exchange, groups_of
+from fusestep.parameters.layout import Layout
 from fusestep.parameters.memory import Form
 from fusestep.runtime.plan import Bucket, Indices, Task
 
@@ -45,8 +46,12 @@ class Batch:
         return list(map(self.bucket.tasks.__getitem__, self.rows.tolist()))
 
     @cached_property
+    def layouts(self) -> list[Layout]:
+        return [task.layout for task in self.tasks if task.layout]
+
+    @cached_property
     def exchange(self) -> Exchange:
-        return Exchange([task.layout for task in self.tasks])
+        return Exchange(self.layouts)
 
     @cached_property
     def stack_bytes(self) -> int:
@@ -62,7 +67,7 @@ class Batch:
         device, count = self.bucket.key.device, len(self.rows)
         if per_element := _stack_bytes_per_element(self.bucket):
             # Equal shapes go together. These are whole tensors, so all ranks cut them alike.
-            layouts = [task.layout for task in self.tasks]
+            layouts = self.layouts
             sizes = [math.prod(x.shape) * per_element for x in layouts]
             order = sorted(range(count), key=lambda i: (-sizes[i], layouts[i].shape))
             ranks = math.prod(group.size() for _, group in layouts[0].groups)

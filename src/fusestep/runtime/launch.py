@@ -39,9 +39,7 @@ class Launch:
         self._written_count = len(rows) * sum(x.role != Role.GRAD for x in self.key.operands)
         self.is_plain = not (self.key.is_sharded or program.walk.is_sparse)
         if self.key.is_sharded:
-            wanted = [
-                (*x.layout.sharding, x.layout.shape) for x in batch.tasks if x.layout.sharding
-            ]
+            wanted = [(*x.sharding, x.shape) for x in batch.layouts if x.sharding]
             grads = sum(x.role == Role.GRAD for x in self.key.operands)
             self._placements = shards.Placements(wanted * (1 + grads))
 
@@ -105,7 +103,7 @@ class Launch:
             for grad, task in zip(grads, self.batch.tasks, strict=True):
                 assert task.sparse
                 found = sparse.form_of(grad), sparse.sharding_of(grad)
-                if found != (task.sparse[0], task.layout.sharding):
+                if found != (task.sparse[0], task.layout and task.layout.sharding):
                     return False
         if not self.key.is_sharded:
             return True

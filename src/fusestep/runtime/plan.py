@@ -44,11 +44,14 @@ class Task:
 
     key: BucketKey
     group: int  # its row of the floats
-    layout: Layout
     matrix: Matrix
+    facts: tuple[int, ...]  # in the order of `Fact`
     forms: tuple[Form, ...]  # of the operands
-    copies: tuple[tuple[int, Form], ...]  # operands that kernels can take only in this other form
+    copies: tuple[
+        tuple[int, Form], ...
+    ] = ()  # operands that kernels can take only in this other form
     sparse: tuple[Form, int] | None = None  # such a gradient, and the dimensions that name a row
+    layout: Layout | None = None  # needed for a DTensor, and for a matrix function
 
 
 class Bucket:
@@ -63,7 +66,7 @@ class Bucket:
         self.groups = np.array([x.group for x in distinct])[which]
         self.matrices = np.array([x.matrix for x in distinct], np.int64)[which]
         self.has_copies = any(x.copies for x in distinct)
-        self.facts = np.array([x.layout.facts for x in distinct], np.float64)[which]
+        self.facts = np.array([x.facts for x in distinct], np.float64)[which]
         self.facts[:, Fact.ORDINAL] = self.ordinals
 
     @cached_property

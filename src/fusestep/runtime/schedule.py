@@ -79,11 +79,8 @@ class Schedule:
     @cached_property
     def process_groups(self) -> set[Any]:
         """Those over which its batches exchange anything."""
-        return {
-            group
-            for x in self.batches
-            for group in groups_used(x.bucket.program, x.tasks[0].layout)
-        }
+        sharded = (x for x in self.batches if x.bucket.key.is_sharded)
+        return {group for x in sharded for group in groups_used(x.bucket.program, x.layouts[0])}
 
     def terms_of(self, total: Total) -> Iterator[tuple[Batch, Buffer]]:
         for batch in self.batches:

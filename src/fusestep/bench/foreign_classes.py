@@ -1,0 +1,45 @@
+"""Finds the optimizer classes of other packages, and builds and steps them as their users do."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+
+import torch
+
+Class = type[torch.optim.Optimizer]
+
+
+def installed() -> dict[str, Class]:
+    """Those of pytorch-optimizer and timm, under names such as "timm.Adan"."""
+    found = {}
+    for package, modules in (("pytorch_optimizer", _pytorch_optimizer()), ("timm", _timm())):
+        for module in modules:
+            for name, x in vars(module).items():
+                is_class = inspect.isclass(x) and issubclass(x, torch.optim.Optimizer)
+                if is_class and x.__module__.startswith(module.__name__) and name[0] != "_":
+                    found[f"{package}.{name}"] = x
+    return {name: x for name, x in sorted(found.items()) if not inspect.isabstract(x)}
+
+
+def _pytorch_optimizer() -> Iterator[ModuleType]:
+    if importlib.util.find_spec("pytorch_optimizer"):
+        yield importlib.import_module("pytorch_optimizer.optimizer")
+
+
+def _timm() -> Iterator[ModuleType]:
+    """Its files alone, since its packages import torchvision."""
+    if (spec := importlib.util.find_spec("timm")) is None or spec.origin is None:
+        return
+    package, folder = ModuleType("timm_optim"), Path(spec.origin).parent / "optim"
+    package.__path__ = [str(folder)]
+    sys.modules.setdefault(package.__name__, package)
+    for path in sorted(folder.glob("[a-z]*.py")):
+        with contextlib.suppress(ImportError):
+            yield importlib.import_module(f"{package.__name__}.{path.stem}")

@@ -1,0 +1,111 @@
+"""Runs recorded work on the runtime, and keeps its programs and runners from step to step."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from fusestep.backends.choice import launcher_for
+from fusestep.backends.launcher import Matrix
+from fusestep.compiler.program import Program
+from fusestep.compiler.settings import FIRST_FIELD, Live
+from fusestep.fusing.programs import Compiled, Signature, compiled, replay
+from fusestep.language.graph import Role
+from fusestep.parameters.memory import Form
+from fusestep.runtime.atomic import run_atomically
+from fusestep.runtime.plan import BucketKey, Plan, Task
+from fusestep.runtime.runner import Runner
+from fusestep.runtime.schedule import Schedule
+
+MOST_PROGRAMS = 64  # for one optimizer: a record that never repeats must not compile without end
+_MOST_RUNNERS = 1024
+
+
+class Work(NamedTuple):
+    signature: Signature
+    tensors: list[Tensor]  # flat, in the order of the signature's operands
+    numbers: list[Any]
+    matrix: Matrix
+
+
+class _Floats:
+    live: dict[int, Live] = {}  # noqa: RUF012
+    remote = live
+
+    def __init__(self, numbers: list[Any]) -> None:
+        self.floats = [0.0] * FIRST_FIELD + numbers
+
+
+class _Names:
+    def title(self, ordinal: int, operand: str = "") -> str:
+        return f"fuse: {operand}record {ordinal}"
+
+    def describe(self, ordinals: Sequence[int]) -> str:
+        return f"records {ordinals}"
+
+
+class Programs:
+    """Those of one optimizer."""
+
+    def __init__(self) -> None:
+        self._known: dict[Signature, Compiled | None] = {}
+        self._runners: dict[Any, Runner] = {}
+        self.used: Counter[tuple[Program | None, Matrix]] = Counter()  # since it was last cleared
+        self.launches = 0
+
+    def _compiled(self, signature: Signature) -> Compiled | None:
+        if (found := self._known.get(signature)) or signature in self._known:
+            return found
+        if len(self._known) < MOST_PROGRAMS:
+            found = self._known[signature] = compiled(signature)
+        return found
+
+    def run(self, works: Sequence[Work]) -> bool:
+        """They share no tensor that is written. False for a reduction that it has no kernel for."""
+        programs = [self._compiled(work.signature) for work in works]
+        pairs = [(x, work) for x, work in zip(programs, works, strict=True) if x]
+        if not pairs and works and works[0].signature.reduction:
+            return False
+        self.used.update(
+            (x and x.program, work.matrix) for x, work in zip(programs, works, strict=True)
+        )
+        if pairs:
+            self._launch(pairs)
+        for program, (signature, tensors, numbers, matrix) in zip(programs, works, strict=True):
+            if not program:
+                replay(signature, tensors, numbers, matrix.rows)
+        return True
+
+    def _launch(self, pairs: Sequence[tuple[Compiled, Work]]) -> None:
+        floats = [_Floats(work.numbers) for _, work in pairs]
+        entries = [
+            {x.name: t for x, t in zip(its.buffers, work.tensors, strict=True)}
+            for its, work in pairs
+        ]
+        devices = [work.tensors[0].device for _, work in pairs]
+        backends = tuple(map(launcher_for, set(devices)))
+        key = backends, *devices, *((its.program, work.matrix) for its, work in pairs)
+        if (runner := self._runners.get(key)) is None:
+            if len(self._runners) >= _MOST_RUNNERS:
+                self._runners.clear()
+            plan = Plan({i: _task(i, *pair) for i, pair in enumerate(pairs)})
+            runner = self._runners[key] = Runner(Schedule(plan, range(len(pairs))), floats)
+        self.launches += 1
+        try:
+            if not runner.take(entries, entries, entries):  # type: ignore[arg-type]
+                runner.refuse_unbacked(_Names())
+                raise RuntimeError("fuse: a tensor was changed while its step was recorded")
+            run_atomically(runner.load(floats, _Names()), runner.has_folds)
+        finally:
+            runner.release()
+
+
+def _task(index: int, its: Compiled, work: Work) -> Task:
+    order = sorted(range(len(its.buffers)), key=lambda i: its.buffers[i].role == Role.GRAD)
+    device, (rows, width, _) = work.tensors[0].device, work.matrix
+    key = BucketKey(its.program, tuple(its.buffers[i] for i in order), launcher_for(device), device)
+    forms = tuple(Form.of(work.tensors[i]) for i in order)
+    return Task(key, index, work.matrix, (rows * width, width, 0, 0, rows, 1), forms)
