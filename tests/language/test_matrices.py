@@ -1,6 +1,5 @@
 """Rows, columns and stacks of matrices, and what a rule may ask about a shape."""
 
-import warnings
 from typing import Annotated, ClassVar
 
 import pytest
@@ -231,13 +230,21 @@ def test_the_real_rank_is_told_in_a_flattened_view():
     follow(rule_of(body, {})([parameter(*shape) for shape in [(), (3,), (3, 4), (2, 4, 3)]]))
 
 
-def test_the_last_dimension_of_a_higher_rank_warns_once():
+@pytest.mark.parametrize("shape", [(2, 3, 4), (2, 1, 4, 5)])
+@pytest.mark.parametrize("dim", [-1, (-1,), (0, -1)])
+def test_the_last_dimension_of_a_higher_rank_is_refused_in_a_flattened_view(dim, shape):
+    rule = rule_of(lambda self, p, g, m: p.sub_(m.add_(g.norm(**over(dim)))), {"m": State()})
+    follow(optimizer := rule([parameter(3, 4)]))
+    optimizer.add_param_group({"params": [higher := parameter(*shape)]})
+    higher.grad, before = torch.ones(shape), snapshot(optimizer)
+    with pytest.raises(RuleError, match=r'dim=1 .*"stack"'):
+        optimizer.step()
+    assert snapshot(optimizer) == before
+
+
+def test_the_last_dimension_of_a_matrix_or_vector_is_its_rows():
     rule = rule_of(lambda self, p, g: p.sub_(g.sum(**over(-1))), {})
-    with warnings.catch_warnings(action="error"):
-        follow(rule([parameter(3, 4), parameter(3)]))
-    with pytest.warns(UserWarning, match="dim=-1 spans all dimensions but the first") as caught:
-        follow(rule([parameter(2, 3, 4), parameter(2, 3, 4, 5, dtype=torch.float64)]))
-    assert len(caught) == 1
+    follow(rule([parameter(3, 4), parameter(3)]))
 
 
 @pytest.mark.parametrize(

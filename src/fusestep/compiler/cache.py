@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import threading
-import warnings
 from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary
 
 from fusestep.compiler.compilation import Compilation
 from fusestep.compiler.compiled import CPU, CacheKey, CompiledRule
 from fusestep.compiler.sensitivity import Sensitivity
 from fusestep.compiler.settings import Settings
-from fusestep.language import advice
 
 
 class _Traced(NamedTuple):
@@ -22,7 +20,6 @@ class _Traced(NamedTuple):
 
 
 _cache: WeakKeyDictionary[type, dict[Any, list[_Traced]]] = WeakKeyDictionary()
-_warned: WeakSet[type] = WeakSet()
 _lock = threading.RLock()
 
 
@@ -45,14 +42,6 @@ def compile_rule(settings: Settings, key: CacheKey) -> CompiledRule:
             # Ranks that take the same branches share their kernels and launches.
             compiled = next((x for _, x in known if _meaning(x) == _meaning(compiled)), compiled)
             known.append(_Traced(compilation.trace.asked, compiled))
-        if compiled.flattens_last_dim and key.ndim > 2 and settings.rule not in _warned:
-            warnings.warn(
-                f"{settings.rule.__name__}: on a tensor of rank {key.ndim}, dim=-1 spans all "
-                "dimensions but the first, unlike in PyTorch. Write dim=1 to mean that, or give "
-                f"the class `{advice.STACK}` to mean the last dimension",
-                stacklevel=2,
-            )
-            _warned.add(settings.rule)
         return compiled
 
 

@@ -175,7 +175,6 @@ class Compilation:
             trace.guards,
             shared_stores=tuple(x for x in stores if x.buffer in for_all),
             stacked=trace.stacked,
-            flattens_last_dim=trace.flattens_last_dim,
         )
 
     def compiled_method(self, update: CompiledRule) -> CompiledRule:

@@ -66,7 +66,6 @@ class CompiledRule:
     guards: Mapping[tuple[int, float], bool]
     shared_stores: tuple[Store, ...]
     stacked: bool = False  # it sees a stack of matrices over the last two dimensions
-    flattens_last_dim: bool = False
 
     @cached_property
     def state_buffers(self) -> list[Buffer]:

@@ -80,7 +80,12 @@ def _axis(dim: Any) -> Axes:
             "a reduction covers the whole tensor (no dim), each row (dim=1, keepdim=True) or each "
             f"column (dim=0). For PyTorch's dim=-1 and dim=-2, give the class `{advice.STACK}`"
         )
-    trace.flattens_last_dim |= dim == -1
+    if dim == -1 and trace.ndim > 2:
+        raise ValueError(
+            f"on a tensor of rank {trace.ndim}, this rule sees all dimensions but the first as "
+            "one, so dim=-1 would not be PyTorch's. Write dim=1 to reduce them all, or give the "
+            f"class `{advice.STACK}` to reduce only the last"
+        )
     return Axes.ROWS if dim == 0 else Axes.COLUMNS
 
 

@@ -57,7 +57,6 @@ class Trace:
     reduces_tensor: bool = False
     reduces_rows: bool = False
     has_matrix_function: bool = False
-    flattens_last_dim: bool = False  # says dim=-1, which on a higher rank spans more than that
     _refusal: tuple[Exception, str] | None = None
     _calls: Counter[str] = field(default_factory=Counter)
     _operations: int = 0
