@@ -225,5 +225,5 @@ def _count_before(step: Any, device: torch.device) -> Tensor:
         return step.reshape(()).to(device, torch.float64) - 1
     number = step.item() if isinstance(step, Tensor | np.ndarray) else step
     if not isinstance(number, numbers.Real) or not (float(number) >= 1 and number % 1 == 0):
-        raise ValueError(f"step counts from 1, and must be a whole number, got {step!r}")
+        raise ValueError(f"step counts from 1, and must be a whole number, got {step!r:.80}")
     return torch.full((), float(number) - 1, dtype=torch.float64, device=device)

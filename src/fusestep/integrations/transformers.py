@@ -46,7 +46,7 @@ def for_trainer(
     """
     rule = find(name_or_class) if isinstance(name_or_class, str) else name_or_class
     if not (isinstance(rule, type) and issubclass(rule, Optimizer)):
-        raise TypeError(f"for_trainer: expected an optimizer's name or class, got {rule!r}")
+        raise TypeError(f"for_trainer: expected an optimizer's name or class, got {rule!r:.80}")
     if missing := [
         x for x in TrainingArguments.__annotations__ if not hasattr(training_arguments, x)
     ]:

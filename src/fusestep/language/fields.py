@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fusestep.language.quoting import quoted
 from fusestep.language.unions import Forms
 
 ORDERED = "low <= high"  # marks a pair of bounds in an `Annotated`
@@ -117,7 +118,7 @@ class FieldPart:
             if is_number and low <= value <= high and (self.kind is float or value % 1 == 0):
                 return float(value) if self.kind is float else int(value)
         elif isinstance(self.kind, tuple):
-            if not isinstance(value, Tensor) and value in self.kind:
+            if not isinstance(value, Tensor | np.ndarray) and value in self.kind:
                 return self.kind[self.kind.index(value)]
         elif isinstance(self.kind, Forms):
             if (clean := self.kind.clean(value)) is not None:
@@ -205,7 +206,7 @@ class Field:
 def _show(value: Any) -> str:
     if isinstance(value, Tensor):
         return f"a {value.dtype} tensor of shape {tuple(value.shape)}"
-    return f"the string {value!r}" if isinstance(value, str) else repr(value)
+    return f"the string {quoted(value)}" if isinstance(value, str) else quoted(value)
 
 
 def declare(name: str, annotation: Any, default: Any) -> Field:

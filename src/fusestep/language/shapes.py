@@ -16,6 +16,7 @@ import torch
 from fusestep.language import advice
 from fusestep.language.graph import FACTS, I64, Extent, Fact, Node, const, load
 from fusestep.language.operations import operation
+from fusestep.language.quoting import quoted
 from fusestep.language.symbolic import WHOLE, Symbolic, Window, call
 from fusestep.language.trace import current_trace, refuse
 
@@ -69,7 +70,7 @@ def reduced(extent: Extent, dims: list[Any]) -> Extent:
 def _axis(dim: Any) -> Axes:
     trace = current_trace()
     if type(dim) is not int:
-        raise TypeError(f"a dim must be an integer, got {dim!r}")
+        raise TypeError(f"a dim must be an integer, got {quoted(dim)}")
     if trace.stacked:
         axis = Axes.COLUMNS if dim == -1 else _real_axis(dim)
         if axis == Axes.MATRICES:

@@ -17,6 +17,7 @@ from torch.optim.optimizer import ParamsT
 
 from fusestep.compiler.options import SWITCHES, Options
 from fusestep.compiler.settings import Part, Settings
+from fusestep.language.quoting import quoted
 from fusestep.language.rule import REQUIRED, Rule
 from fusestep.parameters.groups import Group
 
@@ -120,7 +121,8 @@ def check_group_keys(part: Part, group: Mapping[str, Any]) -> None:
     rule, fields = part.rule, part.rule._fields
     for key, value in group.items():
         if key in fields and fields[key].fixed and value != fields[key].default:
-            raise ValueError(f"{rule.__name__}: {key} is always {fields[key].default}, got {value}")
+            always = f"{key} is always {fields[key].default}"
+            raise ValueError(f"{rule.__name__}: {always}, got {quoted(value)}")
         if key in fields or not isinstance(key, str):
             continue
         if key == "decoupled_weight_decay" and "betas" in group:  # it was an Adam's group
@@ -158,6 +160,5 @@ def _unknown(name: str, key: str, value: Any, allowed: Iterable[str]) -> str:
     near = difflib.get_close_matches(key, list(allowed), n=1)
     near = ["decoupled_decay"] if key == "weight_decay" else near
     hint = f"did you mean {near[0]}? " if near else ""
-    return (
-        f"{name} has no argument {key!r} (got {key}={value!r}); {hint}it takes {', '.join(allowed)}"
-    )
+    given = f"{quoted(key)} (got {key:.80}={quoted(value)})"
+    return f"{name} has no argument {given}; {hint}it takes {', '.join(allowed)}"

@@ -54,7 +54,7 @@ def find(name: str) -> type[Optimizer]:
         return known[name.lower()]
     near = difflib.get_close_matches(name.lower(), known, n=1)
     hint = f"did you mean {known[near[0]].__name__}? " if near else ""
-    unknown = f"no optimizer is called {name!r}; {hint}fusestep has {', '.join(shipped)}"
+    unknown = f"no optimizer is called {name!r:.80}; {hint}fusestep has {', '.join(shipped)}"
     raise ValueError(only_in_torch(name) or unknown)
 
 

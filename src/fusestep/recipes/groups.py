@@ -65,16 +65,16 @@ def param_groups(model: _Model, patterns: Mapping[str, Mapping[str, Any]]) -> li
 def _check_patterns(patterns: object) -> None:
     example = "as in {'*.bias': {'weight_decay': 0}}"
     if not isinstance(patterns, Mapping):
-        raise TypeError(f"param_groups: patterns must be a dict, {example}, got {patterns!r}")
+        raise TypeError(f"param_groups: patterns must be a dict, {example}, got {patterns!r:.80}")
     for pattern, options in patterns.items():
         if not isinstance(pattern, str) or not isinstance(options, Mapping):
             raise TypeError(
                 f"param_groups: each pattern must be a string with a dict of options, {example}, "
-                f"got {pattern!r}: {options!r}"
+                f"got {pattern!r:.200}: {options!r:.80}"
             )
         if reserved := sorted(options.keys() & {"params", "param_names"}):
             raise ValueError(
-                f"param_groups: the options of {pattern!r} cannot set {reserved[0]!r}; "
+                f"param_groups: the options of {pattern!r:.200} cannot set {reserved[0]!r}; "
                 "the pattern decides it"
             )
 
@@ -117,7 +117,7 @@ def _matching_names(pattern: str, parameters: Mapping[str, Tensor]) -> set[str]:
     nearest = sorted(parameters, key=lambda name: -_likeness(pattern, name))[:5]
     hint = ". A rank is written as in 'ndim<2' or 'head.* ndim==2'"
     raise ValueError(
-        f"param_groups: {pattern!r} matches no parameter. Near names: {', '.join(nearest)}"
+        f"param_groups: {pattern!r:.200} matches no parameter. Near names: {', '.join(nearest)}"
         + hint * bool(re.search("[<=>]", pattern))
     )
 

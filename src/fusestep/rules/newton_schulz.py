@@ -60,7 +60,7 @@ def orthogonalize(
     if dtype not in _DTYPES or not x.dtype.is_floating_point:
         raise ValueError(f"orthogonalize takes real floats, and computes in one of {_DTYPES}")
     if len(pieces) != 2 or min(pieces) < 1:
-        raise ValueError(f"split must be a positive integer or a pair of them, got {split!r}")
+        raise ValueError(f"split must be a positive integer or a pair of them, got {split!r:.80}")
     triples, is_in_step = _for_each_step(coefficients, steps), not issubclass(type(x), Tensor)
     return newton_schulz(x, triples, eps, dtype, pieces, is_in_step)
 
@@ -76,7 +76,7 @@ def _for_each_step(coefficients: Any, steps: int) -> tuple[Triple, ...]:
     if len(triples) != steps or any(len(x) != 3 for x in triples):
         raise ValueError(
             "the coefficients must be 'polar_express', one triple, or a triple for each of the "
-            f"{steps} steps, got {coefficients!r}"
+            f"{steps} steps, got {coefficients!r:.200}"
         )
     return triples
 

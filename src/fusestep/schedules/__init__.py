@@ -14,6 +14,7 @@ from itertools import pairwise
 from typing import Any, Literal, TypeAlias
 
 from fusestep.language.fields import declare
+from fusestep.language.quoting import quoted
 from fusestep.schedules.values import checked_number
 
 __all__ = [
@@ -332,7 +333,7 @@ class _Arguments:
     ) -> None:
         """For what no field can state."""
         if not holds:
-            raise error(f"{self.demand(name, allowed)}, got {value!r}")
+            raise error(f"{self.demand(name, allowed)}, got {quoted(value)}")
 
     def bind(self, formula: Callable[..., float], **arguments: object) -> Schedule:
         return _BoundSchedule(self.schedule, formula, arguments)

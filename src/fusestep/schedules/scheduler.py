@@ -2,13 +2,14 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import cached_property
 from typing import Any, TypeAlias
 
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from fusestep.language.quoting import quoted
 from fusestep.language.states import signature_of
 from fusestep.schedules.values import (
     Group,
@@ -129,9 +130,13 @@ class Scheduler(LRScheduler):
         return values
 
     def _is_optional(self, key: str) -> bool:
-        optimizer_class: type = type(self.optimizer)
         given_none = key in self.optimizer.defaults and self.optimizer.defaults[key] is None
-        return given_none or key in _none_by_default(optimizer_class)
+        return given_none or key in self._none_by_default
+
+    @cached_property
+    def _none_by_default(self) -> set[str]:
+        arguments = signature_of(type(self.optimizer)).parameters
+        return {name for name, argument in arguments.items() if argument.default is None}
 
     def _apply(self, values: list[dict[str, Value]]) -> None:
         groups = self.optimizer.param_groups
@@ -167,12 +172,6 @@ class Scheduler(LRScheduler):
         return f"came with {key}={own}, which the schedule replaces. {_advice(key)}"
 
 
-@lru_cache
-def _none_by_default(optimizer_class: type) -> set[str]:
-    arguments = signature_of(optimizer_class).parameters
-    return {name for name, argument in arguments.items() if argument.default is None}
-
-
 def _checked_schedule(
     key: str, schedule: object, groups: list[Group]
 ) -> _Function | list[_Function | None]:
@@ -185,12 +184,12 @@ def _checked_schedule(
         schedule = list(schedule)
     if not isinstance(schedule, list) or not all(f is None or callable(f) for f in schedule):
         raise TypeError(
-            f"Scheduler: {key} must be a function of the step, or a list with a function or None "
-            f"for each group, got {schedule!r}"
+            f"Scheduler: {key:.80} must be a function of the step, or a list with a function or "
+            f"None for each group, got {quoted(schedule)}"
         )
     if len(schedule) != len(groups):
         raise ValueError(
-            f"Scheduler: {key} must have one entry for each of the {len(groups)} parameter "
+            f"Scheduler: {key:.80} must have one entry for each of the {len(groups)} parameter "
             f"groups, got {len(schedule)}"
         )
     return list(schedule)
@@ -205,8 +204,8 @@ def _common_start(key: str, groups: list[Group]) -> Value:
     ]
     if any(start != starts[0] for start in starts):
         raise ValueError(
-            f"Scheduler: the groups differ in {key} ({starts}), and one schedule would give them "
-            f"all the same value. {_advice(key)}"
+            f"Scheduler: the groups differ in {key} ({quoted(starts)}), and one schedule would "
+            f"give them all the same value. {_advice(key)}"
         )
     return starts[0]
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fusestep.language.fields import Field, Range, declare
+from fusestep.language.quoting import quoted
 
 # `None` is a switched-off option, or the open end of a pair of bounds.
 Value: TypeAlias = float | tuple[float | None, ...] | None
@@ -25,7 +26,7 @@ def checked_number(value: object, number_type: type, demand: str, **limits: Any)
         return _field(number_type, Range(**limits)).clean("", number)
     except ValueError:
         error = ValueError if _is_number(number) else TypeError
-        raise error(f"{demand}, got {value!r}") from None
+        raise error(f"{demand}, got {quoted(value)}") from None
 
 
 @lru_cache
@@ -39,7 +40,7 @@ def check_key(key: str, group: Group, index: int) -> None:
         drivable = [name for name in group if name != "params" and _is_drivable(group[name])]
         near = get_close_matches(key, drivable)
         hint = f"Near names: {', '.join(near)}" if near else f"It has: {', '.join(drivable)}"
-        raise ValueError(f"Scheduler: parameter group {index} has no key {key!r}. {hint}")
+        raise ValueError(f"Scheduler: parameter group {index} has no key {quoted(key)}. {hint}")
     if key == "params" or not _is_drivable(group[key]):
         raise TypeError(
             f"Scheduler: {key} of group {index} cannot be driven: it must hold a float, a "
@@ -83,7 +84,7 @@ def checked_value(result: object, current: object, source: str, *, optional: boo
 
     if isinstance(current, tuple | list) and not (optional and value is None):
         if not isinstance(value, tuple) or len(value) != len(current):
-            raise TypeError(f"{demand} a tuple of {len(current)} numbers, got {result!r}")
+            raise TypeError(f"{demand} a tuple of {len(current)} numbers, got {quoted(result)}")
         return tuple(map(number, value, current))
     if isinstance(value, tuple) and current is None:
         return tuple(number(item, None) for item in value)
