@@ -11,7 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import fusestep
 from fusestep.backends.cpu import jit
-from fusestep.compiler import cache, settings
+from fusestep.compiler import settings
 
 OPTIONS = {
     "maximize": True,
@@ -186,7 +186,8 @@ SCHEDULERS = {
 
 
 def compilations():
-    traced = sum(len(x) for known in cache._cache.values() for x in known.values())
+    rules = fusestep.optimizers().values()
+    traced = sum(len(x) for rule in rules for x in rule._reads.compiled.values())
     return traced, jit.kernel.cache_info().misses
 
 

@@ -304,8 +304,7 @@ def test_an_if_compiles_once_for_zero_and_once_for_the_rest(traced):
         param = parameter(3)
         optimizer = rule([param], momentum=momentum)
         follow(optimizer)
-        is_used = torch.is_tensor(momentum) or momentum != 0
-        assert ("m" in optimizer.state[param]) == is_used
+        assert ("m" in optimizer.state[param]) == (momentum != 0)
     assert len(traces) == 2
     follow(rule([parameter(3)], mode="signed"))
     assert traces == ["plain", "plain", "signed"]

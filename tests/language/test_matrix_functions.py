@@ -196,3 +196,35 @@ def test_a_function_may_transpose_its_argument_in_place(device):
     param.grad = torch.randn_like(param)
     Transposing([param]).step()
     assert param.equal(param.grad.mT)
+
+
+def applying(function):
+    marked = fusestep.matrix_function(function)
+    return rule_of(lambda self, m: marked(m))([parameter(7, 3), parameter(7, 3)])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x / (x.norm() + 1e-7),
+        lambda x: x.div_(x.abs().max()),
+        lambda x: x - x.mean(dim=0),
+        lambda x: x / torch.linalg.svdvals(x).sum(),
+    ],
+)
+def test_a_function_that_mixes_the_matrices_of_a_stack_is_refused(function):
+    with pytest.raises(fusestep.RuleError, match=r"mixes them: reduce with dim=\(-2, -1\)"):
+        follow(applying(function))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x / x.norm(dim=(-2, -1), keepdim=True),
+        lambda x: torch.stack([m / m.norm() for m in x]),
+        lambda x: x / x.new_ones(11).sum(),
+        lambda x: (x.norm(), x)[1],
+    ],
+)
+def test_reductions_of_one_matrix_are_fine(function):
+    follow(applying(function))

@@ -236,14 +236,15 @@ def test_update_keeps_nothing_and_leaves_the_count_alone():
     ],
 )
 def test_a_runaway_loop_is_stopped_as_it_runs(grow):
-    rounds = iter(range(10_000_000))
+    rounds = []
 
     def body(self, p, g, window, **_):
-        for _ in rounds:
+        for i in range(10_000_000):
+            rounds.append(i)
             g = grow(g, window)
 
     refusal(body, f"the limit is {MAX_OPERATIONS}")
-    assert next(rounds) <= MAX_OPERATIONS + 1
+    assert len(rounds) <= MAX_OPERATIONS + 1
 
 
 def test_a_graph_that_doubles_is_shared():

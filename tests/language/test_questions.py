@@ -159,3 +159,26 @@ def test_a_swallowed_refusal_is_shown_with_its_line():
     param.grad = torch.ones(3)
     with pytest.raises(RuleError, match=r"(?s)keep it a tensor.*rate = float\(self.k\)"):
         rule_of(body, {})([param]).step()
+
+
+def branching():
+    def body(self, p, g):
+        p.copy_(g.clamp(max=self.k) if self.k else g)
+
+    param = parameter(3)
+    param.grad = torch.ones(3)
+    return param, rule_of(body, {})([param], k=torch.tensor(0.5))
+
+
+def test_a_branch_follows_the_value_of_a_field_that_is_a_tensor():
+    param, optimizer = branching()
+    for k, expected in [(0.5, 0.5), (0, 1), (0.25, 0.25)]:
+        optimizer.param_groups[0]["k"].fill_(k)
+        optimizer.step()
+        assert param[0] == expected
+
+
+def test_a_branch_on_a_tensor_that_the_host_cannot_read_is_refused(monkeypatch):
+    monkeypatch.setattr("fusestep.compiler.settings.host_can_read", lambda _: False)
+    with pytest.raises(RuleError, match="tensor on a GPU"):
+        branching()[1].step()

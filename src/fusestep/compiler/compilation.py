@@ -235,9 +235,9 @@ class Compilation:
                 if part.kind is float and members[i] is not None:
                     slot = slot_of(field) + i
                     members[i] = _input(slot)
-                    known = self.settings.known(slot)
+                    known, is_tensor = self.settings.known(slot), slot in self.settings.live
                     lowest = min(part.range.lowest, math.inf if known is None else known)
-                    self.inputs[members[i].node] = Input(slot, known, lowest)
+                    self.inputs[members[i].node] = Input(slot, known, lowest, is_tensor)
             values[name] = field.joined(members)
         return values
 

@@ -6,7 +6,6 @@ of the stack. So are those for its columns. A stage over them is a pass over tha
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -14,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fusestep.compiler.program import MatrixStage, Program, Stage, Walk
+from fusestep.compiler.program import MatrixStage, Program, Stage, Walk, cached_by_program
 from fusestep.language.graph import Buffer, Extent, Node, node
 
 # What each extent is to a pass over the values of one of them.
@@ -30,20 +29,24 @@ class Passes(NamedTuple):
     stages: list[list[tuple[Extent, int]]]  # for each stage of the whole, those that do its work
 
 
-@functools.lru_cache(256)
 def passes_of(program: Program, tiled_walks: tuple[Walk, ...]) -> Passes:
     """`tiled_walks` are those that the back end takes tile by tile."""
     tiled = program.walk in tiled_walks
     if not (tiled or program.matrix_stages or any(x.extent in _SEEN_AS for x in program.stages)):
         places = [[(Extent.ELEMENT, i)] for i in range(len(program.stages))]
         return Passes({Extent.ELEMENT: program}, places)
+    return _divided(program, tiled_walks)
+
+
+@cached_by_program
+def _divided(program: Program, tiled_walks: tuple[Walk, ...]) -> Passes:
     found: dict[Extent, list[Stage]] = {Extent.ELEMENT: []}
-    places = []
+    places: list[list[tuple[Extent, int]]] = []
     for whole in program.stages:
         places.append([])
         if isinstance(whole, MatrixStage):
             continue
-        for stage in _with_rows_apart(whole) if tiled else [whole]:
+        for stage in _with_rows_apart(whole) if program.walk in tiled_walks else [whole]:
             extent = stage.extent if stage.extent in _SEEN_AS else Extent.ELEMENT
             stages = found.setdefault(extent, [])
             places[-1].append((extent, len(stages)))

@@ -5,11 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
-from functools import cached_property
-from typing import Self
+from functools import cached_property, wraps
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from weakref import WeakKeyDictionary
 
 from fusestep.language.graph import BLOCK, F64, Buffer, Extent, Node, Role, in_order
 from fusestep.language.matrices import MatrixCall
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 SCRATCH = Buffer(Role.SCRATCH, "", Extent.TENSOR, F64)
 ALONG_ROWS = (Extent.COLUMN, Extent.ELEMENT)  # buffers of which a pass moves a value in each lane
@@ -159,3 +163,19 @@ class Program:
     def runs_backwards(self, index: int) -> bool:
         """A pass starts with what the one before has left in the cache. The last goes forwards."""
         return sum(stage.is_pass for stage in self.stages[index + 1 :]) % 2 == 1
+
+
+def cached_by_program(
+    function: Callable[Concatenate[Program, P], T],
+) -> Callable[Concatenate[Program, P], T]:
+    """Keeps each result for as long as its program lives, so it must not refer to that."""
+    results: WeakKeyDictionary[Program, dict[Any, T]] = WeakKeyDictionary()
+
+    @wraps(function)
+    def cached(program: Program, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        known, key = results.setdefault(program, {}), (*args, *kwargs.items())
+        if key not in known:
+            known[key] = function(program, *args, **kwargs)
+        return known[key]
+
+    return cached

@@ -173,8 +173,8 @@ class Settings:
         return self.values[reference] if isinstance(reference, str) else reference
 
     def known(self, slot: int) -> float | None:
-        """The value that a rule may branch on. A tensor has none, so it never counts as zero."""
-        return None if slot in self.live else self.floats[slot]
+        """The value that a rule may branch on. A GPU's tensor has none, so it is never zero."""
+        return None if slot in self.remote else self.floats[slot]
 
     def agrees_with(self, other: Settings, slot: int) -> bool:
         if slot in self.remote and slot in other.remote:
@@ -183,7 +183,8 @@ class Settings:
 
     def satisfies(self, guards: Mapping[tuple[int, float], bool]) -> bool:
         for (slot, constant), is_equal in guards.items():
-            if (self.known(slot) == constant) != is_equal:
+            found = slot in self.live if constant is None else self.known(slot) == constant
+            if found != is_equal:
                 return False
         return True
 

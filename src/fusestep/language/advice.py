@@ -13,6 +13,10 @@ NO_BRANCHES = (
     "torch.where(condition, a, b), torch.maximum or torch.minimum. An `if` may test bool, int and "
     "str fields, and whether a float field is zero (`> 0` needs its Range(ge=0))"
 )
+NO_REMOTE_BRANCHES = (
+    "Python cannot branch on a field that is a tensor on a GPU, which the host never reads: write "
+    "torch.where(condition, a, b), or give the field as a number"
+)
 NO_SHAPES = (
     "a rule cannot reshape, and of a shape it sees p.ndim, p.numel() and the numbers of rows and "
     "columns, such as p.shape[0]: reduce with keepdim=True"
@@ -20,6 +24,16 @@ NO_SHAPES = (
 NO_IDENTITY = (
     "one compiled rule serves many tensors, so it cannot tell which one it has: put such tensors "
     "in a group of their own, and give the rule a field"
+)
+NO_TYPE = f"the type of a stand-in is not its value's: write isinstance. Also, {NO_IDENTITY}"
+NO_RANDOM = "a rule cannot draw random numbers: add the noise to the gradient"
+RUNS_ONCE = "a rule runs only to be compiled, so it cannot"
+USE_A_FIELD = "use `step`, a state, or a field that is set before each step"
+NO_CLOCK = f"{RUNS_ONCE} read the clock: {USE_A_FIELD}"
+NO_FILES = f"{RUNS_ONCE} open a file: {USE_A_FIELD}"
+NO_TENSORS = (
+    "a rule cannot use a tensor from outside, since later changes to it would go unseen: "
+    "make it a field or a state"
 )
 STACK = 'matrix_view: ClassVar[str] = "stack"'
 NO_READS = "keep it a tensor: use torch functions or ** 0.5 in place of math, float() and item()"

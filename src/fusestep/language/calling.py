@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
-from fusestep.language import advice, introspection
+from fusestep.language import introspection
 from fusestep.language.graph import Node, in_order
 from fusestep.language.operations import Factories
 from fusestep.language.rule import Rule
@@ -47,8 +47,6 @@ def call_update(
     )
     values = dict.fromkeys(list(arguments)[:1], p) | dict(states)
     before = {name: nodes_of(value) for name, value in values.items()}
-    for line in introspection.identity_tests(update, list(arguments)[:2]):
-        raise TypeError(f"id(), type() or `is` on line {line}: {advice.NO_IDENTITY}")
     vars(rule).update(_OF_THE_OPTIMIZER)
     known = set(vars(rule))
     with Factories():

@@ -30,7 +30,7 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from enum import IntEnum, StrEnum
 from typing import Any, NamedTuple, TypeAlias
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, ref
 
 import numpy as np
 import torch
@@ -240,8 +240,10 @@ def node(
 ) -> Node:
     if extent is None:
         extent = broadcast(*(arg.extent for arg in args))
-    # Through its text, -0.0 differs from 0.0 and NaN equals itself.
-    key = (op, args, dtype, repr(attr) if op == "const" else attr, extent)
+    # Through its text, -0.0 differs from 0.0 and NaN equals itself. A key holds no matrix function,
+    # which may hold its rule and so these nodes.
+    known_as = repr(attr) if op == "const" else ref(attr) if op == "matrix" else attr
+    key = (op, tuple(map(id, args)), dtype, known_as, extent)
     return _interned.get(key) or _interned.setdefault(key, Node(op, args, attr, dtype, extent))
 
 

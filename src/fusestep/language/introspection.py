@@ -7,7 +7,7 @@ import dis
 import functools
 import inspect
 from bisect import bisect_right
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 from types import CodeType, FrameType
 from typing import Any
@@ -45,15 +45,15 @@ def _callees(code: CodeType) -> tuple[list[int], list[str | None]]:
     """Each instruction's offset, and what it calls. A call starts where its function is named."""
     offsets, names, loaded = [], list[str | None](), dict[Any, str]()
     for x in dis.get_instructions(code):
-        if x.opname == "LOAD_GLOBAL" and _start(x):
-            loaded.setdefault(_start(x), x.argval)
-        name = loaded.get(_start(x)) if "CALL" in x.opname else None
+        if x.opname == "LOAD_GLOBAL" and start_of(x):
+            loaded.setdefault(start_of(x), x.argval)
+        name = loaded.get(start_of(x)) if "CALL" in x.opname else None
         offsets.append(x.offset)
         names.append("isinstance" if x.opname == "MATCH_CLASS" else name)
     return offsets, names
 
 
-def _start(instruction: dis.Instruction) -> tuple[int | None, int] | None:
+def start_of(instruction: dis.Instruction) -> tuple[int | None, int] | None:
     where = instruction.positions
     return None if not where or where.col_offset is None else (where.lineno, where.col_offset)
 
@@ -62,7 +62,7 @@ def _instructions(function: Callable[..., Any]) -> list[dis.Instruction]:
     return list(dis.get_instructions(inspect.unwrap(function)))
 
 
-def _line(instruction: dis.Instruction) -> int | None:
+def line_of(instruction: dis.Instruction) -> int | None:
     return instruction.positions and instruction.positions.lineno
 
 
@@ -70,25 +70,4 @@ def rebound(function: Callable[..., Any]) -> Iterator[tuple[str, int | None]]:
     """The local names that get a plain assignment, not an augmented one such as `+=`."""
     for previous, store in pairwise(_instructions(function)):
         if store.opname.startswith(("STORE_FAST", "STORE_DEREF")) and previous.argrepr[-1:] != "=":
-            yield store.argval if isinstance(store.argval, str) else store.argval[0], _line(store)
-
-
-def identity_tests(function: Callable[..., Any], names: Container[str]) -> Iterator[int | None]:
-    """The lines with `id(x)`, `type(x)`, or `x is y` for an outside `y`, where `x` is so named."""
-
-    def is_named(x: dis.Instruction) -> bool:
-        name = x.argval[-1] if isinstance(x.argval, tuple) and x.argval else x.argval  # two loads
-        return ("LOAD_FAST" in x.opname or x.opname == "LOAD_DEREF") and name in names
-
-    def is_outside(x: dis.Instruction) -> bool:
-        return x.opname in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR") and not is_named(x)
-
-    # Of a chain of attributes, only the last link is kept.
-    code = [x for x, y in pairwise(_instructions(function)) if y.opname != "LOAD_ATTR"]
-    for first, second, third in zip(code, code[1:], code[2:], strict=False):
-        asks = first.opname == "LOAD_GLOBAL" and first.argval in ("id", "type")
-        orders = ((first, second), (second, first))
-        if (asks and is_named(second) and "CALL" in third.opname) or (
-            third.opname == "IS_OP" and any(is_named(x) and is_outside(y) for x, y in orders)
-        ):
-            yield _line(third)
+            yield store.argval if isinstance(store.argval, str) else store.argval[0], line_of(store)

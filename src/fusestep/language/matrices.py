@@ -7,9 +7,12 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Concatenate, ParamSpec
 
+import torch
 from torch import Tensor
 
 from fusestep.language.graph import Extent, node
+from fusestep.language.libraries import is_library
+from fusestep.language.mixing import mixing_operation
 from fusestep.language.symbolic import Symbolic, Temporary, Traced
 from fusestep.language.trace import RuleError, current_trace, refuse
 
@@ -84,6 +87,15 @@ class MatrixCall:
                 f"given, {shape}, but returned {found}"
             )
         return result  # type: ignore[no-any-return]
+
+    def refuse_mixing(self, shape: Sequence[int], dtype: torch.dtype) -> None:
+        """Which matrices share a stack is no concern of the rule's, so it must change no result."""
+        is_in_doubt = shape[0] > 1 and not is_library(self.function)
+        if is_in_doubt and (operation := mixing_operation(self, shape[1:], dtype)):
+            raise RuleError(
+                f"the matrix function {self.name} gets the matrices of several parameters, and its "
+                f"{operation} mixes them: reduce with dim=(-2, -1), keepdim=True"
+            )
 
 
 def _traced(x: Traced, call: MatrixCall) -> Symbolic:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch.overrides import TorchFunctionMode
 
+from fusestep.language import advice
 from fusestep.language.graph import BOOL, F32, F64, I64, Extent, Node, broadcast, const, select
 from fusestep.language.states import MAX_WINDOW
 from fusestep.language.symbolic import (
@@ -298,8 +299,14 @@ def _arange(*bounds: int, dtype: Any = None, device: Any = None) -> Window:
     return Window([Temporary(const(i), Extent.SHARED, dtype or I64) for i in positions])
 
 
+_READ_VALUES = {
+    *("item", "tolist", "numpy", "equal", "allclose", "is_nonzero", "data_ptr"),
+    *("__bool__", "__int__", "__index__", "__float__", "__complex__", "__array__", "__contains__"),
+}
+
+
 class Factories(TorchFunctionMode):
-    """Catches the `torch.` functions that make a tensor out of plain numbers."""
+    """Catches the `torch.` functions that make a tensor out of plain numbers, or the reverse."""
 
     def __torch_function__(
         self,
@@ -308,8 +315,11 @@ class Factories(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
+        name = getattr(function, "__name__", "")
         if function in (torch.arange, torch.tensor, torch.as_tensor):
-            return call(function.__name__, *args, **(kwargs or {}))
-        if getattr(function, "__name__", "").startswith("rand"):
-            refuse("a rule cannot draw random numbers: add the noise to the gradient")
+            return call(name, *args, **(kwargs or {}))
+        if name.startswith("rand"):
+            refuse(advice.NO_RANDOM)
+        if name in _READ_VALUES and any(isinstance(x, torch.Tensor) for x in args):
+            refuse(advice.NO_TENSORS)
         return function(*args, **(kwargs or {}))

@@ -8,7 +8,6 @@ import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Self, TypeVar, dataclass_transform
 
-from fusestep.language.attributes import attributes_read
 from fusestep.language.declarations import (
     declared_fields,
     inherited_fields,
@@ -16,6 +15,7 @@ from fusestep.language.declarations import (
     overridden,
 )
 from fusestep.language.fields import Field
+from fusestep.language.reads import Reads, reads_of
 from fusestep.language.states import State, declared_states
 
 R = TypeVar("R", bound="Rule")
@@ -66,11 +66,12 @@ class Rule:
     _states: ClassVar[dict[str, State]] = {}
     _has_own_attributes: ClassVar[bool] = False  # so `self.lr = x` means what it does in torch
 
-    # A compiled rule holds what its trace read from the class, so each step looks for assignments.
-    _read: ClassVar[frozenset[str]] = frozenset()  # those methods and constants
+    # A compiled rule holds what its trace read, so each step looks for changes.
+    _reads: ClassVar[Reads] = Reads()
+    _read: ClassVar[frozenset[str]] = frozenset()  # the methods and constants of the class
     _constants: ClassVar[set[str]] = set()  # the numbers among them
-    _getters: ClassVar[tuple[Callable[[Any], Any], ...]]  # of the fields, and of what is read
-    _as_declared: ClassVar[list[Any]] = []  # what they gave when the class was last read
+    _find_fields: ClassVar[Callable[[Any], Any]]  # in the class's namespace
+    _as_declared: ClassVar[Any] = None  # what that gave, and the ancestors
     _revisions: ClassVar[int] = 0
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -81,9 +82,10 @@ class Rule:
     @classmethod
     def _declare(cls) -> None:
         cls._declare_fields()
-        cls._declare_states()
-        cls._note_what_is_read()
-        cls._revisions += 1
+        cls._find_fields = operator.itemgetter("__module__", *cls._fields)
+        cls._as_declared = cls._find_fields(vars(cls)), cls.__mro__
+        cls._reads = Reads()
+        cls._search_reads()
 
     @classmethod
     def _declare_fields(cls) -> None:
@@ -107,33 +109,29 @@ class Rule:
                     )
 
     @classmethod
-    def _note_what_is_read(cls) -> None:
-        cls._read = frozenset(attributes_read(cls) - cls._fields.keys() - {"_fields", "_states"})
-        # A class method is another object each time.
-        stable = [x for x in cls._read if hasattr(cls, x) and getattr(cls, x) is getattr(cls, x)]
-        cls._constants = {x for x in stable if isinstance(getattr(cls, x), int | float | tuple)}
-        # Padded, so that each getter gives a tuple.
-        cls._getters = (
-            operator.itemgetter("__module__", "__module__", *cls._fields),
-            operator.attrgetter("__mro__", "__mro__", *stable),
-        )
-        cls._as_declared = cls._as_found()
-
-    @classmethod
-    def _as_found(cls) -> list[Any]:
-        try:
-            return [*cls._getters[0](vars(cls)), *cls._getters[1](cls)]
-        except (KeyError, AttributeError):  # deleted
-            return [None]
+    def _search_reads(cls) -> None:
+        reads = reads_of(cls, own={*cls._fields, *_BOOKKEEPING})
+        if reads.description == cls._reads.description:
+            reads.compiled = cls._reads.compiled
+        else:
+            cls._declare_states()
+            cls._read = frozenset(reads.attributes - cls._fields.keys() - _BOOKKEEPING)
+            values = {name: getattr(cls, name, None) for name in cls._read}
+            cls._constants = {x for x in values if isinstance(values[x], int | float | tuple)}
+            cls._revisions += 1
+        cls._reads = reads
 
     @classmethod
     def _was_assigned(cls) -> bool:
-        return not all(map(operator.is_, cls._as_found(), cls._as_declared))
+        try:
+            return bool(cls._as_declared != (cls._find_fields(cls.__dict__), cls.__mro__))
+        except (KeyError, ValueError):  # deleted, or an array
+            return True
 
     @classmethod
     def _revision(cls) -> int:
-        """Rises when something that the rule reads has been assigned on its class."""
-        if cls._was_assigned():
+        """Rises when a default, or something that the rule reads, has changed."""
+        if cls._was_assigned() or not cls._reads.are_unchanged():
             cls._take_assignments()
         return cls._revisions
 
@@ -153,6 +151,8 @@ class Rule:
             )
             if has_new_default or rule._was_assigned():
                 rule._declare()
+        if not cls._reads.are_unchanged():
+            cls._search_reads()
 
     @classmethod
     def _bind(cls, values: Mapping[str, Any]) -> Self:
@@ -181,6 +181,9 @@ class Rule:
     def lazy_by_default(self) -> bool:
         """Whether to leave alone the rows that a sparse gradient lacks, unless `lazy` says."""
         return True
+
+
+_BOOKKEEPING = {*vars(Rule), "_find_fields"} - {"lazy_by_default"}
 
 
 def descendants(rule: type[R]) -> Iterator[type[R]]:

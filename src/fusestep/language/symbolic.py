@@ -13,6 +13,7 @@ import torch
 
 from fusestep.language import advice, introspection
 from fusestep.language.graph import BOOL, F32, F64, I64, Extent, Node, broadcast, const
+from fusestep.language.quoting import quoted
 from fusestep.language.trace import current_trace, is_in_rule, is_tracing, refuse
 
 # Filled by `operations` and `reductions`. Each name also works as a method and in place.
@@ -176,7 +177,11 @@ class Symbolic(Traced):
         self.node = value.node.cast(self.node.dtype)
 
     def __bool__(self) -> bool:
-        known = current_trace().decide(self.node)
+        trace, asker = current_trace(), sys._getframe(1).f_globals.get("__name__", "")
+        known = trace.decide(self.node)
+        is_remote = known is not None and any(x.value is None for x in trace.fields_in(self.node))
+        if is_remote and not asker.startswith("fusestep."):  # whose branches only save work
+            refuse(advice.NO_REMOTE_BRANCHES)
         return super().__bool__() if known is None else known
 
     def __len__(self) -> NoReturn:
@@ -253,14 +258,11 @@ def lift(value: Any) -> Symbolic:
     if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
         value = value.item()
     if isinstance(value, torch.Tensor):
-        refuse(
-            "a rule cannot use a tensor from outside, since later changes to it would go unseen: "
-            "make it a field or a state"
-        )
+        refuse(advice.NO_TENSORS)
     if isinstance(value, Window):
         refuse("a window does not fit here: reduce it first, with sum, amax or amin")
     if not isinstance(value, numbers.Real):
-        refuse(f"expected a tensor or a number, got {value!r}")
+        refuse(f"expected a tensor or a number, got {quoted(value)}")
     constant = const(float(value), BOOL if isinstance(value, bool) else F64)
     dtype = I64 if isinstance(value, numbers.Integral) else F32
     return Symbolic(constant, Extent.SHARED, dtype, is_number=True)

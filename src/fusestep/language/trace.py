@@ -35,11 +35,12 @@ class RuleError(ValueError):
 
 @dataclass(frozen=True)
 class Input:
-    """A float field as a trace sees it. `value` is None for a tensor, which is never read."""
+    """A float field as a trace sees it. `value` is None for a tensor that only a GPU may read."""
 
     slot: int
     value: float | None
     lowest: float
+    is_tensor: bool
 
 
 @dataclass
@@ -51,7 +52,7 @@ class Trace:
     stacked: bool = False  # the rule sees a stack of matrices over the last two dimensions
     asked: dict[str, Any] = field(default_factory=dict)
     # The graph holds only while each (slot, constant) is equal, or unequal, as noted here.
-    # A field that is given as a tensor equals None.
+    # A field that is given as a tensor also equals None.
     guards: dict[tuple[int, Any], bool] = field(default_factory=dict)
     totals: dict[Buffer, Node] = field(default_factory=dict)
     reduces_tensor: bool = False
@@ -80,11 +81,14 @@ class Trace:
             self._refusal = error, _place(traceback.extract_stack())
         return error
 
+    def fields_in(self, value: Node) -> list[Input]:
+        return [self.inputs[x] for x in in_order([value]) if x in self.inputs]
+
     def is_tensor(self, number: Node) -> bool:
         """Whether a value that is made of fields is a tensor, since one of them is."""
-        fields = [self.inputs[x] for x in in_order([number]) if x in self.inputs]
-        self.guards |= {(x.slot, None): x.value is None for x in fields}
-        return any(x.value is None for x in fields)
+        fields = self.fields_in(number)
+        self.guards |= {(x.slot, None): x.is_tensor for x in fields}
+        return any(x.is_tensor for x in fields)
 
     def count(self, operations: int) -> None:
         """Stops a runaway loop while it runs, long before its graph could be measured."""

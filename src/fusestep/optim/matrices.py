@@ -69,11 +69,12 @@ def _check_floats(call: MatrixCall, settings: Settings) -> None:
         )
 
 
-@functools.lru_cache(1024)
+@functools.lru_cache(64)
 def _try(call: MatrixCall, shape: tuple[int, ...], dtype: torch.dtype) -> None:
     # An operation without a meta kernel may well have a real one, whose result is checked too.
     with torch.no_grad(), contextlib.suppress(NotImplementedError):
         call(torch.empty(shape, dtype=dtype, device="meta"))
+        call.refuse_mixing(shape, dtype)
 
 
 def flops(stage: MatrixStage, member: Member, stacked: bool) -> int:
@@ -82,7 +83,7 @@ def flops(stage: MatrixStage, member: Member, stacked: bool) -> int:
     return _flops(call, shape, stage.buffer.dtype) if member.param.numel() else 0
 
 
-@functools.lru_cache(1024)
+@functools.lru_cache(64)
 def _flops(call: MatrixCall, shape: tuple[int, ...], dtype: torch.dtype) -> int:
     from torch.utils.flop_counter import FlopCounterMode  # which imports Triton
 

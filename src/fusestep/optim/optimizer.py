@@ -11,7 +11,6 @@ from torch.optim.optimizer import ParamsT
 from fusestep.checkpoint import references
 from fusestep.compiler.options import STORAGE_OPTIONS, SWITCHES, Options
 from fusestep.host import torch_private
-from fusestep.language.attributes import attributes_read
 from fusestep.optim import constructor
 from fusestep.optim.base import BaseOptimizer
 from fusestep.optim.constructor import GivenKeys
@@ -103,7 +102,7 @@ def _in_groups(params: Any) -> Any:
 def _check_names(rule: type[Optimizer]) -> None:
     if taken := _METHODS & rule._fields.keys():
         raise TypeError(f"{rule.__name__}: a field cannot be called {min(taken)!r}")
-    if twice := _APPLIED & rule._own_fields.keys() & attributes_read(rule):
+    if twice := _APPLIED & rule._own_fields.keys() & rule._reads.attributes:
         raise TypeError(
             f"{rule.__name__}: {min(twice)} is an option that fusestep applies around update(), "
             "which would apply it again. Leave it to fusestep, or give your field another name"

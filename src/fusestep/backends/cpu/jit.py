@@ -157,9 +157,13 @@ def threads_for(most: int) -> int:
     return 1 if most <= 1 else min(most, team())
 
 
-@functools.lru_cache(1024)
+_in_use: weakref.WeakValueDictionary[tuple[str, Target], Kernel] = weakref.WeakValueDictionary()
+
+
+@functools.lru_cache(16)  # beside those that programs hold
 def kernel(source: str, target: Target) -> Kernel:
-    return Kernel(source, target)
+    key = source, target
+    return _in_use.get(key) or _in_use.setdefault(key, Kernel(source, target))
 
 
 @functools.cache

@@ -27,7 +27,7 @@ from fusestep.backends.table import (
     tile_column,
 )
 from fusestep.backends.tiling import LEAST_BAND, Sizes, Tiling
-from fusestep.compiler.program import Program, Store, Walk
+from fusestep.compiler.program import Program, Store, Walk, cached_by_program
 from fusestep.language.graph import Extent
 
 _WORTH_A_THREAD = 1 << 15  # elements
@@ -51,7 +51,7 @@ def _source(program: Program, index: int, traits: Traits | None, target: jit.Tar
     )
 
 
-@functools.lru_cache(256)
+@cached_by_program
 def _stage_kernels(
     program: Program, target: jit.Target, traits: Traits | None = None
 ) -> list[jit.Kernel | None]:
@@ -176,7 +176,6 @@ class CpuLauncher(TableLauncher):
         switches = (Listed.WEIGHTS, Listed.EVERY_ROW, Listed.BITMAP, Listed.NUMBER_BITS)
         zeros = tuple(x for x in switches if not words[x].any())
         are_masks = bool(words[Listed.BITMAP].all()) and Listed.EVERY_ROW in zeros
-        are_masks &= not any(x.is_shared for x in gradients)
         return [Traits(dtype, width, zeros, are_masks) for width in widths]
 
     def _make_room(self, longest: int, dtype: torch.dtype) -> Tensor:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
-import hashlib
+import itertools
 import linecache
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,20 +24,22 @@ from fusestep.backends.launcher import Call, Entries, Shapes
 from fusestep.backends.table import FAN_IN, Column, Sorted, TableLauncher, in_one_dtype, own_dtype
 from fusestep.backends.tiling import LEAST_BAND, Sizes, Tiling, offsets_for, pieces
 from fusestep.backends.transfer import is_capturing, keep_for_replays, on_device, upload
-from fusestep.compiler.program import Program, Walk
+from fusestep.compiler.program import Program, Walk, cached_by_program
 from fusestep.language.graph import BLOCK, F64, I64
 
 _ENOUGH_PROGRAMS = 2048  # to fill a device
 _LEAST_STRIP = 8  # blocks for each line, which keeps the partial results of rows small
+_numbers = itertools.count()
 
 
-@functools.cache
+@functools.lru_cache(16)  # beside those that programs hold
 def jitted(source: str) -> Any:
     # Triton reads a function's source back through linecache.
-    filename = f"<fusestep {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
+    filename = f"<fusestep kernel {next(_numbers)}>"
     linecache.cache[filename] = (len(source), None, source.splitlines(True), filename)
     scope = dict(vars(library))
     exec(compile(source, filename, "exec", dont_inherit=True), scope)
+    weakref.finalize(scope["kernel"], linecache.cache.pop, filename, None)
     return triton.jit(scope["kernel"], do_not_specialize=["tensors"])
 
 
@@ -48,7 +51,7 @@ def _source(program: Program, index: int, values: torch.dtype | None) -> str:
     )
 
 
-@functools.lru_cache(256)
+@cached_by_program
 def _stage_kernels(program: Program, values: torch.dtype | None = None) -> list[Any]:
     return [jitted(_source(program, i, values)) for i in range(len(program.stages))]
 
