@@ -285,13 +285,3 @@ def test_a_tensor_that_was_empty_starts_afresh(name):
     optimizer.step()
     fusestep.create(name, [new]).step()
     assert bits(param) == bits(new)
-
-
-def test_shared_memory_is_written_only_in_masked_rows(monkeypatch):
-    """Another process may be stepping the others, so the kernel that blends is left out."""
-    monkeypatch.setattr("fusestep.backends.cpu.launcher._WORTH_COMPILING", 0)
-    monkeypatch.setattr("fusestep.backends.cpu.masked.walk", None)
-    param, mask = torch.zeros(99, 13).share_memory_().requires_grad_(), torch.rand(99) < 0.5
-    param.grad = torch.randn_like(param)
-    fusestep.SGD([param], lr=1).step(rows=mask)
-    assert torch.equal(param, -param.grad * mask[:, None])

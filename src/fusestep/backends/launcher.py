@@ -41,7 +41,6 @@ class Entries(NamedTuple):
     places: Tensor | None = None  # if there are none, entry i has row i of the values
     weights: Tensor | None = None
     is_coalesced: bool = False  # the ids rise
-    is_shared: bool = False  # another process may be writing the rows that a mask lacks
 
     @property
     def is_mask(self) -> bool:

@@ -19,7 +19,7 @@ from fusestep.language.graph import F32, Extent
 from fusestep.parameters.conversion import Converter, transcode
 from fusestep.parameters.layout import Layout, layout_of
 from fusestep.parameters.members import Member, Members
-from fusestep.parameters.memory import Form, check_backed, is_in_shared_memory, share_elements
+from fusestep.parameters.memory import Form, check_backed, share_elements
 from fusestep.parameters.shards import Sharding, is_sharded, local, local_shards
 from fusestep.parameters.sparse import Rows
 from fusestep.parameters.state import Entry, States, Transaction
@@ -47,8 +47,7 @@ def masked(members: Members, grads: Sequence[Any], masks: Masks) -> list[Any]:
             values = (
                 values.clone() if any(share_elements(values, x) for x in neighbours) else values
             )
-            is_shared = is_in_shared_memory(local(param).detach())
-            result[ordinal] = Rows.of(param, Entries(mask, values, is_shared=is_shared))
+            result[ordinal] = Rows.of(param, Entries(mask, values))
     return result
 
 
@@ -119,7 +118,7 @@ def _new_rows(append: Any, param: Tensor) -> Tensor:
         return append.detach().to(param)
     if isinstance(append, numbers.Integral) and int(append) >= 0:
         return param.new_zeros(()).expand(int(append), *param.shape[1:])
-    found = f"shape {tuple(append.shape)}" if isinstance(append, Tensor) else repr(append)
+    found = f"shape {tuple(append.shape)}" if isinstance(append, Tensor) else f"{append!r:.80}"
     raise ValueError(f"append must be a number of rows, or a tensor of such rows, got {found}")
 
 

@@ -160,10 +160,6 @@ class Function:
     def store(self, value: Value | int, address: Value) -> None:
         self.do(f"store {word(value)}, {address}, align 1")
 
-    def store_whole(self, value: Value, address: Value) -> None:
-        """Of a blend with what is there, LLVM would otherwise make a masked store."""
-        self.do(f"store volatile {value}, {address}, align 1")
-
     def read(self, words: Value, offset: Value | int, type: str = "i64") -> Value:
         return self.load(type, self.at(words, "i64", offset))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from fusestep.backends.cpu import masked
+from fusestep.backends.cpu import masked, staged
 from fusestep.backends.cpu.ir import Function, Value, word
 from fusestep.backends.cpu.jit import Target, simplified
 from fusestep.backends.cpu.listed_pass import ListedPass, Traits, prefetch_elements, prefetch_row
@@ -80,13 +80,15 @@ class _Walk:
         (only, *others), width = self.passes, self.traits.width or 0
         is_in_place = self.traits.are_masks and self.dtype == self.sum_dtype
         is_flat = only.is_elementwise and not others and 0 < width <= masked.WIDEST_ROW
-        if is_in_place and is_flat:
-            bitmap, values = self.listed[Listed.BITMAP], self.listed[Listed.VALUES]
-            grad = masked.Masked(bitmap, values, self.dtype, width)
-            rows, listed = self._groups_of_rows(start, end), f.binary("sub", end, start)
-            masked.walk(only, grad, masked.Chunk(chunk, entry, *rows, listed))
-        else:
+        grad = masked.Masked(
+            self.listed[Listed.BITMAP], self.listed[Listed.VALUES], self.dtype, width
+        )
+        if not (is_in_place and is_flat):
             self._by_rows(start, end)
+        elif only.target.has_avx512:
+            masked.Queue(only, grad).write(*self._groups_of_rows(start, end))
+        else:
+            staged.walk(only, grad, staged.Chunk(chunk, entry, start, end))
 
     def _groups_of_rows(self, start: Value, end: Value) -> tuple[Value, Value]:
         """From that of the first entry to that of the last, unless the next chunk begins in it."""

@@ -27,7 +27,7 @@ class Traits(NamedTuple):
     dtype: torch.dtype  # of the values
     width: int | None = None  # it leaves tensors of any other width alone
     zeros: tuple[Listed, ...] = ()  # words that are zero for every tensor
-    are_masks: bool = False  # whose other rows may be written again with their own bits
+    are_masks: bool = False  # over dense gradients, whose other rows are left alone
 
 
 class Lanes(NamedTuple):
@@ -36,7 +36,6 @@ class Lanes(NamedTuple):
     first: Value
     in_use: Value
     gradient: Value  # its address
-    blends: Value  # only if the other lanes exist too
 
 
 class ListedPass(Pass):
@@ -74,22 +73,11 @@ class ListedPass(Pass):
         """Every narrow row is a tail, and a masked move is much quicker than a call."""
         f, feature = self.f, "+avx512bw" if buffer.dtype.itemsize < 4 else "+avx2"
         if some := self._some:
-            with f.when(some.blends):
-                self._blend(buffer, tail, some.in_use, inwards)
-            with f.when(f.binary("xor", some.blends, 1)):
-                self._move_masked(buffer, tail, some.in_use, inwards)
+            self._move_masked(buffer, tail, some.in_use, inwards)
         elif feature in self.target.features:
             self._move_masked(buffer, tail, f.first_lanes(length, self.lanes), inwards)
         else:
             super()._copy_tail(buffer, tail, length, inwards)
-
-    def _blend(self, buffer: Buffer, tail: Value, mask: Value, inwards: bool) -> None:
-        """Moves the whole vector. The lanes that are not in use get their own bits back."""
-        f, type, spare = self.f, vector(TYPES[buffer.dtype], self.lanes), self.spare[buffer]
-        if inwards:
-            f.store(f.load(type, tail), spare)
-        else:
-            f.store_whole(f.select(mask, f.load(type, spare), f.load(type, tail)), tail)
 
     def _move_masked(self, buffer: Buffer, tail: Value, mask: Value, inwards: bool) -> None:
         f, type = self.f, vector(TYPES[buffer.dtype], self.lanes)
