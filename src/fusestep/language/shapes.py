@@ -16,6 +16,7 @@ import torch
 from fusestep.language import advice
 from fusestep.language.graph import FACTS, I64, Extent, Fact, Node, const, load
 from fusestep.language.operations import operation
+from fusestep.language.quoting import quoted
 from fusestep.language.symbolic import WHOLE, Symbolic, Window, call
 from fusestep.language.trace import current_trace, refuse
 
@@ -69,7 +70,7 @@ def reduced(extent: Extent, dims: list[Any]) -> Extent:
 def _axis(dim: Any) -> Axes:
     trace = current_trace()
     if type(dim) is not int:
-        raise TypeError(f"a dim must be an integer, got {dim!r}")
+        raise TypeError(f"a dim must be an integer, got {quoted(dim)}")
     if trace.stacked:
         axis = Axes.COLUMNS if dim == -1 else _real_axis(dim)
         if axis == Axes.MATRICES:
@@ -80,7 +81,12 @@ def _axis(dim: Any) -> Axes:
             "a reduction covers the whole tensor (no dim), each row (dim=1, keepdim=True) or each "
             f"column (dim=0). For PyTorch's dim=-1 and dim=-2, give the class `{advice.STACK}`"
         )
-    trace.flattens_last_dim |= dim == -1
+    if dim == -1 and trace.ndim > 2:
+        raise ValueError(
+            f"on a tensor of rank {trace.ndim}, this rule sees all dimensions but the first as "
+            "one, so dim=-1 would not be PyTorch's. Write dim=1 to reduce them all, or give the "
+            f"class `{advice.STACK}` to reduce only the last"
+        )
     return Axes.ROWS if dim == 0 else Axes.COLUMNS
 
 
