@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import PurePath
 from types import FrameType
@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from fusestep.fusing.recorder import Recorder
+from fusestep.host import torch_private
 
 _KNOWN_PACKAGES = {"torch", "numpy", *sys.stdlib_module_names}
 # By a function's name and the stem of its file.
@@ -56,15 +57,24 @@ def audited(recorder: Recorder, found: Callable[[str], None]) -> Iterator[None]:
             usual.enable()
 
 
-def keeps_arrays(value: Any, depth: int = 3) -> bool:
-    """Whether it holds a NumPy array that is a view of other memory, which may be a tensor's."""
+def obstacle_in(optimizer: Any) -> str | None:
+    """What it holds that it may use only in a later step, or that no call would show."""
+    modules = (sys.modules.get(kind.__module__) for kind in type(optimizer).__mro__)
+    scopes = [
+        *map(vars, type(optimizer).__mro__),
+        *(vars(x) for x in modules if x),
+        vars(optimizer),
+    ]
+    if any(map(torch_private.is_compiled, (x for scope in scopes for x in scope.values()))):
+        return "it uses torch.compile"
+    if _keeps_arrays(vars(optimizer)):
+        return "it keeps NumPy arrays that may share memory with its tensors"
+    return None
+
+
+def _keeps_arrays(value: Any, depth: int = 4) -> bool:
     if isinstance(value, np.ndarray):
         return value.base is not None
-    inner = (
-        value.values()
-        if isinstance(value, Mapping)
-        else value
-        if isinstance(value, list | tuple)
-        else ()
-    )
-    return depth > 0 and any(keeps_arrays(x, depth - 1) for x in inner)
+    inner: Iterable[Any] = value if isinstance(value, list | tuple) else ()
+    inner = value.values() if isinstance(value, Mapping) else inner
+    return depth > 0 and any(_keeps_arrays(x, depth - 1) for x in inner)

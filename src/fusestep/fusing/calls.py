@@ -132,18 +132,23 @@ class Calls:
         return target
 
     def _apply_to_shards(
-        self, tensors: list[Any], name: str, arguments: Sequence[Any], *others: Any
+        self,
+        tensors: list[Any],
+        name: str,
+        arguments: Sequence[Any],
+        keywords: tuple[str, ...],
+        target: Any,
+        dtype: torch.dtype | None,
     ) -> Any:
         """Element-wise work on DTensors that are placed alike needs nothing of other ranks."""
-        keywords, target, dtype = others
         first, *rest = (x for x in tensors if type(x) not in PLAIN or x.dim())
         sharding = sharding_of(first)
         if not sharding or any(sharding_of(x) != sharding or x.shape != first.shape for x in rest):
             return None
         if not _is_unobserved(tensors) or (target is not None and target is not first):
             return None
-        shards = list(map(local, (target, *arguments)))
-        result = self.apply(name, shards[1:], keywords, shards[0], dtype)
+        shard = None if target is None else local(target)
+        result = self.apply(name, list(map(local, arguments)), keywords, shard, dtype)
         if result is None or target is None:
             return None if result is None else sharding.wrap(result, first.shape)
         torch_private.increment_versions([target])

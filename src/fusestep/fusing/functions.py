@@ -41,15 +41,13 @@ _QUESTIONS = """
     shape size dim ndim ndimension numel nelement dtype device layout is_sparse is_sparse_csr
     is_cuda is_cpu is_meta is_nested is_quantized is_complex is_floating_point element_size itemsize
     nbytes requires_grad grad grad_fn is_leaf get_device __len__ __hash__ new_zeros new_ones
-    new_empty result_type promote_types can_cast _set_grad_enabled
+    new_empty result_type promote_types can_cast _set_grad_enabled stride is_contiguous
+    empty_like rand_like randn_like zeros_like ones_like
 """
-_SAME_ELEMENTS = (
-    "view view_as reshape reshape_as flatten ravel squeeze unsqueeze data detach contiguous"
-)
+_SAME_ELEMENTS = "view view_as reshape reshape_as flatten ravel data detach contiguous"
 _OF_THE_LAYOUT = """
-    t T mT transpose permute movedim expand expand_as narrow split chunk unbind stride is_contiguous
-    storage_offset view view_as squeeze unsqueeze data detach empty_like rand_like randn_like
-    zeros_like ones_like
+    t T mT transpose permute movedim expand expand_as narrow split chunk unbind
+    view view_as squeeze unsqueeze data detach
 """
 _READING = """
     item tolist __bool__ __float__ __int__ __index__ __repr__ __format__ __getitem__ __matmul__
@@ -93,7 +91,7 @@ def meaning_of(function: Any) -> Meaning:
         if name == "__set__":
             return Meaning(f"{own} =", Use.WRITES)
         return Meaning(own, _USES.get(own, Use.WRITES), _writer_for(own, function))
-    if str(getattr(function, "__module__", "")).endswith(".profiler"):  # which marks each step
+    if "_record_function" in name:  # the profiler's, which marks each step
         return Meaning(name, Use.NOTHING)
     names = [name, name.removeprefix("linalg_"), *_OPERATORS]
     known = next((x for x in names for y in _HOMES if getattr(y, x, None) is function), None)
@@ -102,7 +100,7 @@ def meaning_of(function: Any) -> Meaning:
         return Meaning(name, Use.EVERYTHING)
     writer = _writer_for(name, function)
     # A function that is written in Python may do anything, as backward() does.
-    is_opaque = isinstance(function, FunctionType) and not writer and name != "__setitem__"
+    is_opaque = isinstance(function, FunctionType) and not writer
     is_reading = name in _REFLECTED or name.startswith("linalg_") or name[9:] in NAMES
     usual = Use.READS if is_reading else Use.EVERYTHING if is_opaque else Use.WRITES
     return Meaning(name, _USES.get(name, usual), writer)
@@ -122,6 +120,12 @@ def _writer_for(name: str, function: Any) -> Writer | None:
         return _dot
     if name in ("copy_", "fill_", "zero_"):
         return functools.partial(_assigned, name)
+    if name in ("conj", "resolve_conj", "real"):
+        return _itself_if_real
+    if name == "__setitem__":
+        return _masked
+    if name in ("matmul", "mm", "outer"):
+        return functools.partial(_outer_product, name)
     if name == "clone":
         return _clone
     if name == "where" and function is Tensor.where:
@@ -180,6 +184,30 @@ def _clone(calls: Calls, args: Arguments, keywords: Keywords) -> Any:
     return calls.apply("convert", args, dtype=args[0].dtype) if is_usual else None
 
 
+def _itself_if_real(calls: Calls, args: Arguments, keywords: Keywords) -> Any:
+    return args[0] if args and type(args[0]) in PLAIN and not args[0].is_complex() else None
+
+
+def _masked(calls: Calls, args: Arguments, keywords: Keywords) -> Any:
+    """`x[mask] = number`. Python drops the result."""
+    target, mask, number = args
+    is_mask = isinstance(mask, Tensor) and (mask.dtype, mask.shape) == (torch.bool, target.shape)
+    is_fill = is_mask and type(number) in (int, float)
+    return calls.apply("masked_fill", args, target=target) if is_fill else None
+
+
+def _outer_product(name: str, calls: Calls, args: Arguments, keywords: Keywords) -> Any:
+    if keywords or len(args) != 2 or not PLAIN.issuperset(map(type, args)):
+        return None
+    a, b = args
+    if name == "outer" and a.dim() == b.dim() == 1 and not any(map(calls.record.is_stand_in, args)):
+        a, b = a[:, None], b[None]
+    elif name == "outer":
+        return None
+    is_outer = a.dim() == b.dim() == 2 and a.shape[1] == b.shape[0] == 1 and a.dtype == b.dtype
+    return calls.apply("mul", (a, b)) if is_outer and a.is_floating_point() else None
+
+
 def _converted(function: Any, calls: Calls, args: Arguments, keywords: Keywords) -> Any:
     """An empty tensor shows what the arguments come to."""
     tensor = args[0]
@@ -210,25 +238,13 @@ def _filled(number: int | None, calls: Calls, args: Arguments, keywords: Keyword
 
 
 def _same_elements(function: Any, calls: Calls, args: Arguments, keywords: Keywords) -> Any:
-    """A view that keeps the order of the elements is another name for them."""
-    tensor, record = args[0] if args else None, calls.record
-    if type(tensor) not in PLAIN or "memory_format" in keywords:
+    """Such a view is another name for the elements, and PyTorch makes it without their memory."""
+    tensor = args[0] if args else None
+    if type(tensor) not in PLAIN or tensor.layout != torch.strided or keywords:  # type: ignore[union-attr]
         return None
-    assert isinstance(tensor, Tensor)
-    cell = record.known(tensor)
-    if cell is None or cell.held is not None:
-        is_view = tensor.layout == torch.strided and tensor.is_contiguous()
-        return function(*args, **keywords) if is_view else None
-    assert cell.component
-    is_contiguous = cell.component.order.permuted is None
-    if function is Tensor.contiguous:
-        return tensor if is_contiguous and len(args) == 1 else None
-    if not is_contiguous and function.__name__ not in ("__get__", "detach"):
-        return None
-    if any(isinstance(x, torch.dtype) for x in (*args, *keywords.values())):
-        return None
-    view = function(*args, **keywords)
-    return view if view is tensor else record.name(view, cell)
+    is_alias = function.__name__ in ("__get__", "detach")
+    is_view = tensor.is_contiguous() and not isinstance(args[-1], torch.dtype)  # type: ignore[union-attr]
+    return function(*args) if is_alias or is_view else None
 
 
 def _reduced(name: str, calls: Calls, args: Arguments, keywords: Keywords) -> Any:
@@ -271,7 +287,7 @@ def for_each(
     if any(isinstance(x, Tensor) and x.dim() for x in args):
         return None
     if bare in ("addcmul", "addcdiv") and len(args) == 4:
-        args, keywords = args[:3], {"value": args[3]}
+        args, keywords = args[:3], {"value": args[-1]}
     if bare in ("maximum", "minimum", "clamp_min", "clamp_max"):
         name = name.replace("maximum", "clamp_min").replace("minimum", "clamp_max")
     single = torch.linalg.vector_norm if name == "norm" else getattr(Tensor, name, None)

@@ -101,7 +101,9 @@ class Fusion:
             self.reason = "it is part of the step of a wrapper, which is fused"
             return plain(*args, **kwargs)
         params = [local(x) for group in optimizer.param_groups for x in group["params"]]
-        self.reason = self._reason_not_to_record(optimizer, params)
+        self.reason = self._reason_not_to_record(params)
+        if not (self.reason or self._is_audited) and (obstacle := audit.obstacle_in(optimizer)):
+            self._give_up(obstacle)
         if self.reason:
             return plain(*args, **kwargs)
         devices = {x.device for x in params if x.is_cpu or (x.is_cuda and not missing_for_gpu())}
@@ -118,9 +120,7 @@ class Fusion:
         self._weigh(recorder)
         return result
 
-    def _reason_not_to_record(self, optimizer: Any, params: list[torch.Tensor]) -> str | None:
-        if not self._is_audited and not self._obstacle and audit.keeps_arrays(vars(optimizer)):
-            self._give_up("it keeps NumPy arrays that may share memory with its tensors")
+    def _reason_not_to_record(self, params: list[torch.Tensor]) -> str | None:
         if self._obstacle:
             return self._obstacle
         if is_capturing():

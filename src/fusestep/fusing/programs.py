@@ -42,6 +42,7 @@ class Signature(NamedTuple):
 class Compiled(NamedTuple):
     program: Program
     buffers: tuple[Buffer, ...]  # in the order of the operands
+    names: tuple[str, ...]
 
 
 def compiled(signature: Signature) -> Compiled:
@@ -84,7 +85,7 @@ def compiled(signature: Signature) -> Compiled:
         program = split(stores, {}, None)
     walk = Walk.ROWS if Extent.ROW in program.extents else Walk.FLAT
     walk = Walk.TILES if Extent.COLUMN in program.extents else walk
-    return Compiled(replace(program, walk=walk), buffers)
+    return Compiled(replace(program, walk=walk), buffers, tuple(x.name for x in buffers))
 
 
 def _loaded(buffer: Buffer, dtype: torch.dtype) -> Symbolic:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -50,13 +50,14 @@ class Value:
 class Cell:
     """A tensor's elements, under all of its names. A result has no memory until it is needed."""
 
-    __slots__ = ("component", "dtype", "end", "held", "stand_ins", "start", "value")
+    __slots__ = ("component", "dtype", "end", "held", "stand_in", "start", "storage", "value")
+    stand_in: weakref.ref[Tensor]  # of a result: the tensor that the step was given for it
+    storage: torch.UntypedStorage  # and that one's, which all its aliases share
 
     def __init__(self, component: Component, value: Value, dtype: torch.dtype) -> None:
         self.component: Component | None = component  # until that has run
         self.value, self.dtype = value, dtype
         self.held: Any = None  # the value in its memory, if it has any
-        self.stand_ins: list[weakref.ref[Tensor]] = []
         self.start = self.end = 0
         component.cells.append(self)
 
@@ -82,6 +83,7 @@ class Record:
         self.components: dict[Component, None] = {}
         self._by_id: dict[int, tuple[weakref.ref[Tensor], Cell]] = {}
         self._by_address: dict[int, Cell] = {}
+        self._results: dict[int, Cell] = {}  # by the address of their stand-ins
         self._addresses: list[int] = []  # sorted; the cells' memory never overlaps
         self.runs = 0
 
@@ -90,13 +92,15 @@ class Record:
         return found[1] if found and found[0]() is tensor and found[1].component else None
 
     def is_stand_in(self, tensor: Tensor) -> bool:
-        return (cell := self.known(tensor)) is not None and cell.held is None
+        return tensor.layout == torch.strided and tensor.data_ptr() in self._results
 
     def meeting(self, tensor: Tensor) -> list[Cell]:
         """The cells that a plain, strided tensor may share elements with."""
         if known := self.known(tensor):
             return [known]
         start, found = tensor.data_ptr(), []
+        if result := self._results.get(start):
+            return [result]
         end = start + (tensor.nbytes if tensor.is_contiguous() else Form.of(tensor).span)
         index = bisect_left(self._addresses, end) - 1
         while index >= 0 and (cell := self._by_address[self._addresses[index]]).end > start:
@@ -111,11 +115,14 @@ class Record:
         if (order := order_of(tensor)) is None:
             return None
         start, others = tensor.data_ptr(), self.meeting(tensor)
-        cell = self._by_address.get(start)
+        cell = self._results.get(start) or self._by_address.get(start)
         if not (
             cell and cell.component and (cell.component.order, cell.dtype) == (order, tensor.dtype)
         ):
             self.run(x.component for x in others)
+            if not is_backed(tensor):
+                return None
+            start = tensor.data_ptr()
             # An alias, since the tensor itself may be given other memory, or be dropped.
             memory = tensor.data.as_strided_((order.numel,), (1,))
             cell = Cell(self.new_component(order), Value.held_in(memory), tensor.dtype)
@@ -154,15 +161,20 @@ class Record:
     def stand_in(
         self, component: Component, value: Value, dtype: torch.dtype, shape: Any
     ) -> Tensor:
-        """A plain tensor with strides of zero. It gets its memory if it outlives the record."""
-        device = component.order.device
-        tensor = torch.empty_strided(shape, (0,) * len(shape), dtype=dtype, device=device)
-        return self.name(tensor, Cell(component, value, dtype))
-
-    def name(self, stand_in: Tensor, cell: Cell) -> Tensor:
-        cell.stand_ins.append(reference := weakref.ref(stand_in))
-        self._by_id[id(stand_in)] = reference, cell
-        return stand_in
+        """A plain tensor whose storage is too small. That grows if anything outlives the record."""
+        device, _, permuted = component.order
+        strides = permuted[1] if permuted else dense_strides(shape)
+        tensor = torch_private.unbacked(
+            torch.empty(1, dtype=dtype, device=device), shape, strides, 0
+        )
+        cell = self._results[start := tensor.data_ptr()] = Cell(component, value, dtype)
+        cell.stand_in, cell.storage, cell.start = (
+            weakref.ref(tensor),
+            tensor.untyped_storage(),
+            start,
+        )
+        self._by_id[id(tensor)] = cell.stand_in, cell
+        return tensor
 
     def reduced(self, cell: Cell, reduction: Reduction, rows: int) -> Tensor | None:
         """In float64. The work stays recorded, since storing its temporaries would cost more."""
@@ -180,30 +192,21 @@ class Record:
     def run(self, components: Iterable[Component | None]) -> None:
         """Does their work. Results that something still refers to become real tensors."""
         chosen = [x for x in dict.fromkeys(components) if x and x in self.components]
-        works, results = [], list[tuple[list[Tensor], Tensor, Order]]()
+        works = []
         for component in chosen:
             del self.components[component]
-            if stores := _stores_of(component, results):
+            if stores := _stores_of(component):
                 rows = component.rows or 1
                 works.append(_work_for(stores, Matrix(rows, component.order.numel // rows)))
             for cell in component.cells:
-                if cell.held:
-                    del (
-                        self._by_address[cell.start],
-                        self._addresses[bisect_left(self._addresses, cell.start)],
-                    )
+                if cell.held is None:
+                    del self._results[cell.start], cell.storage
+                else:
+                    del self._by_address[cell.start]
+                    del self._addresses[bisect_left(self._addresses, cell.start)]
                 cell.component = cell.value = cell.held = None  # type: ignore[assignment]
         self.runs += bool(chosen)
-        try:
-            self._programs.run(works)
-        finally:
-            for stand_ins, memory, order in results:
-                for x in stand_ins:
-                    x.data = (
-                        memory.as_strided(*order.permuted)
-                        if order.permuted
-                        else memory.view(x.shape)
-                    )
+        self._programs.run(works)
 
     def run_what_holds_memory(self) -> None:
         """Frees the temporaries that only the record keeps alive."""
@@ -214,7 +217,7 @@ def order_of(tensor: Tensor) -> Order | None:
     form = Form.of(tensor)
     if form.is_lazy or form.dtype not in DTYPES or form.sparse_dims is not None:
         return None
-    if tensor.is_inference() or not is_backed(tensor):
+    if tensor.is_inference():
         return None
     if tensor.is_contiguous():
         return Order(form.device, tensor.numel(), None)
@@ -224,37 +227,41 @@ def order_of(tensor: Tensor) -> Order | None:
 
 def _is_abandoned(cell: Cell) -> bool:
     """Whether nothing else has its memory, which is PyTorch's own to give away."""
-    if cell.held is None or torch_private.storage_users(memory := cell.held.memory) > 1:
+    if cell.held is None:
         return False
-    storage = memory.untyped_storage()
+    if torch_private.users_of(storage := (memory := cell.held.memory).untyped_storage()) > 1:
+        return False
     is_shared = memory.is_cpu and storage.is_shared()
     return bool(storage.resizable() and storage.nbytes() == memory.nbytes and not is_shared)
 
 
-def _stores_of(
-    component: Component, results: list[tuple[list[Tensor], Tensor, Order]]
-) -> list[tuple[Value, Value]]:
-    """Each memory that changes, with its value. A result takes over a tensor that was dropped."""
-    order, stores, spare, homeless = component.order, [], list[Cell](), []
+def _stores_of(component: Component) -> list[tuple[Value, Value]]:
+    """Each memory that changes, with its value."""
+    stores, spare, results = [], list[Cell](), []
     for cell in component.cells:
         if cell.held is None:
-            if alive := [x for reference in cell.stand_ins if (x := reference()) is not None]:
-                homeless.append((cell, alive))
+            results += [cell] if torch_private.users_of(cell.storage) else []
         elif _is_abandoned(cell):
             spare.append(cell)
         elif cell.is_pending:
             stores.append((cell.held, cell.value))
-    for cell, stand_ins in homeless:
-        if old := next((x for x in spare if x.dtype == cell.dtype), None):
-            spare.remove(old)
-        home = (
-            old.held
-            if old
-            else Value.held_in(torch.empty(order.numel, dtype=cell.dtype, device=order.device))
-        )
-        stores += [(home, cell.value)] if cell.value is not home else []
-        results.append((stand_ins, home.memory, order))
-    return stores
+    homes = (_home_for(cell, component.order, spare) for cell in results)
+    return stores + [
+        (x, its.value) for x, its in zip(homes, results, strict=True) if its.value is not x
+    ]
+
+
+def _home_for(result: Cell, order: Order, spare: list[Cell]) -> Value:
+    """State that is rebound at each step takes over the memory of the tensor that it replaces."""
+    tensor, old = result.stand_in(), next((x for x in spare if x.dtype == result.dtype), None)
+    if old and tensor is not None and torch_private.users_of(result.storage) == 1:
+        spare.remove(old)
+        tensor.data = old.held.memory.as_strided(tensor.shape, tensor.stride())
+        return cast(Value, old.held)
+    result.storage.resize_(order.numel * result.dtype.itemsize)
+    return Value.held_in(
+        torch.empty(0, dtype=result.dtype, device=order.device).set_(result.storage)
+    )
 
 
 class _Numbering:

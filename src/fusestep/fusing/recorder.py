@@ -39,16 +39,18 @@ class Recorder(TorchFunctionMode):
         self.cuts: Counter[tuple[str, int, str]] = Counter()  # a file, a line and the call there
         self.seen, self.is_idle, self.is_stopped = 0, True, False
         self._others, self._made_bytes = _OtherOperations(self), 0
+        self._modes = contextlib.ExitStack()
 
     @contextmanager
     def recording(self) -> Iterator[None]:
         token = modes.recording.set(self.paused)
         try:
-            with self, self._others:
-                self.is_idle = False
-                yield
+            self._enter()
+            self.is_idle = False
+            yield
         finally:
             self.is_idle = True
+            self._modes.close()
             modes.recording.reset(token)
             self._others.recorder = None
             with torch.no_grad():
@@ -58,21 +60,24 @@ class Recorder(TorchFunctionMode):
     def paused(self, cause: str = "another step") -> Iterator[None]:
         """With all work done. Code in it runs at its usual speed, and may be compiled."""
         was_idle, self.is_idle, token = self.is_idle, True, modes.recording.set(None)
-        both: list[Any] = [self, self._others] if modes.are_innermost(self, self._others) else []
-        for mode in reversed(both):
-            mode.__exit__(None, None, None)
+        if leaves := modes.are_innermost(self, self._others):
+            self._modes.close()
         try:
             self._cut(list(self.record.components), cause)
             yield
         finally:
-            for mode in both:
-                mode.__enter__()
+            if leaves and not self.is_stopped:
+                self._enter()
             self.is_idle = was_idle
             modes.recording.reset(token)
 
     def stop(self, cause: str) -> None:
         with self.paused(cause):
             self.is_stopped = True
+
+    def _enter(self) -> None:
+        for mode in (self, self._others):
+            self._modes.enter_context(mode)
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -81,8 +86,8 @@ class Recorder(TorchFunctionMode):
             return function(*args, **kwargs or {})
         self.seen += 1
         meaning = meaning_of(function)
-        if meaning.use is Use.NOTHING and not kwargs and len(args) == 1:
-            return function(*args)
+        if meaning.use is Use.NOTHING and len(args) == 1 and not meaning.name.endswith("_like"):
+            return function(*args, **kwargs or {})
         innermost, self.is_idle = modes.pop_dispatch_mode(None), True
         try:
             if innermost is self._others:
@@ -176,7 +181,7 @@ class _OtherOperations(torch_private.DispatchMode):
     def __torch_dispatch__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if self.recorder is None or self.recorder.is_idle:
+        if self.recorder is None or self.recorder.is_idle or function.namespace == "profiler":
             return function(*args, **kwargs or {})
         with self.recorder.paused(function.__name__):
             return function(*args, **kwargs or {})

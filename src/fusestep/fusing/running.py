@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fusestep.backends.choice import launcher_for
-from fusestep.backends.launcher import Matrix
+from fusestep.backends.choice import launcher_for, requested
+from fusestep.backends.launcher import Call, Matrix
 from fusestep.compiler.program import Program
 from fusestep.compiler.settings import FIRST_FIELD, Live
 from fusestep.fusing.programs import Compiled, Signature, compiled, replay
@@ -65,42 +65,41 @@ class Programs:
 
     def run(self, works: Sequence[Work]) -> bool:
         """They share no tensor that is written. False for a reduction that it has no kernel for."""
-        programs = [self._compiled(work.signature) for work in works]
-        pairs = [(x, work) for x, work in zip(programs, works, strict=True) if x]
-        if not pairs and works and works[0].signature.reduction:
-            return False
-        self.used.update(
-            (x and x.program, work.matrix) for x, work in zip(programs, works, strict=True)
-        )
-        if pairs:
-            self._launch(pairs)
-        for program, (signature, tensors, numbers, matrix) in zip(programs, works, strict=True):
-            if not program:
-                replay(signature, tensors, numbers, matrix.rows)
-        return True
+        left = works
+        try:
+            pairs = [(self._compiled(work.signature), work) for work in works]
+            runner, calls = self._prepared([(x, work) for x, work in pairs if x])
+            left = [work for x, work in pairs if not x]
+            self.used.update((x and x.program, work.matrix) for x, work in pairs)
+            if runner:
+                try:
+                    run_atomically(calls, runner.has_folds)
+                finally:
+                    runner.release()
+        finally:  # also if compiling is interrupted, since the step takes this work for done
+            for signature, tensors, numbers, matrix in left:
+                if not signature.reduction:
+                    replay(signature, tensors, numbers, matrix.rows)
+        return not any(work.signature.reduction for work in left)
 
-    def _launch(self, pairs: Sequence[tuple[Compiled, Work]]) -> None:
+    def _prepared(self, pairs: Sequence[tuple[Compiled, Work]]) -> tuple[Runner | None, list[Call]]:
+        if not pairs:
+            return None, []
         floats = [_Floats(work.numbers) for _, work in pairs]
-        entries = [
-            {x.name: t for x, t in zip(its.buffers, work.tensors, strict=True)}
-            for its, work in pairs
+        entries: list[Any] = [
+            dict(zip(its.names, work.tensors, strict=True)) for its, work in pairs
         ]
-        devices = [work.tensors[0].device for _, work in pairs]
-        backends = tuple(map(launcher_for, set(devices)))
-        key = backends, *devices, *((its.program, work.matrix) for its, work in pairs)
-        if (runner := self._runners.get(key)) is None:
+        kinds = ((its.program, work.matrix, work.tensors[0].device) for its, work in pairs)
+        if (runner := self._runners.get(key := (requested.get(), *kinds))) is None:
             if len(self._runners) >= _MOST_RUNNERS:
                 self._runners.clear()
             plan = Plan({i: _task(i, *pair) for i, pair in enumerate(pairs)})
             runner = self._runners[key] = Runner(Schedule(plan, range(len(pairs))), floats)
         self.launches += 1
-        try:
-            if not runner.take(entries, entries, entries):  # type: ignore[arg-type]
-                runner.refuse_unbacked(_Names())
-                raise RuntimeError("fuse: a tensor was changed while its step was recorded")
-            run_atomically(runner.load(floats, _Names()), runner.has_folds)
-        finally:
-            runner.release()
+        if not runner.take(entries, entries, entries):
+            runner.refuse_unbacked(_Names())
+            raise RuntimeError("fuse: a tensor was changed while its step was recorded")
+        return runner, runner.load(floats, _Names())
 
 
 def _task(index: int, its: Compiled, work: Work) -> Task:

@@ -6,7 +6,7 @@ import operator
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -29,6 +29,8 @@ DispatchMode = TorchDispatchMode
 without_torch_function = torch._C.DisableTorchFunctionSubclass
 map_only: Callable[[type, Callable[[Any], Any], Any], Any] = tree_map_only
 unscale = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default  # GradScaler's
+# Gives a tensor's storage another shape, strides and offset, whether or not they fit into it.
+unbacked: Callable[..., Tensor] = vars(torch._C._dynamo.guards)["_reinterpret_tensor"]
 _frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 # The public function wraps this one in Python.
 increment_versions: Callable[[Iterable[Tensor]], None] = torch._C._increment_version
@@ -66,6 +68,12 @@ def entries(sparse: Tensor) -> tuple[Tensor, Tensor]:
 def hidden_from_dynamo(function: F) -> F:
     """`torch.compiler.disable`, without the second that importing the compiler takes."""
     return torch._disable_dynamo(function)  # type: ignore[attr-defined, return-value]
+
+
+def is_compiled(function: Any) -> bool:
+    """Whether `torch.compile` has made it."""
+    own = vars(function) if isinstance(function, FunctionType) else {}
+    return "get_compiler_config" in own and not own.get("_torchdynamo_disable")
 
 
 def call_untraced(function: Callable[..., Any], *args: Any) -> Any:
@@ -135,10 +143,9 @@ def is_scale_in_a_graph(scaler: Any) -> bool:
     return scaler._scale is not None and scaler._scale._use_count() > 1
 
 
-def storage_users(tensor: Tensor) -> int:
-    """How many tensors have this one's memory, itself included."""
-    storage = tensor.untyped_storage()  # which is one more
-    return torch._C._storage_Use_Count(storage._cdata) - 1
+def users_of(storage: torch.UntypedStorage) -> int:
+    """How many tensors have it."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1  # its Python object is one more
 
 
 def fsdp2_groups() -> list[Any]:

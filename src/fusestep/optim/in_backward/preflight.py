@@ -80,7 +80,7 @@ class Preflight:
     def has_aliases(self, ordinal: int, param: Tensor) -> bool:
         """Whether any tensor but the trained parameters has this one's memory."""
         known = self._known_users.get(ordinal)
-        return known is not None and torch_private.storage_users(local(param)) > known
+        return known is not None and torch_private.users_of(local(param).untyped_storage()) > known
 
     def check_surroundings(self, members: Members, is_local: bool) -> None:
         for uses in self._writers.values():
