@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
 import fusestep
-from fusestep.bench.foreign_classes import installed
+from fusestep.check.foreign_classes import installed
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -1,11 +1,12 @@
 """What the suites are sized by."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from fusestep.bench import goals, models
 from fusestep.bench.session import Session
+from fusestep.check.foreign_classes import Class
 from fusestep.optim.optimizer import Optimizer
 
 T = TypeVar("T")
@@ -17,6 +18,7 @@ class Setup:
 
     session: Session
     rules: Mapping[str, type[Optimizer]]
+    foreign: Mapping[str, Class] = field(default_factory=dict)  # other libraries', if any is named
 
     def by_device(self, cpu: T, gpu: T) -> T:
         return gpu if self.session.on_gpu else cpu

@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -40,9 +41,11 @@ def take_turns(
     contenders: Mapping[str, Timed], repeats: int, device: torch.device
 ) -> dict[str, Timing]:
     turns: dict[str, list[float]] = {label: [] for label in contenders}
+    order = deque(contenders)
     for _ in range(repeats):
-        for label, timed in contenders.items():
-            turns[label].append(_turn(timed, device))
+        for label in order:
+            turns[label].append(_turn(contenders[label], device))
+        order.rotate()  # whoever follows a contender that freed memory pays for page faults
     return {label: Timing(*np.percentile(x, [25, 50, 75]).tolist()) for label, x in turns.items()}
 
 

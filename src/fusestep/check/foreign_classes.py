@@ -1,4 +1,4 @@
-"""Finds the optimizer classes of other packages, and builds and steps them as their users do."""
+"""Finds the optimizer classes of other packages."""
 
 from __future__ import annotations
 
