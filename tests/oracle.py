@@ -74,7 +74,7 @@ class Oracle:
         g = _clamped(g, values["grad_bounds"]) + values["l1_penalty"] * p.sign()
         if values.get("lr") is not None:
             values = values | {"lr": values["lr"] * values["lr_factor"]}
-        if values["decoupled_decay"]:
+        if values["decoupled_decay"] and values["decoupled_decay"] is not True:
             p *= 1 - values["decoupled_decay"] * (values["lr"] if values["decay_with_lr"] else 1)
         if "step" in state:
             state["step"] += 1

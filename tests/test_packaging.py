@@ -6,12 +6,14 @@ import re
 import shutil
 import subprocess
 import sys
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
 import torch
 
 import fusestep
+from fusestep.compiler.options import Options
 
 ROOT = Path(__file__).parents[1]
 
@@ -133,8 +135,8 @@ def test_mypy_and_inspect_see_the_same_arguments(name, mypy_says):
     arguments = inspect.signature(getattr(fusestep, name)).parameters
     assert sorted(by_position + by_keyword) == sorted(arguments)
     positional = [key for key, x in arguments.items() if x.kind != x.KEYWORD_ONLY]
-    # SparseAdam runs with a positional maximize, as torch.optim's does; mypy asks for the keyword.
-    assert by_position == [key for key in positional if key != "maximize"]
+    # Some run with an option by position, as their references do. From there, mypy wants keywords.
+    assert by_position == list(takewhile(lambda key: key not in Options._fields, positional))
 
 
 def test_inspect_shows_the_fields_of_a_rule_of_your_own():

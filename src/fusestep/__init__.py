@@ -22,6 +22,7 @@ from fusestep.language.fields import (
     WarnOnChange,
 )
 from fusestep.language.matrices import matrix_function
+from fusestep.language.positions import positions
 from fusestep.language.reductions import total
 from fusestep.language.states import MAX_WINDOW, State
 from fusestep.language.trace import RuleError
@@ -122,6 +123,7 @@ __all__ = [
     "optimizers",
     "orthogonalize",
     "param_groups",
+    "positions",
     "schedules",
     "shard_table",
     "total",

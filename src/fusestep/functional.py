@@ -11,6 +11,7 @@ import operator
 import threading
 import warnings
 from collections.abc import Mapping, Sequence
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from torch import Tensor
 
 from fusestep.backends.launcher import Call
 from fusestep.compiler.settings import Settings, host_can_read
+from fusestep.language.states import shown_keys
 from fusestep.optim import constructor
 from fusestep.optim.engine import Engine, Scaling
 from fusestep.optim.optimizer import Optimizer
@@ -76,6 +78,9 @@ def update_(
     for param, grad in zip(call.params, gradients, strict=True):
         if step is not None and grad is not None:
             states[param]["step"] = _count_before(step, param.device)
+    counts = [name for name, key in shown_keys(call.rule._states) if key == "step"]
+    for name, param in product(counts, call.params) if step is not None else ():
+        states[param][name] = _count_before(step, param.device)
     before = {param: dict(entry) for param, entry in states.items()}
     engine, checked = _kept_for(call, states)
     groups = [call.group(engine)]
@@ -93,7 +98,7 @@ def update_(
                 continue
             if not isinstance(entry[key], Tensor | np.ndarray):
                 entry[key] = call.as_given({key: new})[key]
-            elif new is not before[param][key] or (key == "step" and step is not None):
+            elif new is not before[param][key] or (key in ("step", *counts) and step is not None):
                 # The step has worked on a conversion, such as float64 for a float32 scalar.
                 _tensor(entry[key], key).detach().copy_(new)
 

@@ -26,6 +26,9 @@ def test_it_opens_whole_and_continues_to_the_recorded_result(case, backend):
     optimizer.load_state_dict(checkpoint)
     state = optimizer.state_dict()["state"]
     kept = {i: {key: state[i][key] for key in entry} for i, entry in checkpoint["state"].items()}
+    # Prodigy now saves two states flat, as prodigyopt does.
+    for entry, param in zip(kept.values(), saved["params"], strict=False):
+        entry |= {key: entry[key].view_as(param) for key in ("s", "p0") if name == "Prodigy"}
     assert_close(kept, checkpoint["state"], rtol=0, atol=0)
     assert_close(optimizer.master_weights(), saved["master_weights"], rtol=0, atol=0)
     (group,) = checkpoint["param_groups"]

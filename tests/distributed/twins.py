@@ -72,7 +72,9 @@ def assert_same_params(params, wholes, **tolerances):
 def assert_same_state(optimizer, reference, **tolerances):
     def gathered(one):
         entries = one.state_dict()["state"].values()
-        return [{key: whole(value) for key, value in entry.items()} for entry in entries]
+        wholes = [{key: whole(value) for key, value in entry.items()} for entry in entries]
+        # Prodigy saves these flat, except in shards.
+        return [x | {key: x[key].flatten() for key in ("s", "p0") if "p0" in x} for x in wholes]
 
     assert_close(gathered(optimizer), gathered(reference), **tolerances)
 

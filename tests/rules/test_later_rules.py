@@ -155,10 +155,7 @@ def test_prodigys_estimate_grows_beside_bfloat16_weights(master_bits, fast_devic
 
 
 def test_what_they_refuse():
-    with pytest.raises(ValueError, match="slice_p must be 1"):
-        fusestep.Prodigy(model(), slice_p=11)
+    with pytest.raises(ValueError, match="slice_p must be an integer >= 1"):
+        fusestep.Prodigy(model(), slice_p=0)
     with pytest.raises(ValueError, match="betas must be"):
         fusestep.AdamWScheduleFree(model(), betas=(0, 0.9))
-    sliced = train(prodigyopt.Prodigy(model(), slice_p=2), range(2))
-    with pytest.raises(ValueError, match="cannot load this checkpoint"):
-        fusestep.Prodigy(model()).load_state_dict(sliced.state_dict())

@@ -15,6 +15,8 @@ VARIANTS = [
     ("RMSprop", {"centered": True, "momentum": 0.5, "weight_decay": 0.1}),
     ("RMSpropMX", {"centered": True, "clip_grad": 0.5}),
     ("RMSpropTF", {"centered": True, "momentum": 0.5, "lr_in_momentum": False}),
+    ("RMSpropTF", {"weight_decay": 0.1, "decoupled_decay": True, "momentum": 0.5, "caution": True}),
+    ("Prodigy", {"d0": 0.1, "slice_p": 11}),
     ("ProximalYogi", {"activation": "tanh", "l1": 0.1, "l2": 0.1}),
     ("OnlineYogi", {"activation": "tanh", "l1": 0.1, "l2": 0.1, "beta2": 0.9}),
     ("FTRL", {"lr_power": -0.3, "beta": 0.5, "l1": 0.1}),

@@ -70,7 +70,7 @@ class Oracle:
         g = _clamped(g, values["grad_bounds"]) + values["l1_penalty"] * p.sign()
         if values.get("lr") is not None:
             values = values | {"lr": values["lr"] * values["lr_factor"]}
-        if decay := values["decoupled_decay"]:
+        if (decay := values["decoupled_decay"]) is not True and decay:
             p *= 1 - decay * (values["lr"] if values["decay_with_lr"] else 1)
         if "step" in states:
             states["step"] += 1

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fusestep.checkpoint import installing
+from fusestep.checkpoint import installing, references
 from fusestep.checkpoint.format import (
     HEADER,
     INT8,
@@ -40,7 +40,10 @@ class EntryReader:
     ) -> None:
         self._members, self._states, self._strict = members, states, strict
         self._saved_groups = saved["param_groups"]
-        self._saved, self.others = saved_entries(saved)
+        self._saved, others = saved_entries(saved)
+        # What a wrapper keeps in the state may name the parameters, so those are not copied.
+        self._copied: dict[int, Any] = {id(param): param for param in members.params}
+        self.others = copy.deepcopy(others, self._copied)
         # A flat distributed checkpoint brings no state to an entry that it finds empty.
         self._is_emptied = HEADER not in saved and all(
             isinstance(key, str) and entry == {} for key, entry in saved["state"].items()
@@ -75,7 +78,7 @@ class EntryReader:
             return
         given, group = self._saved.get(str(place.key)), self._saved_groups[place.group]
         with member.named_in_errors():
-            found = _as_entry(member, given)
+            found = _as_entry(member, given, group)
         if not _is_ready(member) or not (found or (self._is_emptied and given is not None)):
             return
         storage = plain(group.get("state_dtype"))
@@ -107,6 +110,9 @@ class EntryReader:
             raise ValueError(f"its average needs all of {list(AVERAGE_STATES)}")
         # A count that only the rounding needs may start afresh.
         needed = [x.name for x in layout.compiled.states if x.name in member.settings.rule._states]
+        shown = {x.name for x in layout.compiled.states if x.marker.shown_as}
+        if shown & found.keys():  # a package makes some of them late, as it reports them
+            needed = [x for x in needed if x not in shown]
         if (lacks := [x for x in needed if x not in found]) and found.keys() - {
             LOW_BITS,
             *AVERAGE_STATES,
@@ -141,7 +147,8 @@ class EntryReader:
     def _take(self, member: Member, layout: Layout, found: Entry) -> None:
         old = self._states.get(member.param, {})
         with member.named_in_errors():
-            copies = {key: x if x is old.get(key) else _copy(key, x) for key, x in found.items()}
+            new = {key: x for key, x in found.items() if x is not old.get(key)}
+            copies = found | {key: self._copy(member, key, x) for key, x in new.items()}
         self.entries[member.param] = copies
         self._draft.conform(member, layout)
         self.entries[member.param] = self._draft.entries[member.param]
@@ -149,11 +156,19 @@ class EntryReader:
         if isinstance(low, Tensor) and not isinstance(layout.compiled.param, Split):
             self.loses_low_bits |= bool(local(low).any())
 
+    def _copy(self, member: Member, key: str, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return copy.deepcopy(value, self._copied)
+        check_backed(local(value), f"state {key!r}")
+        # A wrapper's tensor goes to its parameter, as in torch.optim. Ours follow their layout.
+        device = value.device if _is_state(member, key) else member.param.device
+        return value.detach().to(device, copy=True)
+
     def _leave_out(self, member: Member, reason: str) -> None:
         self.left_out[member.ordinal if member.name is None else member.name] = reason
 
 
-def _as_entry(member: Member, given: Any) -> Entry:
+def _as_entry(member: Member, given: Any, group: Mapping[str, Any]) -> Entry:
     """A saved entry with tensors for its states, whatever has carried them."""
     if not isinstance(given, Mapping | None):
         raise ValueError(f"its state must be a dict, got {type(given).__name__}")
@@ -162,6 +177,7 @@ def _as_entry(member: Member, given: Any) -> Entry:
         for key, value in (given or {}).items()
         if value is not None
     }
+    found = references.with_shown(found, group, member.settings.rule._states)
     if "step" in member.settings.rule._states:
         found = dict(with_count(found))
     if "step" in found:
@@ -184,10 +200,3 @@ def _is_state(member: Member, key: Any) -> bool:
         key in ("step", LOW_BITS, *AVERAGE_STATES)
         or str(key).partition(":")[0] in member.settings.rule._states
     )
-
-
-def _copy(key: str, value: Any) -> Any:
-    if not isinstance(value, Tensor):
-        return copy.deepcopy(value)
-    check_backed(local(value), f"state {key!r}")
-    return value.detach().clone()

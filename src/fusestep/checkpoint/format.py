@@ -89,9 +89,16 @@ def saved_entries(saved: Mapping[str, Any]) -> tuple[dict[str, Any], dict[Any, A
         others = {key: x for key, x in others.items() if not str(key).isdigit()}
     # Going on would start afresh without a word.
     lost = [x for x in others if not isinstance(x, str) or x[:1].isdigit() or not entries]
-    if lost := [x for x in lost if isinstance(others[x], Mapping | Tensor | np.ndarray | list)]:
+    if lost := [x for x in lost if _may_be_state(others[x])]:
         raise ValueError(f"its state has the key {brief(lost[0])}, which is in no group's 'params'")
     return entries, others
+
+
+def _may_be_state(value: Any) -> bool:
+    """A dict with parameters as keys is a wrapper's."""
+    if isinstance(value, Mapping):
+        return not any(isinstance(key, Tensor) for key in value)
+    return isinstance(value, Tensor | np.ndarray | list)
 
 
 def as_state(value: Any) -> Any:

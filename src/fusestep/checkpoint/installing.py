@@ -12,7 +12,6 @@ from typing import Any
 from torch import Tensor
 
 from fusestep.compiler.settings import Settings
-from fusestep.parameters.members import Members
 from fusestep.parameters.memory import is_backed, is_in_shared_memory
 from fusestep.parameters.shards import Sharding, local
 from fusestep.parameters.state import Entry, States
@@ -52,10 +51,9 @@ def _can_hold(old: Any, new: Any) -> bool:
 
 
 def assign_states(
-    states: States, members: Members, entries: Mapping[Tensor, Entry], others: Mapping[Any, Any]
+    states: States, entries: Mapping[Tensor, Entry], others: Mapping[Any, Any]
 ) -> None:
-    for param in members.params:
-        states.pop(param, None)
+    states.clear()
     states.update(entries)
     states.update(others)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -48,10 +47,8 @@ def load(
         merged = _merged_groups(parts, groups, saved, matching)
         _keep_modes(parts, merged, saved, matching)
         settings = [Settings(parts[x.get(PART, 0)], x, x.get(PART, 0)) for x in merged]
-        members = Members(groups, settings)
         reader = EntryReader(Members(merged, settings), states, saved, strict)
         reader.read(matching, was_captured)
-        others = copy.deepcopy(reader.others)
         copies = installing.home_states(states, reader.entries, was_captured)
     except ValueError as error:
         cause = str(error).removeprefix(f"{name}: ")
@@ -65,7 +62,7 @@ def load(
 
     def install() -> None:
         installing.assign_groups(groups, merged, settings)
-        installing.assign_states(states, members, reader.entries, others)
+        installing.assign_states(states, reader.entries, reader.others)
         for target, source in copies:
             target.copy_(source)
 

@@ -11,13 +11,14 @@ from typing import Any
 
 import torch
 
+from fusestep.checkpoint import references
 from fusestep.checkpoint.format import HEADER, number_in, plain
 from fusestep.compiler.cache import compile_rule
 from fusestep.compiler.compiled import CacheKey
 from fusestep.compiler.options import STORAGE_OPTIONS, SWITCHES, Options
 from fusestep.compiler.settings import Part, Settings
 from fusestep.language.rule import descendants
-from fusestep.language.states import start_values
+from fusestep.language.states import shown_keys, start_values
 from fusestep.parameters.groups import PART
 
 _NOT_LOADED = (*STORAGE_OPTIONS, *SWITCHES, "params", "param_names", PART)
@@ -57,11 +58,13 @@ def merged_group(
     part: Part, group: Mapping[str, Any], theirs: Mapping[str, Any], has_header: bool
 ) -> dict[str, Any]:
     rule = part.rule
+    if not has_header:
+        references.check_switches(theirs, rule._fields)
     merged = {**group, **({} if has_header else _lacking(part, theirs))}
-    for name in (x for x, marker in rule._states.items() if marker.shown_as):
-        merged.pop(name, None)  # it starts afresh, unless the checkpoint has it
-        if name in theirs:
-            rule._states[name].check(f"a group's {name}", number_in(theirs[name]))
+    for name, key in shown_keys(rule._states):
+        merged.pop(key, None)  # it starts afresh, unless the checkpoint has it
+        if key in theirs:
+            rule._states[name].check(f"a group's {key}", number_in(theirs[key]))
     merged.pop("initial_lr", None)  # the next scheduler would start from a rate finder's
     merged |= {key: copy.deepcopy(plain(x)) for key, x in theirs.items() if key not in _NOT_LOADED}
     for key, field in rule._fields.items():
@@ -81,6 +84,8 @@ def _lacking(part: Part, theirs: Mapping[str, Any]) -> dict[str, Any]:
     rule, arguments = part.rule, _torch_arguments()
     keys = theirs.keys() & set().union(*arguments.values())
     own = rule._fields.keys() - part.options - _NEWER_THAN_SOME_CHECKPOINTS
+    # An optional keyword is no switch, and the constructor's value stays.
+    own -= {key for key, x in rule._fields.items() if x.keyword_only and x.optional}
     lacks, foreign = sorted(own - theirs.keys()), sorted(keys - rule._fields.keys())
     writers = tuple(x for x, its in arguments.items() if its == keys)
     is_another = bool(writers) and not issubclass(rule, writers)

@@ -1,39 +1,51 @@
-"""Reads the checkpoints of packages that keep a part of their state in the groups."""
+"""What the packages that our rules follow keep in their groups."""
 
-from collections.abc import Callable, Container, Mapping
+import math
+from collections.abc import Container, Mapping
+from reprlib import repr as brief
 from typing import Any
 
-from torch import Tensor
+import torch
 
-from fusestep.checkpoint.format import HEADER, check_structure
-from fusestep.parameters.members import Groups
+from fusestep.checkpoint.format import number_in
+from fusestep.language.states import State, shown_keys
 from fusestep.parameters.state import Entry
 
+_NARROW = (torch.float32, torch.bfloat16, torch.float16)
+_TIMM_MARK = "max_lr_snapshot"
+_TIMM_SWITCHES = ("corrected_weight_decay", "clipping_threshold")
 
-def translated(
-    saved: dict[str, Any],
-    groups: Groups,
-    moved: Mapping[str, str | None],
-    shown: Container[str],
-    reshaped: Callable[[Entry, Tensor], Entry],
-) -> dict[str, Any]:
-    """`moved` has the keys of their groups, each with the states that it becomes, if any."""
-    if HEADER in saved or not moved:
-        return saved
-    check_structure(saved)
-    their_groups, entries = [], dict(saved["state"])
-    params = (param for group in groups for param in group["params"])
-    for group in saved["param_groups"]:
-        values = {x: group.get(key) for key, names in moved.items() for x in (names or "").split()}
-        is_theirs = None not in values.values()
-        their_groups.append(
-            {
-                key: x
-                for key, x in group.items()
-                if not (is_theirs and key in moved and key not in shown)
-            }
-        )
-        for key, param in zip(group["params"], params, strict=False):
-            if is_theirs and entries.get(key) and not values.keys() <= entries[key].keys():
-                entries[key] = reshaped({**entries[key], **values}, param)
-    return saved | {"state": entries, "param_groups": their_groups}
+
+def with_shown(entry: Entry, group: Mapping[str, Any], states: Mapping[str, State]) -> Entry:
+    """A saved entry with the states that its group shows.
+
+    A package keeps them only in the group, and lets our copies in the entries go stale. In a
+    `state_dict` of ours that was held through more steps, the group is stale. The counts tell.
+    """
+    if not entry.keys() & states.keys():
+        return entry
+    shown = {name: number_in(group[key]) for name, key in shown_keys(states) if key in group}
+    own = {name: entry[name] for name in shown if name in entry}
+    # A package casts our copies to the parameter's dtype, which may round them up, or overflow.
+    rounded = {name for name, x in own.items() if getattr(x, "dtype", None) in _NARROW}
+    own = {name: number_in(x) for name, x in own.items()}
+    for name, value in (*shown.items(), *own.items()):
+        if not (name in rounded and value in (math.inf, -math.inf)):
+            states[name].check(f"its {name}", value)
+    counts = {name for name in shown if states[name].shown_as is int}
+    if not counts or any(own.get(name, 0) > shown[name] for name in counts - rounded):
+        return shown | entry
+    has_moved_on = any(own.get(name) != shown[name] for name in counts)
+    if has_moved_on and "step" in states and not number_in(entry.get("step")):
+        shown["step"] = 1  # the package has begun this tensor, and counts only for the group
+    return entry | shown
+
+
+def check_switches(group: Mapping[str, Any], fields: Container[str]) -> None:
+    """timm's `AdamW` and `Lion` have ours, and two more that would be taken for the user's keys."""
+    for key in _TIMM_SWITCHES if _TIMM_MARK in group else ():
+        if key not in fields and number_in(group.get(key)):
+            raise ValueError(
+                f"timm wrote it with {key}={brief(group[key])}, which this rule lacks. To go on "
+                "without that, delete the key from its groups"
+            )

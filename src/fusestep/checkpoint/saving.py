@@ -8,13 +8,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusestep.checkpoint.format import FORMAT, FROZEN, HEADER, INT8, INT8_AND_BFLOAT16, plain
+from fusestep.checkpoint.format import (
+    FORMAT,
+    FROZEN,
+    HEADER,
+    INT8,
+    INT8_AND_BFLOAT16,
+    number_in,
+    plain,
+)
 from fusestep.compiler.modes import TRAIN_MODE, has_modes
 from fusestep.compiler.settings import Part, Settings
 from fusestep.compiler.storage import LOW_BITS
-from fusestep.parameters.layout import layout_of
+from fusestep.host import torch_private
+from fusestep.parameters.layout import Layout, layout_of
 from fusestep.parameters.members import Member, Members
-from fusestep.parameters.shards import is_sharded
+from fusestep.parameters.memory import is_backed
+from fusestep.parameters.shards import is_sharded, local
 from fusestep.parameters.state import Entry, States, Transaction
 
 
@@ -40,7 +50,7 @@ def save(
                 FROZEN: sum(bool(states.get(x)) for x in frozen),
             }
     state: dict[Any, Any] = {
-        member.ordinal: _saved_entry(member, draft)
+        member.ordinal: _sliced(member, _saved_entry(member, draft))
         for member in members
         if member.param in states or member.param.requires_grad
     }
@@ -85,13 +95,33 @@ def _saved_entry(member: Member, draft: Transaction) -> Entry:
         return dict(found)
     layout = layout_of(member.param, member.settings, found)
     if all(found.get(buffer.name) is not None for buffer in layout.specs):
-        return dict(found)
+        return _with_weights(member, layout, dict(found))
     if layout.key.compact_dtype == torch.bfloat16 and not found:
         # Wide enough for either: what int8 cannot code, the first release saved in float32.
         as_wide = dict.fromkeys(member.settings.rule._states, torch.empty(0, dtype=torch.float32))
         layout = layout_of(member.param, member.settings, as_wide)
     draft.conform(member, layout)
-    return draft.entries[member.param]
+    return _with_weights(member, layout, draft.entries[member.param])
+
+
+def _with_weights(member: Member, layout: Layout, entry: Entry) -> Entry:
+    """Our kernels copy the weights at a tensor's first step. A package takes that for done."""
+    names, param = layout.compiled.copies, member.param
+    if not names or number_in(entry["step"]) or not is_backed(local(param)):
+        return entry
+    fitting = (name for name in names if getattr(entry[name], "shape", None) == param.shape)
+    return entry | {name: param.detach().to(entry[name].dtype, copy=True) for name in fitting}
+
+
+def _sliced(member: Member, entry: Entry) -> Entry:
+    """Shards, and int8 codes, keep their shape."""
+    for name, marker in member.settings.rule._states.items():
+        state = None if marker.saved_every is None else entry.get(name)
+        is_whole = type(state) is Tensor and state.shape == member.param.shape
+        if is_whole and not torch_private.is_in_distributed_checkpoint():
+            every = member.settings.resolve(marker.saved_every)
+            entry = entry | {name: entry[name].flatten()[::every]}
+    return entry
 
 
 def _has_bfloat16(members: Members, index: int, draft: Transaction) -> bool:

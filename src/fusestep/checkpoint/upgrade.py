@@ -18,7 +18,7 @@ from fusestep.compiler.settings import Part
 from fusestep.parameters.groups import PART, Group
 
 # Format 1 took these for a user's own keys, unless it listed them as "added".
-_LATER_OPTIONS = ("caution", "cautious_decay", "ema_decay")
+_LATER_OPTIONS = ("caution", "cautious_decay", "corrected_weight_decay", "ema_decay")
 
 # The modules that released pickles name: where each is now, and the names that it had.
 _MOVED = {
@@ -61,6 +61,7 @@ def upgraded(saved: Mapping[str, Any], rules: Sequence[type[Options]]) -> Mappin
     for group in groups:
         own = [by_name[key] for key in map(str, group["params"]) if key in by_name]
         _upgrade_entries(own, group)
+        _add_counts(own, group, rules)
     return {**saved, "state": entries, "param_groups": groups}
 
 
@@ -83,6 +84,21 @@ def _upgrade_entries(entries: Sequence[dict[str, Any]], group: dict[str, Any]) -
             entry |= shared
 
 
+def _add_counts(
+    entries: Sequence[dict[str, Any]], group: dict[str, Any], rules: Sequence[type[Options]]
+) -> None:
+    """Adan had none for the group, and RMSpropTF none at all."""
+    counts = {name for rule in rules for name in rule._states}
+    if "no_prox" in group and "group_step" in counts:
+        counted = [x for x in entries if "step" in x and "group_step" not in x]
+        oldest = _scalar(max((checked_count("a step", x["step"]) for x in counted), default=0))
+        for entry in counted:
+            entry["group_step"] = oldest
+    if "lr_in_momentum" in group and "step" in counts:
+        for entry in (x for x in entries if "square_avg" in x):
+            entry.setdefault("step", _scalar(0))
+
+
 def _scalar(value: Any) -> Tensor:
     return torch.tensor(float(value), dtype=torch.float64, device="cpu")
 
@@ -101,7 +117,9 @@ def unpickled(kind: type, attributes: dict[str, Any]) -> None:
         _set_aside_own_keys(group, rule, added)
         part = Part(rule, defaults)
         spare = part.unset.keys() - part.options_set_in(group) - set(given)
-        _upgrade_entries([x for x in map(attributes["state"].get, group["params"]) if x], group)
+        entries = [x for x in map(attributes["state"].get, group["params"]) if x]
+        _upgrade_entries(entries, group)
+        _add_counts(entries, group, [rule])
         groups[index] = Group({key: x for key, x in group.items() if key not in spare})
     attributes["_rules"] = [fields[:2] for fields in parts]
     given_keys = sys.modules["fusestep.constructor"].GivenKeys

@@ -232,7 +232,7 @@ class Compilation:
                 continue
             members = list(field.members(self.settings[name]))
             for i, part in enumerate(field.parts):
-                if part.kind is float and members[i] is not None:
+                if part.kind is float and isinstance(members[i], float | torch.Tensor):
                     slot = slot_of(field) + i
                     members[i] = _input(slot)
                     known, is_tensor = self.settings.known(slot), slot in self.settings.live

@@ -8,6 +8,7 @@ from functools import cached_property
 
 import torch
 
+from fusestep.compiler.modes import AVERAGE
 from fusestep.compiler.program import Program, Store, Walk
 from fusestep.compiler.storage import Format
 from fusestep.language.graph import (
@@ -17,6 +18,7 @@ from fusestep.language.graph import (
     Extent,
     Role,
 )
+from fusestep.language.positions import INDEX
 from fusestep.language.states import State
 
 CPU = torch.device("cpu")
@@ -78,9 +80,19 @@ class CompiledRule:
         return [state.name for state in self.states if state.marker.weights]
 
     @cached_property
+    def copies(self) -> list[str]:
+        """Those of them that start as a copy, at the tensor's first step."""
+        return [name for name in self.weights if name != AVERAGE]
+
+    @cached_property
+    def reads_positions(self) -> bool:
+        return any(INDEX in stage.nodes for stage in self.program.stages)
+
+    @cached_property
     def needs_logical_order(self) -> bool:
-        """Rows, blocks and matrices follow a tensor's shape, whatever order its memory is in."""
+        """Rows, blocks, matrices and positions follow a tensor's shape, whatever its strides."""
         has_blocks = any(buffer.extent == Extent.BLOCK for buffer in self.state_buffers)
         has_rows = any(state.marker.per in ("row", "column") for state in self.states)
         has_matrices = bool(self.program.matrix_stages)
-        return has_blocks or has_rows or has_matrices or self.program.walk != Walk.FLAT
+        is_flat = self.program.walk == Walk.FLAT and not self.reads_positions
+        return has_blocks or has_rows or has_matrices or not is_flat

@@ -120,7 +120,7 @@ def run_update(self: Options, p: Any, update: Callable[[Options], None]) -> None
     values = vars(self)["_values"]
     if self.lr_factor != 1:
         values = ChainMap({"lr": values["lr"] * self.lr_factor}, values)
-    if self.decoupled_decay:
+    if self.decoupled_decay is not True and self.decoupled_decay:  # True is a rule's own switch
         p *= 1 - self.decoupled_decay * (values["lr"] if self.decay_with_lr else 1)
     update(self._bind(values))
     p.copy_(_clamped(p, self.param_bounds))

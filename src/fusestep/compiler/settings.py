@@ -43,8 +43,9 @@ class Part:
             x for x, its in self.fields.items() if x in Options._fields or its.is_option
         }
         # A distributed checkpoint must have every key of its reader's groups, so these have few.
-        # `maximize` is among them, since torch.optim's steps read it.
-        spare = self.options - self.options_set_in(self.defaults) - {"maximize"}
+        # Other classes' steps read `maximize`, and the options that they take by position.
+        read = {"maximize", *(x for x in Options._fields if not self.fields[x].keyword_only)}
+        spare = self.options - self.options_set_in(self.defaults) - read
         self.unset = {name: self.defaults[name] for name in spare}
 
     def options_set_in(self, values: Mapping[str, Any]) -> set[str]:

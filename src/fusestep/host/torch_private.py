@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import sys
+import traceback
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from types import FrameType, FunctionType
@@ -211,6 +212,13 @@ def is_transformed() -> bool:
 
 def is_fsdp1_shard(param: Tensor) -> bool:
     return bool(getattr(param, "_is_flat_param", False) or getattr(param, "_fsdp_flattened", False))
+
+
+def is_in_distributed_checkpoint() -> bool:
+    """Whether that package is calling. It reshards only state in its parameter's shape."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    modules = (frame.f_globals.get("__name__", "") for frame in frames)
+    return any(name.startswith("torch.distributed.checkpoint") for name in modules)
 
 
 def is_unflattening() -> bool:

@@ -100,12 +100,13 @@ class FieldPart:
     kind: type | Forms | tuple[Any, ...]  # a tuple lists the choices
     range: Range
     optional: bool
+    takes_true: bool = False  # a float that may also be a switch
 
     def clean(self, value: Any, midway: bool = False) -> Any:
         if isinstance(value, np.generic | np.ndarray) and value.size == 1:
             value = value.item()
-        if value is None and self.optional:
-            return None
+        if (value is None and self.optional) or (value is True and self.takes_true):
+            return value
         if self.kind is float and isinstance(value, Tensor):
             is_number = value.numel() == 1 and not (value.is_complex() or value.dtype == torch.bool)
             if is_number and value.untyped_storage().nbytes():
@@ -146,7 +147,7 @@ class FieldPart:
                 bool: "True or False",
             }
             text = f"{nouns.get(self.kind, f'a {self.kind.__name__}')} {self.range}".strip()
-        return text + " or None" * self.optional
+        return text + " or True" * self.takes_true + " or None" * self.optional
 
 
 @dataclass(frozen=True)
@@ -232,7 +233,8 @@ def _part(name: str, annotation: Any, usual: Range) -> FieldPart:
             f"field {name!r} has the type {annotation!r}; a field is a float, int, bool, str or "
             "Literal, or a tuple of a fixed number of those, with or without None"
         )
-    return FieldPart(kind, _range_in(marks, usual if kind is float else Range()), optional)
+    range = _range_in(marks, usual if kind is float else Range())
+    return FieldPart(kind, range, optional, takes_true=bool in marks)
 
 
 def _range_in(marks: Sequence[Any], otherwise: Range) -> Range:
@@ -248,7 +250,8 @@ def _unwrap(annotation: Any) -> tuple[Any, list[Any], bool]:
     if get_origin(annotation) in (Union, UnionType):
         choices = get_args(annotation)
         kinds = [x for x in choices if x not in (NoneType, Tensor)] or [float]
-        if len(kinds) == 1 or set(kinds) == {int, float}:
+        if len(kinds) == 1 or set(kinds) in ({int, float}, {bool, float}):
             kind, marks, optional = _unwrap(kinds[0] if len(kinds) == 1 else float)
-            return kind, marks, optional or NoneType in choices
+            switch = [bool] if kind is float and bool in kinds else []
+            return kind, marks + switch, optional or NoneType in choices
     return annotation, [], False

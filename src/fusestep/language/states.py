@@ -46,6 +46,9 @@ class State:
             Inside `update` it has that dimension either way.
         shown_as: Shows a number for a group, or for all tensors, in the groups under the state's
             name, as an `int` or a `float`. A value that is written there is used.
+        shown_under: Another key for it in the groups.
+        saved_every: With this n (a number or the name of a field), checkpoints hold only
+            `state.flatten()[::n]`. The rule must not rely on the other elements.
     """
 
     start: float | str = 0.0
@@ -56,6 +59,8 @@ class State:
     weights: bool = False
     keepdim: bool = True
     shown_as: type[int] | type[float] | None = None
+    shown_under: str | None = None
+    saved_every: int | str | None = None
 
     def __post_init__(self) -> None:
         if self.per not in _EXTENTS:
@@ -75,6 +80,14 @@ class State:
         is_one_number = self.extent == Extent.SHARED and self.window is None
         if self.shown_as is not None and not (is_one_number and self.shown_as in (int, float)):
             raise ValueError('State: shown_as is int or float, and needs per="group" or per="all"')
+        if self.shown_under is not None and not self.shown_as:
+            raise ValueError("State: shown_under needs shown_as")
+        is_stride = isinstance(every := self.saved_every, str) or (type(every) is int and every > 0)
+        if every is not None and not (is_stride and self.extent == Extent.ELEMENT):
+            raise ValueError(
+                "State: saved_every is a positive integer or a field's name, for a state that is "
+                "shaped like p"
+            )
         if not self.keepdim and self.per not in ("row", "column"):
             raise ValueError('State: keepdim=False needs per="row" or per="column"')
 
@@ -104,12 +117,16 @@ STEP = State(per="tensor")
 TYPING_NAMES = {"Annotated": Annotated, "Tensor": torch.Tensor, "torch": torch}
 
 
+def shown_keys(states: Mapping[str, State]) -> list[tuple[str, str]]:
+    """The name of each shown state, and its key in the groups."""
+    return [(name, x.shown_under or name) for name, x in states.items() if x.shown_as]
+
+
 def start_values(states: Mapping[str, State], group: Mapping[str, Any]) -> dict[str, Any]:
     """Those of the shown states that a group lacks."""
+    lacked = ((key, states[name]) for name, key in shown_keys(states) if key not in group)
     return {
-        name: x.shown(group[x.start] if isinstance(x.start, str) else x.start)
-        for name, x in states.items()
-        if x.shown_as and name not in group
+        key: x.shown(group[x.start] if isinstance(x.start, str) else x.start) for key, x in lacked
     }
 
 

@@ -114,7 +114,7 @@ class BaseOptimizer(torch.optim.Optimizer):
             del self.param_groups[count:]
             raise
         finally:
-            for key in group.keys() - keys - {"param_names"}:  # defaults that PyTorch filled in
+            for key in (group.keys() - keys) & part.fields.keys():  # which PyTorch filled in
                 del group[key]
         group |= values
         self._given_keys.groups.append(keys)
@@ -351,7 +351,7 @@ class BaseOptimizer(torch.optim.Optimizer):
         parameter's name or number, what was left out.
         """
         self._refuse_inside_block("load_state_dict()")
-        saved = self._translated(self._through_hooks("load_state_dict_pre", state_dict.copy()))
+        saved = self._through_hooks("load_state_dict_pre", state_dict.copy())
         with self._engine.lock, torch.inference_mode(False), torch.no_grad():
             engine, name = self._engine, type(self).__name__
             install, skipped, left_out = loading.load(
@@ -374,10 +374,6 @@ class BaseOptimizer(torch.optim.Optimizer):
         for each in (self._engine, self._modes, self._pitfalls):
             each.forget()
         self._show(self._engine.members(self.param_groups))
-
-    def _translated(self, saved: dict[str, Any]) -> dict[str, Any]:
-        """A rule whose reference keeps state in its groups moves it to the entries here."""
-        return saved
 
     def _through_hooks(self, kind: str, saved: dict[str, Any]) -> dict[str, Any]:
         for hook in torch_private.hooks(self, kind):

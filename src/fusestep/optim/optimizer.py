@@ -1,14 +1,13 @@
 """The base class of every rule: a `torch.optim.Optimizer` whose step is compiled."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import field
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch.optim.optimizer import ParamsT
 
-from fusestep.checkpoint import references
 from fusestep.compiler.options import STORAGE_OPTIONS, SWITCHES, Options
 from fusestep.host import torch_private
 from fusestep.optim import constructor
@@ -37,9 +36,6 @@ class Optimizer(Options, BaseOptimizer):
     docs/options.md by keyword. `process_group` names the ranks that hold the model's other
     parameters, where a wrapper hides them (docs/distributed.md).
     """
-
-    # What a shipped rule's reference keeps in its groups, and the state that each key becomes.
-    _group_state: ClassVar[Mapping[str, str | None]] = {}
 
     if TYPE_CHECKING:  # arguments of every constructor that are not hyper-parameters
         params: ParamsT
@@ -82,15 +78,6 @@ class Optimizer(Options, BaseOptimizer):
             param_group = Group({key: x for key, x in param_group.items() if key != PART})
         self._add_group(param_group, 0)
 
-    def _translated(self, saved: dict[str, Any]) -> dict[str, Any]:
-        groups, shown = self.param_groups, [x for x, its in self._states.items() if its.shown_as]
-        return references.translated(
-            saved, groups, self._group_state, shown, self._translated_entry
-        )
-
-    def _translated_entry(self, entry: dict[str, Any], param: torch.Tensor) -> dict[str, Any]:
-        return entry
-
 
 def _in_groups(params: Any) -> Any:
     """What is wrong with them is left for PyTorch to say."""
@@ -102,7 +89,8 @@ def _in_groups(params: Any) -> Any:
 def _check_names(rule: type[Optimizer]) -> None:
     if taken := _METHODS & rule._fields.keys():
         raise TypeError(f"{rule.__name__}: a field cannot be called {min(taken)!r}")
-    if twice := _APPLIED & rule._own_fields.keys() & rule._reads.attributes:
+    declared = {name for name, x in rule._own_fields.items() if not x.parts[0].takes_true}
+    if twice := _APPLIED & declared & rule._reads.attributes:
         raise TypeError(
             f"{rule.__name__}: {min(twice)} is an option that fusestep applies around update(), "
             "which would apply it again. Leave it to fusestep, or give your field another name"

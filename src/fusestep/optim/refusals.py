@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from fusestep.compiler.program import Program
 from fusestep.compiler.settings import Settings, slot_of
 from fusestep.host import torch_private
 from fusestep.language.graph import INPUTS, Buffer, Role, in_order
+from fusestep.language.positions import MAX_ELEMENTS
 from fusestep.optim import matrices
 from fusestep.parameters import shards
 from fusestep.parameters.layout import Layout
@@ -32,10 +34,24 @@ def check_new(members: Members, first: int) -> None:
                 sharding.check()
 
 
+def _check_positions(member: Member, layout: Layout) -> None:
+    """Kernels count real numbers in int32, from the first element of this rank's part."""
+    if not layout.compiled.reads_positions:
+        return
+    placements = layout.sharding.placements if layout.sharding else ()
+    is_scattered = any(getattr(x, "dim", 0) or hasattr(x, "split_factor") for x in placements)
+    if is_scattered or layout.key.is_complex or math.prod(layout.form.shape) > MAX_ELEMENTS:
+        raise ValueError(
+            f"{member.title}: the rule picks elements by their positions, which needs a real "
+            "tensor, whole or under a plain Shard(0), with at most 2**31 elements on a rank"
+        )
+
+
 def check_reach(member: Member, key: BucketKey, layout: Layout, group: Any | None) -> None:
     """Refuses reductions that would miss some elements, or count some twice."""
     program, rule = key.program, member.settings.rule.__name__
     matrices.check(member, program, layout.compiled.stacked)
+    _check_positions(member, layout)
     sums_over_group = group is not None and program.terms
     if sums_over_group and any(shards.shares_ranks(group, x) for _, x in key.process_groups):
         raise ValueError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 import reprlib
 from collections.abc import Mapping, Sequence
@@ -58,6 +59,8 @@ class Converter:
         self._settings, self._param, self._layout = member.settings, member.param, layout
 
     def state(self, state: StoredState, found: Mapping[str, Any]) -> dict[str, Tensor]:
+        if state.marker.saved_every is not None:
+            found = self._unsliced(state, found)
         buffers = state.format.buffers
         specs = [self._layout.specs[buffer] for buffer in buffers]
         given = [found.get(buffer.name) for buffer in buffers]
@@ -70,6 +73,20 @@ class Converter:
         elif not all(map(_will_do, given, specs)):
             given = list(map(_wrapped, self._converted(state, specs, found), specs))
         return {buffer.name: x for buffer, x in zip(buffers, given, strict=True)}  # type: ignore[misc]
+
+    def _unsliced(self, state: StoredState, found: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Spreads out a flat state, or a single number, that stands for every nth element."""
+        given, shape = found.get(state.name), self._layout.shape
+        if not isinstance(given, Tensor) or given.shape == shape or given.dtype == torch.int8:
+            return found
+        every = self._settings.resolve(state.marker.saved_every)
+        if is_sharded(given) or given.shape not in ((), (-(-math.prod(shape) // every),)):
+            return found
+        whole = given.new_zeros(shape)
+        if state.marker.weights and every > 1 and not self._layout.sharding:
+            whole.copy_(self._param.detach())  # `select_rows` may yet move others into the slice
+        whole.view(-1)[::every] = given
+        return {**found, state.name: whole}
 
     def low_bits(self, buffer: Buffer, given: Any) -> Any:
         spec = self._layout.spec(buffer)
@@ -106,6 +123,8 @@ class Converter:
                 state.marker.extent == Extent.SHARED and not shared
             ):
                 continue
+            if state.name in self._layout.compiled.copies and "step" in found:
+                continue  # the first step writes it
             format = format_found(state, found)
             pairs = zip(format.buffers, self.start_in(format, state), strict=True)
             if any(_differs(found.get(buffer.name, torch.nan), x) for buffer, x in pairs):

@@ -151,7 +151,9 @@ class Transaction:
                 if (key := (scope, name)) not in self.shared:
                     value = self._owner.find(name, scope, self._members, self._states)
                     if value is None and state.marker.shown_as:
-                        value = self._members.groups[member.group].get(name)
+                        value = self._members.groups[member.group].get(
+                            state.marker.shown_under or name
+                        )
                         value = value.clone() if isinstance(value, Tensor) else value
                     self.shared[key] = converter.state(state, {name: value})[name]
                 entry[name] = self.shared[key]

@@ -3,7 +3,9 @@
 As in their references, the matrices are a tensor's last two dimensions.
 """
 
-from typing import Annotated, ClassVar
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Annotated, Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -90,6 +92,13 @@ class Adafactor(Optimizer, torch.optim.Adafactor):
         p -= rate * clipping(update, self.d) * update
 
 
+def step_size(self: "AdafactorHF | SimpleNamespace", step: Tensor, RMS: Tensor) -> Float:
+    rate = self.lr
+    if self.relative_step or rate is None:
+        rate = step.rsqrt().clamp(max=1e-6 * step if self.warmup_init else 1e-2)
+    return rate * RMS.clamp(min=self.eps[1]) if self.scale_parameter else rate
+
+
 class AdafactorHF(Optimizer):
     """Adafactor as Transformers and fairseq have it, with optional momentum.
 
@@ -117,11 +126,21 @@ class AdafactorHF(Optimizer):
     relative_step: bool = True
     warmup_init: bool = False
 
-    def check(self) -> None:
-        if self.relative_step == (self.lr is not None):
-            raise ValueError("give either lr with relative_step=False, or neither")
+    def _check_arguments(self) -> None:
+        if self.relative_step and self.lr is not None:
+            raise ValueError("lr needs relative_step=False")
         if self.warmup_init and not self.relative_step:
             raise ValueError("warmup_init=True needs relative_step=True")
+
+    def check(self) -> None:
+        if self.lr is None and not self.relative_step:
+            raise ValueError("relative_step=False needs an lr")
+
+    @staticmethod
+    def _get_lr(param_group: Mapping[str, Any], param_state: Mapping[str, Any]) -> float:
+        """A tensor's last α. Transformers' `AdafactorSchedule` calls this, for its log."""
+        step, RMS = (torch.as_tensor(param_state.get(key, 0.0)) for key in ("step", "RMS"))
+        return float(step_size(SimpleNamespace(**param_group), step, RMS))
 
     def update(
         self,
@@ -134,12 +153,8 @@ class AdafactorHF(Optimizer):
         exp_avg_sq: Squares,
         RMS: Scalar,
     ) -> None:
-        (eps1, eps2), weight, rate = self.eps, step**self.decay_rate, self.lr
-        if self.relative_step or rate is None:
-            rate = step.rsqrt().clamp(max=1e-6 * step if self.warmup_init else 1e-2)
-        RMS.copy_(rms(p))
-        if self.scale_parameter:
-            rate = rate * RMS.clamp(min=eps2)
+        eps1, weight = self.eps[0], step**self.decay_rate
+        rate = step_size(self, step, RMS.copy_(rms(p)))
         update = normalized(g, exp_avg_sq_row, exp_avg_sq_col, exp_avg_sq, weight, eps1)
         update = rate * clipping(update, self.clip_threshold) * update
         if self.beta1 is not None:

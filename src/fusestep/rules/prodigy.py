@@ -1,20 +1,22 @@
 """Prodigy, which estimates its own rate from how far the weights have come."""
 
 import math
-from typing import Annotated, Any, ClassVar
+from typing import Annotated
 
 import torch
 from torch import Tensor
 
-from fusestep.language.fields import Decay, Float, Positive, Range
+from fusestep.language.fields import Float, Fraction, Positive, Range
+from fusestep.language.positions import positions
 from fusestep.language.reductions import total
 from fusestep.language.states import State
 from fusestep.optim.optimizer import Optimizer
-from fusestep.rules.markers import Squares, Weights
+from fusestep.rules.markers import Squares
 
 Count = Annotated[Tensor, State(per="all", nonnegative=True, shown_as=int)]
 Shared = Annotated[Tensor, State(per="all", shown_as=float)]
 Distance = Annotated[Tensor, State(per="all", start="d0", nonnegative=True, shown_as=float)]
+Estimate = Annotated[Tensor, State(per="all", start="d0", shown_as=float)]
 
 
 class Prodigy(Optimizer):
@@ -28,17 +30,13 @@ class Prodigy(Optimizer):
     it when you cannot tune a rate: leave `lr=1`, and read the estimate from `optimizer.d`. With
     16-bit weights, `master_bits=32` keeps the first steps, which are far below their spacing.
     Unlike upstream, a group with `lr=0` stays as it is, groups may have any rates, and the gradient
-    is not overwritten. Shards are always summed over, so `fsdp_in_use` changes nothing.
+    is not overwritten. Shards are always summed over, so `fsdp_in_use` changes nothing. With
+    `slice_p=n`, Σ takes every nth element as upstream, but `s` and `p0` keep their full size.
     """
-
-    _group_state: ClassVar = {
-        **{key: key for key in ("k", "d", "d_max", "d_numerator")},
-        **dict.fromkeys(("d_denom", "d_hat")),
-    }
 
     lr: Float = 1.0
     betas: tuple[Float, Float] = (0.9, 0.999)
-    beta3: Decay | None = None
+    beta3: Fraction | None = None
     eps: Positive = 1e-8
     weight_decay: Float = 0
     decouple: bool = True
@@ -46,27 +44,25 @@ class Prodigy(Optimizer):
     safeguard_warmup: bool = False
     d0: Positive = 1e-6
     d_coef: Positive = 1.0
-    growth_rate: Annotated[Float, Range(ge=1, finite=False)] = math.inf
+    growth_rate: Annotated[Float, Range(gt=0, finite=False)] = math.inf
     fsdp_in_use: bool = False
-    slice_p: int = 1
-
-    def check(self) -> None:
-        if self.slice_p != 1:
-            raise ValueError("slice_p must be 1: state_dtype=torch.int8 saves memory instead")
+    slice_p: Annotated[int, Range(ge=1)] = 1
 
     def update(
         self,
         p: Tensor,
         g: Tensor,
         step: Tensor,
-        s: Tensor,
-        p0: Weights,
+        s: Annotated[Tensor, State(saved_every="slice_p")],
+        p0: Annotated[Tensor, State(saved_every="slice_p", weights=True)],
         exp_avg: Tensor,
         exp_avg_sq: Squares,
         k: Count,
         d: Distance,
         d_max: Distance,
         d_numerator: Shared,
+        d_denom: Shared,
+        d_hat: Estimate,
     ) -> None:
         beta1, beta2 = self.betas
         beta3, rate = beta2**0.5 if self.beta3 is None else self.beta3, d * self.lr
@@ -81,14 +77,20 @@ class Prodigy(Optimizer):
         exp_avg_sq.lerp_((d * g).square(), learns * (1 - beta2))
         s.mul_(1 - learns * (1 - beta3))
         s += learns * d / self.d0 * (d if self.safeguard_warmup else rate) * g
-        numerator = beta3 * d_numerator + total(d / self.d0 * rate * (g * (p0 - p)).sum())
+        progress = g * (p0 - p)
+        if self.slice_p > 1:
+            is_left_out = positions(p, self.slice_p) != 0
+            s.masked_fill_(is_left_out, 0)
+            progress.masked_fill_(is_left_out, 0)
+        numerator = beta3 * d_numerator + total(d / self.d0 * rate * progress.sum())
         denominator = total(learns * s.abs().sum())
 
         moves, estimate = denominator != 0, self.d_coef * numerator / denominator
         grown = torch.where(d == self.d0, torch.maximum(d, estimate), d) * self.growth_rate
         d_max.copy_(torch.where(moves, torch.maximum(d_max, estimate), d_max))
         d.copy_(torch.where(moves, torch.minimum(d_max, grown), d))
-        d_numerator.copy_(torch.where(moves, numerator, d_numerator))
+        for state, new in ((d_numerator, numerator), (d_denom, denominator), (d_hat, estimate)):
+            state.copy_(torch.where(moves, new, state))
         k += moves
 
         rate = moves * rate
@@ -102,10 +104,3 @@ class Prodigy(Optimizer):
         entries = (self.state.get(x, {}) for group in self.param_groups for x in group["params"])
         found = next((entry["d"] for entry in entries if "d" in entry), self.param_groups[0]["d0"])
         return torch.as_tensor(found, dtype=torch.float64).clone()
-
-    def _translated_entry(self, entry: dict[str, Any], param: Tensor) -> dict[str, Any]:
-        """Upstream keeps `s` and `p0` flat, and a single zero for weights that were all zero."""
-        if not entry["p0"].dim():
-            entry["p0"] = torch.zeros_like(entry["s"])
-        is_whole = entry["s"].numel() == param.numel()
-        return entry | {key: entry[key].reshape(param.shape) for key in ("s", "p0") if is_whole}

@@ -1,13 +1,16 @@
 """Rules that divide by a running root mean square."""
 
-from typing import Annotated
+from dataclasses import KW_ONLY, field
+from typing import TYPE_CHECKING, Annotated
 
 import torch
 from torch import Tensor
 
-from fusestep.language.fields import Float, Fraction, NonNegative
+from fusestep.language.fields import Float, Fraction, NonNegative, Range
 from fusestep.language.states import State
 from fusestep.optim.optimizer import Optimizer
+from fusestep.rules.cautious import Switch, with_caution
+from fusestep.rules.corrected import _CorrectsDecay
 from fusestep.rules.markers import CenteredSquares, Wide
 
 
@@ -101,15 +104,16 @@ class RMSpropMX(Optimizer):
             p -= descent
 
 
-class RMSpropTF(Optimizer):
+class RMSpropTF(_CorrectsDecay):
     """TensorFlow's RMSprop, in the form that timm's recipes use: v starts at 1.
 
         d = g + weight_decay·p;  v ← α·v + (1 − α)·d²;  a ← α·a + (1 − α)·d   (if centered)
         b ← momentum·b + lr·d / √(v − a² + eps);  p ← p − b
 
     With `lr_in_momentum=False` the rate multiplies b instead. Tieleman and Hinton, lecture 6.5
-    (2012). Use it for EfficientNet and MobileNet recipes. Unlike timm's, v − a² has a floor of
-    zero, and `decoupled_decay` is the amount of decay, as for every rule here.
+    (2012). Use it for EfficientNet and MobileNet recipes. With `decoupled_decay=True`, weight_decay
+    shrinks p instead, and `corrected_weight_decay` is as in `Adopt`; a number is an amount of its
+    own, as for every rule here. `caution` masks b. Unlike timm's, v − a² has a floor of zero.
     """
 
     display_name = "RMSprop (TensorFlow)"
@@ -120,23 +124,36 @@ class RMSpropTF(Optimizer):
     weight_decay: Float = 0
     momentum: Float = 0
     centered: bool = False
+    if TYPE_CHECKING:  # where an inherited option made positional would come before params
+        _: KW_ONLY
+    else:
+        decoupled_decay: Annotated[Float | bool, Range(ge=0)] = field(default=False, kw_only=False)
+    corrected_weight_decay: Switch = False
     lr_in_momentum: bool = True
+    caution: Switch = False
+    if not TYPE_CHECKING:
+        foreach: bool | None = field(default=None, kw_only=False)
 
     def update(
         self,
         p: Tensor,
         g: Tensor,
+        step: Tensor,
         square_avg: Annotated[Tensor, State(start=1, nonnegative=True, wide="centered")],
         momentum_buffer: Tensor,
         grad_avg: Wide,
     ) -> None:
-        if self.weight_decay:
+        if self.weight_decay and self.decoupled_decay is True:
+            correction = self._correction(self.lr, self.corrected_weight_decay)
+            p *= 1 - self.lr * self.weight_decay * correction
+        elif self.weight_decay:
             g = g + self.weight_decay * p
         variance = running_variance(g, square_avg, grad_avg, self.alpha, self.centered)
         inside, outside = (self.lr, 1) if self.lr_in_momentum else (1, self.lr)
         direction = inside * g / (variance + self.eps).sqrt()
         if self.momentum:
             direction = momentum_buffer.mul_(self.momentum).add_(direction)
+            direction = with_caution(direction, g) if self.caution else direction
         p -= outside * direction
 
 

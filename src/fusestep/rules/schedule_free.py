@@ -1,6 +1,7 @@
 """Rules that average their iterates, in place of a schedule that lowers the rate."""
 
-from typing import Annotated, ClassVar
+from dataclasses import field
+from typing import TYPE_CHECKING, Annotated
 
 import torch
 from torch import Tensor
@@ -18,11 +19,6 @@ GreatestRate = Annotated[Tensor, State(per="group", start=-1, shown_as=float)]
 
 
 class _ScheduleFree(Optimizer):
-    _group_state: ClassVar = {
-        "k": "k step",
-        **{key: key for key in ("weight_sum", "lr_max", "scheduled_lr")},
-    }
-
     @property
     def beta(self) -> Float:
         raise NotImplementedError
@@ -78,6 +74,8 @@ class AdamWScheduleFree(_ScheduleFree):
     warmup_steps: NonNegative = 0
     r: Float = 0.0
     weight_lr_power: Float = 2.0
+    if not TYPE_CHECKING:  # where an inherited option made positional would come before params
+        foreach: bool | None = field(default=True, kw_only=False)
 
     @property
     def beta(self) -> Float:
@@ -120,6 +118,8 @@ class SGDScheduleFree(_ScheduleFree):
     warmup_steps: NonNegative = 0
     r: Float = 0.0
     weight_lr_power: Float = 2.0
+    if not TYPE_CHECKING:  # where an inherited option made positional would come before params
+        foreach: bool | None = field(default=True, kw_only=False)
 
     @property
     def beta(self) -> Float:
