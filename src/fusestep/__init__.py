@@ -44,6 +44,7 @@ from fusestep.rules.momentum import SGD, Momentum, Nesterov
 from fusestep.rules.muon import Muon, NorMuon
 from fusestep.rules.newton_schulz import orthogonalize
 from fusestep.rules.prodigy import Prodigy
+from fusestep.rules.projected import SOAP, GaLoreAdamW
 from fusestep.rules.proximal import FTRL, OnlineYogi, ProximalAdagrad, ProximalYogi
 from fusestep.rules.rmsprop import Adadelta, RMSprop, RMSpropMX, RMSpropTF
 from fusestep.rules.schedule_free import AdamWScheduleFree, SGDScheduleFree
@@ -60,6 +61,7 @@ __all__ = [
     "OPTION",
     "ORDERED",
     "SGD",
+    "SOAP",
     "AdEMAMix",
     "AdaBelief",
     "Adadelta",
@@ -78,6 +80,7 @@ __all__ = [
     "Decay",
     "Float",
     "Fraction",
+    "GaLoreAdamW",
     "GlobalYellowFin",
     "Lamb",
     "Lars",

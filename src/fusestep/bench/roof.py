@@ -49,9 +49,9 @@ def loop(optimizer: Optimizer) -> Roof:
 
 def launches_alone(optimizer: Optimizer) -> Callable[[], None]:
     """The last step's kernels again, with no check. Its tensors must stay where they are."""
-    runner, members = optimizer._engine.last_runner, optimizer._members()
+    runner = optimizer._engine.last_runner
     assert runner, "it has not stepped yet"
-    return functools.partial(run_atomically, runner.calls(members.settings, members))
+    return functools.partial(run_atomically, runner.calls())
 
 
 def last_plan(optimizer: Optimizer) -> Plan:

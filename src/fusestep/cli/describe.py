@@ -50,7 +50,13 @@ def state_table(sketches: Iterable[Sketch]) -> Table:
         rule = sketch.rule
         names = list(dict.fromkeys([rule.__name__, rule.display_name]))
         rows = [
-            [x.name, x.extent, dtype_name(x.dtype), f"{x.start:g}", f"{x.bytes:,}"]
+            [
+                x.name,
+                x.extent,
+                dtype_name(x.dtype),
+                x.start if isinstance(x.start, str) else f"{x.start:g}",
+                f"{x.bytes:,}",
+            ]
             for x in sketch.states
         ]
         rows.append(["total" if rows else "no state", "", "", "", units.size(sketch.states.bytes)])

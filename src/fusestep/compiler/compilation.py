@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -30,9 +30,10 @@ from fusestep.language.graph import (
     load,
     select,
 )
-from fusestep.language.states import MAX_WINDOW, STEP, State
+from fusestep.language.states import MAX_WINDOW, STEP, State, check_sides
 from fusestep.language.symbolic import Given, Symbolic, Window
 from fusestep.language.trace import Input, RuleError, Trace, tracing
+from fusestep.language.views import placed
 
 _SEED = [load(INPUTS, slot) for slot in SEED]
 
@@ -49,10 +50,17 @@ class _Fields(dict[str, Any]):
         return value
 
 
+class Findings(NamedTuple):
+    """What earlier traces, of all branches, have shown about the states."""
+
+    sensitive: Sensitivity = Sensitivity()
+    weights: frozenset[str] = frozenset()  # those that a first step has to fill
+
+
 class Compilation:
-    def __init__(self, settings: Settings, key: CacheKey, sensitive: Sensitivity) -> None:
+    def __init__(self, settings: Settings, key: CacheKey, found: Findings) -> None:
         self.settings, self.key, self.name = settings, key, settings.rule.__name__
-        self.sensitive = sensitive
+        self.found = found
         self.inputs: dict[Node, Input] = {}
         view = getattr(settings.rule._bind(settings.values), "matrix_view", None)
         self.trace = Trace(
@@ -61,48 +69,61 @@ class Compilation:
             given_dtypes=(key.param_dtype, key.grad_dtype),
             traits=vars(key),
             stacked=isinstance(view, str) and view == "stack",
+            seed=_SEED,
         )
         master_bits = None if key.is_complex else settings["master_bits"]
         self.param = storage.param_format(key.param_dtype, master_bits)
         markers = dict(settings.rule._states)
         if settings["ema_decay"] is not None or key.has_average:
             markers |= modes.AVERAGE_STATES
+        self._shapes = {name: self._shape(name, x) for name, x in markers.items() if x.shape}
         self.states = [self._stored(name, marker) for name, marker in markers.items()]
         self.step = self._stored("step", STEP)
         self.results: list[Node] = []
         self.state_values: dict[Node, str] = {}
 
-    def endangered(self) -> Sensitivity | None:
-        """What the trace has shown of its states, if that calls for another format."""
-        if not any(state.format.is_narrow for state in self.states):
-            return None
-        self.sensitive = sensitivity(self.results, self.state_values)
-        changes = any(self._stored(x.name, x.marker) != x for x in self.states)
-        return self.sensitive if changes else None
+    def sensitive(self) -> Sensitivity:
+        has_narrow = any(state.format.is_narrow for state in self.states)
+        return sensitivity(self.results, self.state_values) if has_narrow else Sensitivity()
+
+    def _shape(self, name: str, marker: State) -> dict[str, Any]:
+        """The sides and the rank of a state."""
+        with tracing(self.trace, f"{self.name}: state {name!r}"):
+            rule, (rows, columns) = self.settings.rule._bind(self.settings.values), self.trace.sides
+            named = {**self.settings.values, "rows": rows, "columns": columns}
+            given = marker.shape(rule, rows, columns) if callable(marker.shape) else marker.shape
+            shape = tuple(named[x] if isinstance(x, str) else x for x in given or ())
+            # A field that is None switches the state off, and the rule then leaves it alone.
+            check_sides(shape := tuple(0 if x is None else x for x in shape))
+            return placed(shape)
 
     def _stored(self, name: str, marker: State) -> StoredState:
         window = self.settings.resolve(marker.window)
         if window is not None and not 1 <= window <= MAX_WINDOW:
             raise ValueError(f"{self.name}: window {name!r} holds 1 to {MAX_WINDOW}, got {window}")
-        coding = Coding.ROOTS if name in self.sensitive.magnified else Coding.LEVELS
+        coding = Coding.ROOTS if name in self.found.sensitive.magnified else Coding.LEVELS
         if marker.nonnegative is not None:
             coding = Coding.NONNEGATIVE if marker.nonnegative else Coding.LEVELS
         extent = self.trace.in_memory(marker.extent)
         format = storage.state_format(name, extent, self._dtype(name, marker), coding)
+        sides, rank = map(self._shapes.get(name, {}).get, ("sides", "rank"))
+        if sides:
+            dtype = torch.bfloat16 if isinstance(format, Blocks) else format.buffer.dtype
+            format = Plain(format.buffer._replace(dtype=dtype, sides=sides))
         if marker.weights:  # whose every value has to survive a swap
             format = Plain(format.buffer, flushes=False)
-        return StoredState(name, marker, format, window)
+        return StoredState(name, marker, format, window, is_vector=rank == 1)
 
     def _dtype(self, name: str, marker: State) -> torch.dtype:
         key = self.key
         wanted: torch.dtype | None = self.settings["state_dtype"]
         if marker.extent <= Extent.TENSOR:
             return F64
-        is_wide = self.settings.resolve(marker.wide) or name in self.sensitive.cancelling
+        is_wide = self.settings.resolve(marker.wide) or name in self.found.sensitive.cancelling
         if marker.weights:
             is_wide |= key.param_dtype != torch.bfloat16 or isinstance(self.param, Split)
             return key.compute_dtype if is_wide or wanted == F32 else torch.bfloat16
-        if marker.extent != Extent.ELEMENT or key.is_complex or is_wide:
+        if marker.extent != Extent.ELEMENT or key.is_complex or is_wide or marker.is_identity:
             return key.compute_dtype
         if wanted is None:
             return F32 if key.param_dtype == torch.float16 else key.param_dtype
@@ -113,7 +134,7 @@ class Compilation:
         p = Given(self._value(self.param), Extent.ELEMENT, key.param_dtype)
         grad = Buffer(Role.GRAD, "", Extent.ELEMENT, key.grad_dtype)
         g = Given(self._value(Plain(grad)), Extent.ELEMENT, key.grad_dtype)
-        count = self.step.format.load() + 1
+        count = self.trace.step = self.step.format.load() + 1
         values = {state.name: self._load(state, p.node, count.eq(1)) for state in self.states}
         if "step" in values:
             values["step"] = Symbolic(count, Extent.TENSOR)
@@ -141,7 +162,8 @@ class Compilation:
             (state.format, 0, first)
             for state in self.states
             for first in loaded[state.name]
-            if state.marker.weights and first in used and nodes_of(values[state.name]) == [first]
+            if state.marker.weights and nodes_of(values[state.name]) == [first]
+            if first in used or state.name in self.found.weights
         ]
         self.results = [value for _, _, value in changes]
         stochastic = noise if self.settings["rounding"] == "stochastic" else None
@@ -166,8 +188,12 @@ class Compilation:
         outputs = frozenset(x.name for x in program.terms) & options.OUTPUTS
         program = replace(program, outputs=outputs, vetoes=outputs & {options.NONFINITE})
         for_all = {x.format.buffer for x in states if x.marker.per == "all"}
+        program = replace(program, walk=self._walk(program, states))
+        has_rows = any(x.marker.per in ("row", "column") or x.marker.shape for x in states)
+        has_blocks = any(isinstance(x.format, Blocks) for x in states)
+        is_flat = program.walk == Walk.FLAT and not (trace.reads_positions or trace.draws)
         return CompiledRule(
-            replace(program, walk=self._walk(program, states)),
+            program,
             self.param,
             grad,
             states,
@@ -175,11 +201,19 @@ class Compilation:
             trace.guards,
             shared_stores=tuple(x for x in stores if x.buffer in for_all),
             stacked=trace.stacked,
+            needs_logical_order=has_rows or has_blocks or bool(program.stacks) or not is_flat,
+            has_matrices=bool(program.stacks or program.sides[1:]),
+            has_totals=any(x.name not in outputs for x in program.terms),
+            needs_matrix=trace.needs_matrix and bool(program.stacks),
+            reads_positions=trace.reads_positions,
+            draws=bool(trace.draws),
+            limits=frozenset(trace.limits),
+            answers=trace.answers,
         )
 
     def compiled_method(self, update: CompiledRule) -> CompiledRule:
         """What takes no gradient, counts no step and rounds to nearest."""
-        trace, count = self.trace, self.step.format.load()
+        trace, count, self.trace.step = self.trace, self.step.format.load(), None
         p = Given(self._value(self.param), Extent.ELEMENT, self.key.param_dtype)
         values = {state.name: self._load(state, p.node, count.eq(0)) for state in self.states}
         cells = [(self.param, p), *((state.format, values[state.name]) for state in self.states)]
@@ -208,7 +242,9 @@ class Compilation:
         # It needs only its own states, so those that the rule has not begun stay as they are.
         states = tuple(x for x in update.states if x.format.buffer in used)
         program = replace(program, walk=self._walk(program, states))
-        return replace(update, program=program, states=states, shared_stores=())
+        return replace(
+            update, program=program, states=states, shared_stores=(), answers={}, branches=(1,)
+        )
 
     def _value(self, format: Format, slot: int = 0) -> Node:
         is_scalar = format.buffer.extent <= Extent.TENSOR
@@ -223,7 +259,8 @@ class Compilation:
         if marker.weights and state.name != modes.AVERAGE:
             value = select(is_first, p, value)
         is_like_p = marker.extent == Extent.ELEMENT and not self.settings.resolve(marker.wide)
-        return Symbolic(value, marker.extent, self.key.param_dtype if is_like_p else None)
+        dtype = self.key.param_dtype if is_like_p else None
+        return Symbolic(value, marker.extent, dtype, **self._shapes.get(state.name, {}))
 
     def _symbolic_fields(self) -> dict[str, Any]:
         values = _Fields(self.settings, self.trace)
@@ -298,14 +335,15 @@ class Compilation:
         # Rounding noise needs the count. A declared count stays beside any other state, as in
         # torch.optim's checkpoints.
         counts = self.step.format.buffer in used or (touched and self.step in self.states)
+        counts = counts or bool(self.trace.answers)
         kept = [x for x in self.states if x in touched or (counts and x == self.step)]
         return (*kept, self.step) if counts and self.step not in kept else tuple(kept)
 
     def _walk(self, program: Program, states: tuple[StoredState, ...]) -> Walk:
         key, trace = self.key, self.trace
         has_rows = trace.reduces_rows and trace.in_memory(Extent.ROW) == Extent.ROW
-        has_rows |= Extent.ROW in program.extents
-        has_columns = bool(program.extents & {Extent.COLUMN, Extent.MATRIX})
+        has_rows |= Extent.ROW in program.extents()
+        has_columns = program.dense_walk() == Walk.TILES
         has_blocks = any(isinstance(state.format, Blocks) for state in states)
         in_stack = key.sparse and trace.stacked and (has_rows or has_blocks)
         if (key.sparse and has_columns) or (in_stack and trace.ask("ndim") != 2):

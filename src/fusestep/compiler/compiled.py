@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
 
 from fusestep.compiler.modes import AVERAGE
-from fusestep.compiler.program import Program, Store, Walk
+from fusestep.compiler.program import Program, Store
 from fusestep.compiler.storage import Format
+from fusestep.language.branches import Answers
 from fusestep.language.graph import (
     F32,
     F64,
     Buffer,
-    Extent,
     Role,
 )
-from fusestep.language.positions import INDEX
 from fusestep.language.states import State
 
 CPU = torch.device("cpu")
+_ON_REQUEST = ("ndim", "shape", "device", "unit_matrices", "has_gaps", "count")
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,15 @@ class CacheKey:
     has_average: bool = False  # from steps before ema_decay became None
     # Only a rule that asks for these depends on them.
     ndim: int = 2
+    shape: tuple[int, ...] = (0, 0)  # of the whole
     device: torch.device = CPU
     unit_matrices: bool = False  # the last two dimensions are 1 by 1, as in many convolutions
+    has_gaps: bool = False  # its shards are not cut along the first dimension alone
+    count: int = 1  # what `step` is in this update
+
+    @property
+    def unasked(self) -> CacheKey:
+        return replace(self, **{name: getattr(CacheKey, name) for name in _ON_REQUEST})
 
     @property
     def compute_dtype(self) -> torch.dtype:
@@ -56,10 +63,13 @@ class StoredState:
     marker: State
     format: Format
     window: int | None
+    is_vector: bool = False  # kernels take it for one column
 
 
 @dataclass(frozen=True, eq=False)
 class CompiledRule:
+    """For one branch on the count. All but its program and answers hold for every branch."""
+
     program: Program
     param: Format
     grad: Buffer
@@ -68,6 +78,19 @@ class CompiledRule:
     guards: Mapping[tuple[int, float], bool]
     shared_stores: tuple[Store, ...]
     stacked: bool = False  # it sees a stack of matrices over the last two dimensions
+    # Rows, blocks, matrices and positions follow a tensor's shape, whatever its strides.
+    needs_logical_order: bool = False
+    has_matrices: bool = False  # matrix functions, or values of other shapes
+    needs_matrix: bool = False
+    has_totals: bool = False  # of the rule's own
+    reads_positions: bool = False
+    draws: bool = False  # random numbers
+    limits: frozenset[int] = frozenset()  # that the rule compares sizes with
+    answers: Answers = field(default_factory=dict)
+    branches: tuple[int, ...] = (1,)  # the first count of each
+
+    def is_taken_at(self, count: int) -> bool:
+        return all(question.at(count) == answer for question, answer in self.answers.items())
 
     @cached_property
     def state_buffers(self) -> list[Buffer]:
@@ -83,16 +106,3 @@ class CompiledRule:
     def copies(self) -> list[str]:
         """Those of them that start as a copy, at the tensor's first step."""
         return [name for name in self.weights if name != AVERAGE]
-
-    @cached_property
-    def reads_positions(self) -> bool:
-        return any(INDEX in stage.nodes for stage in self.program.stages)
-
-    @cached_property
-    def needs_logical_order(self) -> bool:
-        """Rows, blocks, matrices and positions follow a tensor's shape, whatever its strides."""
-        has_blocks = any(buffer.extent == Extent.BLOCK for buffer in self.state_buffers)
-        has_rows = any(state.marker.per in ("row", "column") for state in self.states)
-        has_matrices = bool(self.program.matrix_stages)
-        is_flat = self.program.walk == Walk.FLAT and not self.reads_positions
-        return has_blocks or has_rows or has_matrices or not is_flat

@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fusestep.compiler.program import MatrixStage, Program, Stage, Walk, cached_by_program
-from fusestep.language.graph import Buffer, Extent, Node, node
+from fusestep.compiler.program import Domain, MatrixStage, Program, Stage, Walk, cached_by_program
+from fusestep.language.graph import Buffer, Extent, Node, Sides, node
 
 # What each extent is to a pass over the values of one of them.
 _SEEN_AS = {
@@ -24,48 +24,55 @@ _SEEN_AS = {
 }
 
 
+ELEMENTS = Domain(Extent.ELEMENT)  # of the parameter. Its program also has the scalar stages.
+
+
 class Passes(NamedTuple):
-    programs: Mapping[Extent, Program]  # of scalar stages and passes, over values of this extent
-    stages: list[list[tuple[Extent, int]]]  # for each stage of the whole, those that do its work
+    programs: Mapping[Domain, Program]  # each with the passes over those values
+    stages: list[list[tuple[Domain, int]]]  # for each stage of the whole, those that do its work
 
 
 def passes_of(program: Program, tiled_walks: tuple[Walk, ...]) -> Passes:
     """`tiled_walks` are those that the back end takes tile by tile."""
     tiled = program.walk in tiled_walks
-    if not (tiled or program.matrix_stages or any(x.extent in _SEEN_AS for x in program.stages)):
-        places = [[(Extent.ELEMENT, i)] for i in range(len(program.stages))]
-        return Passes({Extent.ELEMENT: program}, places)
+    has_others = program.sides[1:] or any(x.extent in _SEEN_AS for x in program.stages)
+    if not (tiled or program.matrix_stages or has_others):
+        return Passes({ELEMENTS: program}, [[(ELEMENTS, i)] for i in range(len(program.stages))])
     return _divided(program, tiled_walks)
 
 
 @cached_by_program
 def _divided(program: Program, tiled_walks: tuple[Walk, ...]) -> Passes:
-    found: dict[Extent, list[Stage]] = {Extent.ELEMENT: []}
-    places: list[list[tuple[Extent, int]]] = []
+    def walk_over(sides: Sides) -> Walk:
+        return program.dense_walk(sides) if sides else program.walk
+
+    found: dict[Domain, list[Stage]] = {ELEMENTS: []}
+    places: list[list[tuple[Domain, int]]] = []
     for whole in program.stages:
         places.append([])
         if isinstance(whole, MatrixStage):
             continue
-        for stage in _with_rows_apart(whole) if program.walk in tiled_walks else [whole]:
-            extent = stage.extent if stage.extent in _SEEN_AS else Extent.ELEMENT
-            stages = found.setdefault(extent, [])
-            places[-1].append((extent, len(stages)))
+        for stage in _with_rows_apart(whole) if walk_over(whole.sides) in tiled_walks else [whole]:
+            domain = Domain(stage.extent, stage.sides) if stage.extent > Extent.TENSOR else ELEMENTS
+            stages = found.setdefault(domain, [])
+            places[-1].append((domain, len(stages)))
             stages.append(_as_pass(stage) if stage.extent > Extent.TENSOR else stage)
 
-    def walk(extent: Extent) -> Walk:
-        has_rows = any(x.extent == Extent.ROW for stage in found[extent] for x in stage.buffers)
-        own = program.walk if extent == Extent.ELEMENT else Walk.ROWS if has_rows else Walk.FLAT
+    def walk(domain: Domain) -> Walk:
+        has_rows = any(x.extent == Extent.ROW for stage in found[domain] for x in stage.buffers)
+        own = Walk.ROWS if has_rows else Walk.FLAT
+        own = walk_over(domain.sides) if domain.extent == Extent.ELEMENT else own
         return Walk.TILES if own in tiled_walks else own
 
     slots = program.scratch_slots
     return Passes({x: Program(tuple(its), walk(x), slots) for x, its in found.items()}, places)
 
 
-def seen_from(extent: Extent, buffer: Buffer) -> Buffer | None:
-    """The buffer as the program for this extent knows it, if that can know it."""
-    if extent == Extent.ELEMENT or buffer.extent <= Extent.TENSOR:
+def seen_from(domain: Domain, buffer: Buffer) -> Buffer | None:
+    """The buffer as the program for this domain knows it, if that can know it."""
+    if domain.extent == Extent.ELEMENT or buffer.extent <= Extent.TENSOR:
         return buffer
-    seen = _SEEN_AS[extent].get(buffer.extent)
+    seen = _SEEN_AS[domain.extent].get(buffer.extent)
     return None if seen is None else buffer._replace(extent=seen)
 
 
@@ -89,7 +96,7 @@ def _with_rows_apart(stage: Stage) -> Iterator[Stage]:
     if others := tuple(store for store in stage.stores if store not in rows):
         yield replace(stage, stores=others)
     if rows:
-        yield Stage(Extent.ROW, tuple(rows), stage.skip)
+        yield replace(stage, extent=Extent.ROW, stores=tuple(rows))
 
 
 def _as_pass(stage: Stage) -> Stage:
@@ -97,7 +104,7 @@ def _as_pass(stage: Stage) -> Stage:
     extents = _SEEN_AS.get(stage.extent, {Extent.COLUMN: Extent.ELEMENT})
 
     def seen(buffer: Buffer) -> Buffer:
-        return seen_from(stage.extent, buffer) or buffer
+        return seen_from(Domain(stage.extent), buffer) or buffer
 
     new: dict[Node, Node] = {}
     for old in stage.nodes:

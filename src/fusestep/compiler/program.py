@@ -6,11 +6,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property, wraps
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, Self, TypeVar
 from weakref import WeakKeyDictionary
 
-from fusestep.language.graph import BLOCK, F64, Buffer, Extent, Node, Role, in_order
-from fusestep.language.matrices import MatrixCall
+from fusestep.language.graph import BLOCK, F64, Buffer, Extent, Node, Role, Sides, in_order
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -31,6 +30,13 @@ class Walk(Enum):
     @cached_property
     def is_sparse(self) -> bool:
         return self in (Walk.SUMMED_ROWS, Walk.EACH_ENTRY)
+
+
+class Domain(NamedTuple):
+    """What a stage has a lane for: each of these, in the matrices with these sides."""
+
+    extent: Extent
+    sides: Sides = None
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,7 @@ class Stage:
     extent: Extent  # of the lanes
     stores: tuple[Store, ...]
     skip: Node | None = None  # per tensor: the pass leaves it alone
+    sides: Sides = None
 
     @property
     def is_pass(self) -> bool:
@@ -106,12 +113,17 @@ class Stage:
 
 @dataclass(frozen=True, kw_only=True)
 class MatrixStage(Stage):
-    """Replaces the matrices in a scratch buffer by a function of them. It has no kernel."""
+    """Calls PyTorch on the stacks in some scratch buffers, and fills others. It has no kernel."""
 
     extent: Extent = Extent.TENSOR
-    stores: tuple[Store, ...] = ()
-    call: MatrixCall
-    buffer: Buffer
+
+    @cached_property
+    def calls(self) -> list[Node]:
+        return [node for node in self.nodes if node.op == "matrix"]
+
+    @property
+    def name(self) -> str:
+        return ", ".join(dict.fromkeys(call.attr.name for call in self.calls))
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,9 +143,23 @@ class Program:
         return tuple(dict.fromkeys((SCRATCH, *used)))
 
     @cached_property
-    def extents(self) -> set[Extent]:
+    def domains(self) -> list[Domain]:
         """Of its buffers and of its stages."""
-        return {x.extent for x in self.buffers} | {x.extent for x in self.stages}
+        found = [Domain(x.extent, x.sides) for x in self.buffers]
+        return list(dict.fromkeys(found + [Domain(x.extent, x.sides) for x in self.stages]))
+
+    @cached_property
+    def sides(self) -> list[Sides]:
+        return list(dict.fromkeys([None, *(x.sides for x in self.domains)]))
+
+    def extents(self, sides: Sides = None) -> set[Extent]:
+        return {x.extent for x in self.domains if x.sides == sides}
+
+    def dense_walk(self, sides: Sides = None) -> Walk:
+        extents = self.extents(sides)
+        if extents & {Extent.COLUMN, Extent.MATRIX}:
+            return Walk.TILES
+        return Walk.ROWS if Extent.ROW in extents else Walk.FLAT
 
     @cached_property
     def has_folds(self) -> bool:
@@ -150,15 +176,20 @@ class Program:
         return [stage for stage in self.stages if isinstance(stage, MatrixStage)]
 
     @cached_property
+    def stacks(self) -> list[Buffer]:
+        """The scratch buffers of its matrix stages."""
+        return list(dict.fromkeys(x for stage in self.matrix_stages for x in stage.buffers))
+
+    @cached_property
     def in_stacks(self) -> range:
         """The stages during which elements lie in scratch memory, for a few tensors at a time."""
-        kept = {stage.buffer for stage in self.matrix_stages}
-        users = [i for i, stage in enumerate(self.stages) if kept.intersection(stage.buffers)]
+        users = [i for i, stage in enumerate(self.stages) if {*self.stacks} & {*stage.buffers}]
         return range(users[0], users[-1] + 1) if users else range(0)
 
     @property
     def bytes_per_element(self) -> float:
-        return sum(stage.bytes_per_element for stage in self.stages)
+        """By the passes over what is shaped like the parameter."""
+        return sum(x.bytes_per_element for x in self.stages if x.is_pass and not x.sides)
 
     def runs_backwards(self, index: int) -> bool:
         """A pass starts with what the one before has left in the cache. The last goes forwards."""

@@ -7,20 +7,11 @@ from collections.abc import Sequence
 
 import torch
 
-from fusestep.language.graph import F32, FACTS, I16, I32, I64, Fact, Node, load, ramp, select
+from fusestep.language.graph import F32, I16, I32, Fact, Node, fact, ramp, select
+from fusestep.language.noise import key_of, low_bits, mix
 
 _SMALLEST_HALF = 2.0**-14  # below it, float16 has a fixed spacing
 _SHUFFLE = 0x5855  # of 16 bits: a number and its products with this one's powers are unrelated
-
-
-def _mix(x: Node) -> Node:
-    x = (x ^ (x >> 16)) * 0x7FEB352D
-    x = (x ^ (x >> 15)) * 0x846CA68B
-    return x ^ (x >> 16)
-
-
-def _low_bits(count: Node) -> Node:
-    return count.cast(I64).cast(I32)
 
 
 class Noise:
@@ -32,12 +23,9 @@ class Noise:
     """
 
     def __init__(self, seed: Sequence[Node], step: Node) -> None:
-        key = _low_bits(load(FACTS, Fact.ORDINAL)) * 0x9E3779B1 + 0x7F4A7C15
-        for word in seed:
-            key = _mix(key ^ _low_bits(word))
-        key = _mix(key + _low_bits(step))
-        slope = _mix(key + 1) << 2 | 2
-        point = ramp((key | 1) + slope * _low_bits(load(FACTS, Fact.OFFSET)), slope)
+        key = key_of(seed, step)
+        slope = mix(key + 1) << 2 | 2
+        point = ramp((key | 1) + slope * low_bits(fact(Fact.OFFSET)), slope)
         self._first = (point * point) >> 16
         self._draws = itertools.count()
 

@@ -5,16 +5,17 @@ memory. An element is never kept: a later pass computes it again, and only the l
 Values for rows and matrices are computed again too. Those for columns would be computed again in
 every row, so a stage over the columns leaves them in scratch memory for the passes.
 
-A matrix function is the exception: a pass leaves its argument in scratch memory, and the result
-takes its place. That memory serves a few tensors at a time, so all totals come before it.
+Matrix functions are the exception: passes leave their arguments in scratch memory, and find their
+results there. That memory serves a few tensors at a time, so all totals come before it.
+Matrices with other sides than the parameter's have stages of their own, of all these kinds.
 """
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
-from fusestep.compiler.program import SCRATCH, MatrixStage, Program, Stage, Store, Walk
+from fusestep.compiler.program import SCRATCH, Domain, MatrixStage, Program, Stage, Store, Walk
 from fusestep.language.graph import (
     F32,
     F64,
@@ -24,12 +25,14 @@ from fusestep.language.graph import (
     Extent,
     Node,
     Role,
+    Sides,
     in_order,
     load,
     select,
     with_args,
 )
 from fusestep.language.trace import RuleError
+from fusestep.language.views import Product
 
 MAX_CHAIN = 32  # each link is another launch, and a pass repeats the work of all before it
 
@@ -41,7 +44,7 @@ def split(stores: Sequence[Store], totals: Mapping[Buffer, Node], skip: Node | N
 
 def _is_cut(node: Node) -> bool:
     """Whether its argument is computed in one stage, and its result used in later ones."""
-    return node.op in ("sum", "max", "matrix")
+    return node.op in ("sum", "max", "result")
 
 
 class _Splitter:
@@ -51,8 +54,12 @@ class _Splitter:
         self.stores, self.totals, self.skip = list(stores), dict(totals), skip
         roots = [*(store.value for store in stores), *totals.values(), *([skip] if skip else [])]
         self.nodes = in_order(roots)
+        self.uncalled = [x for x in self.nodes if x.op == "matrix"]
+        # What something else than a matrix function uses.
+        self.in_kernels = {*roots, *(x for y in self.nodes if y.op != "argument" for x in y.args)}
+        self.arguments: dict[tuple[Node, Sides], Buffer] = {}
         self.stages: list[list[Store]] = []
-        self.extents: list[Extent] = []  # of each stage
+        self.domains: list[Domain] = []  # of each stage
         self.matrix_stages: dict[int, MatrixStage] = {}
         self.skippable: set[int] = set()
         self.slots = 0
@@ -63,14 +70,14 @@ class _Splitter:
 
     def program(self) -> Program:
         links: Counter[bool] = Counter()
-        while self._add_scalar_stage() or self._add_short_reductions() or self._add_pass():
-            links[self.extents[-1] in (Extent.TENSOR, Extent.ELEMENT)] += 1
+        while self._add_scalar_stage() or self._add_short_reductions() or self._add_passes():
+            links[self.domains[-1].extent in (Extent.TENSOR, Extent.ELEMENT)] += 1
             if links[True] > MAX_CHAIN + 1 or links[False] > MAX_CHAIN:  # the last pass is no link
                 raise RuleError(
                     f"too many reductions and totals that each wait for the one before; the limit "
                     f"is {MAX_CHAIN}"
                 )
-        if self._pending():
+        if self._is_waiting():
             raise RuleError(
                 "a total cannot depend on a matrix function, whose results are kept for only a few "
                 "tensors at a time: take the total of its argument, or reduce each tensor alone"
@@ -83,13 +90,13 @@ class _Splitter:
         # From the back, since a stage adds stores to the earlier ones whose scalars it reads.
         built = {i: self._finish(i) for i in reversed(range(len(self.stages)))}
         built |= self.matrix_stages
-        used = [i for i in sorted(built) if built[i].stores or i in self.matrix_stages]
+        used = [i for i in sorted(built) if built[i].stores]
         terms = {total: (used.index(i), slot) for total, (i, slot) in self.terms.items()}
         return Program(tuple(built[i] for i in used), Walk.FLAT, self.slots, terms)
 
-    def _add(self, extent: Extent, stores: list[Store]) -> int:
+    def _add(self, extent: Extent, stores: list[Store], sides: Sides = None) -> int:
         self.stages.append(stores)
-        self.extents.append(extent)
+        self.domains.append(Domain(extent, sides))
         return len(self.stages) - 1
 
     def _add_scalar_stage(self) -> bool:
@@ -101,9 +108,8 @@ class _Splitter:
                 if node.extent <= Extent.TENSOR:
                     self.home[node] = here
         # A matrix function may raise, so the tensor's scalars stay as they are until it has run.
-        waits = any(node.op == "matrix" for node in self._pending())
         scalars = [x for x in self.stores if x.buffer.extent == Extent.TENSOR]
-        stage = [] if waits else self._take(scalars)
+        stage = [] if self.uncalled else self._take(scalars)
         ready = [x for x, term in self.totals.items() if term in self.ready and x not in self.terms]
         for total in ready:
             self.terms[total] = (here, self.slots)
@@ -112,60 +118,96 @@ class _Splitter:
         return bool(ready)
 
     def _can_compute(self, node: Node) -> bool:
-        if _is_cut(node):
+        if _is_cut(node) or node.op in ("argument", "matrix"):
             return node in self.kept
         if node.op == "load" and node.attr[0].role == Role.TOTAL:
             return node.attr[0] in self.terms
         return self.ready.issuperset(node.args)
 
-    def _pending(self) -> list[Node]:
-        return [node for node in self.nodes if _is_cut(node) and node not in self.kept]
+    def _reductions(self) -> list[Node]:
+        return [x for x in self.nodes if x.op in ("sum", "max") and x not in self.kept]
 
-    def _folds(self, source: Extent) -> list[Store]:
-        due = [x for x in self._pending() if x.attr == source and x.args[0] in self.ready]
-        return [self._fold(node) for node in due]
+    def _is_waiting(self) -> bool:
+        return bool(self.uncalled or self._reductions())
+
+    def _folds(self, source: Extent) -> defaultdict[Sides, list[Store]]:
+        stages = defaultdict[Sides, list[Store]](list)
+        for node in self._reductions():
+            if node.attr == source and node.args[0] in self.ready:
+                stages[node.sides].append(self._fold(node))
+        return stages
 
     def _add_short_reductions(self) -> bool:
         """Those of values for matrices, rows or columns. They go first, as a pass may need them."""
         before = len(self.stages)
         for source in (Extent.MATRIX, Extent.ROW, Extent.COLUMN):
-            if stage := self._folds(source):
-                self._add(source, stage)
+            for sides, stage in self._folds(source).items():
+                self._add(source, stage, sides)
         return len(self.stages) > before
 
-    def _add_pass(self) -> bool:
-        calls = self._matrix_calls()
-        stage = self._folds(Extent.ELEMENT) + [self._argument(node) for node in calls]
+    def _add_passes(self) -> bool:
+        passes, calls = self._folds(Extent.ELEMENT), self._calls_due()
+        functions = self._matrix_stage(calls, passes) if calls else None
         written = (Extent.ROW, Extent.BLOCK, Extent.ELEMENT)
         elements = [x for x in self.stores if x.buffer.extent in written]
         needed = [*(store.value for store in elements), *([self.skip] if self.skip else [])]
-        is_last = bool(elements) and not self._pending() and self.ready.issuperset(needed)
-        is_last &= not calls
-        if is_last:
-            stage += self._take(elements)
-        if not stage:
-            return False
-        before = self._add(Extent.COLUMN, [])
-        self.home = {x: before for x in self.ready if x.extent == Extent.COLUMN} | self.home
-        here = self._add(Extent.ELEMENT, stage)
-        if is_last:
-            self.skippable.add(here)
-        for node in calls:
-            matrix_stage = MatrixStage(call=node.attr, buffer=self.kept[node].attr[0])
-            self.matrix_stages[self._add(matrix_stage.extent, [])] = matrix_stage
-        return True
+        is_last = not (calls or self._is_waiting()) and self.ready.issuperset(needed)
+        last = self._take(elements) if is_last else []
+        for store in last:
+            passes[store.buffer.sides].append(store)
+        for sides, stage in passes.items():
+            before = self._add(Extent.COLUMN, [], sides)
+            columns = (x for x in self.ready if (x.extent, x.sides) == (Extent.COLUMN, sides))
+            self.home = dict.fromkeys(columns, before) | self.home
+            here = self._add(Extent.ELEMENT, stage, sides)
+            self.skippable |= {here} if stage[-1] in last else set()
+        if functions:
+            self.matrix_stages[self._add(functions.extent, [])] = functions
+        return bool(passes or calls)
 
-    def _matrix_calls(self) -> list[Node]:
-        """Those whose arguments the next pass can write."""
-        if len(self.terms) < len(self.totals):
-            return []
-        return [x for x in self._pending() if x.op == "matrix" and x.args[0] in self.ready]
+    def _calls_due(self) -> list[Node]:
+        """Those whose arguments the next passes can write, or that follow one of them directly."""
+        due: list[Node] = []
+        for call in self.uncalled if len(self.terms) == len(self.totals) else ():
+            values = (argument.args[0] for argument in call.args)
+            if all(x in self.ready or (x.op == "result" and x.args[0] in due) for x in values):
+                due.append(call)
+        self.uncalled = [x for x in self.uncalled if x not in due]
+        return due
 
-    def _argument(self, call: Node) -> Store:
-        """A skipped step gives the function zeros, since a NaN might make it raise."""
-        (buffer, _), (value,) = self._scratch_for(call), call.args
-        self.kept[call] = load(buffer)
-        return Store(buffer, select(self.skip, 0, value) if self.skip else value)
+    def _matrix_stage(self, calls: list[Node], passes: dict[Sides, list[Store]]) -> MatrixStage:
+        """Adds its arguments to the passes. Results that only it uses stay PyTorch's tensors."""
+        later = {(x.args[0], x.sides) for call in self.uncalled for x in call.args}
+        new: dict[Node, Node] = {}
+        spare: dict[Buffer, None] = {}  # arguments that no later stage needs
+        stores = []
+        for node in in_order(calls, stop=self.ready.__contains__):
+            if node.op == "argument" and (value := node.args[0]) in self.ready:
+                new[node] = with_args(node, [self._argument(value, node.sides, passes)])
+                if (key := (value, node.sides)) in self.arguments and key not in later:
+                    spare[self.arguments[key]] = None
+            elif node not in self.ready:
+                new[node] = with_args(node, map(new.__getitem__, node.args))
+        for node in (x for x in self.nodes if x.op == "result" and x.args[0] in calls):
+            if node in self.in_kernels or (node, node.sides) in later:
+                # A product writes straight into its buffer, so that cannot be an argument's.
+                fitting = (x for x in spare if x.sides == node.sides)
+                reused = None if node.args[0].attr == Product() else next(fitting, None)
+                spare.pop(buffer := reused or self._scratch_for(node)[0], None)
+                self.kept[node] = load(buffer)
+                stores.append(Store(buffer, with_args(node, [new[node.args[0]]])))
+        return MatrixStage(stores=tuple(stores))
+
+    def _argument(self, value: Node, sides: Sides, passes: dict[Sides, list[Store]]) -> Node:
+        """A skipped step gives the functions zeros, since a NaN might make them raise."""
+        if value.op == "result" and value.sides == sides:
+            return self.kept[value]
+        if (value, sides) not in self.arguments:
+            name = f"argument {len(self.arguments)}"
+            buffer = Buffer(Role.SCRATCH, name, Extent.ELEMENT, value.dtype, sides)
+            self.arguments[value, sides] = buffer
+            passes[sides].append(Store(buffer, select(self.skip, 0, value) if self.skip else value))
+        return load(self.arguments[value, sides])
 
     def _take(self, stores: list[Store]) -> list[Store]:
         taken = [store for store in stores if store.value in self.ready]
@@ -181,7 +223,8 @@ class _Splitter:
         if node.extent <= Extent.TENSOR:
             return SCRATCH, self._new_slot()
         name = f"{node.extent.name.lower()}s {len(self.kept)}"
-        return Buffer(Role.SCRATCH, name, node.extent, F64 if node.dtype.itemsize == 8 else F32), 0
+        dtype = F64 if node.dtype.itemsize == 8 else F32
+        return Buffer(Role.SCRATCH, name, node.extent, dtype, node.sides), 0
 
     def _new_slot(self) -> int:
         self.slots += 1
@@ -189,7 +232,8 @@ class _Splitter:
 
     def _finish(self, index: int) -> Stage:
         skip = self.skip if index in self.skippable and self.stages[index] else None
-        stage = Stage(self.extents[index], tuple(self.stages[index]), skip)
+        extent, sides = self.domains[index]
+        stage = Stage(extent, tuple(self.stages[index]), skip, sides)
 
         def is_earlier(node: Node) -> bool:
             is_input = node.op == "load" and node.attr[0].role != Role.STATE

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fusestep.compiler import rounding
-from fusestep.compiler.program import Program, Store, Walk
+from fusestep.compiler.program import Program, Store
 from fusestep.compiler.settings import FIRST_FIELD
 from fusestep.compiler.stages import split
 from fusestep.compiler.storage import Plain
@@ -83,9 +83,9 @@ def compiled(signature: Signature) -> Compiled:
                 value = signature.reduction.traced(value)
             stores.append(Store(buffers[operand], _stored(value.node, buffers[operand].dtype)))
         program = split(stores, {}, None)
-    walk = Walk.ROWS if Extent.ROW in program.extents else Walk.FLAT
-    walk = Walk.TILES if Extent.COLUMN in program.extents else walk
-    return Compiled(replace(program, walk=walk), buffers, tuple(x.name for x in buffers))
+    return Compiled(
+        replace(program, walk=program.dense_walk()), buffers, tuple(x.name for x in buffers)
+    )
 
 
 def _loaded(buffer: Buffer, dtype: torch.dtype) -> Symbolic:

@@ -61,6 +61,11 @@ def split(tensor: Tensor, placement: Any, ranks: int) -> list[Tensor]:
     return parts
 
 
+def version(tensor: Tensor) -> int:
+    """Rises with every write in place."""
+    return int(tensor._version)
+
+
 def entries(sparse: Tensor) -> tuple[Tensor, Tensor]:
     """A COO tensor's indices and values. The public accessors need it coalesced, which syncs."""
     return sparse._indices(), sparse._values()

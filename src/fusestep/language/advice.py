@@ -11,22 +11,28 @@ from typing import Any
 NO_BRANCHES = (
     "Python cannot branch on a value that is only known when the step runs: write "
     "torch.where(condition, a, b), torch.maximum or torch.minimum. An `if` may test bool, int and "
-    "str fields, and whether a float field is zero (`> 0` needs its Range(ge=0))"
+    "str fields, sizes, `step` against integers, and whether a float field is zero (`> 0` needs "
+    "its Range(ge=0))"
 )
 NO_REMOTE_BRANCHES = (
     "Python cannot branch on a field that is a tensor on a GPU, which the host never reads: write "
     "torch.where(condition, a, b), or give the field as a number"
 )
+IN_A_FUNCTION = "call it inside a @fusestep.matrix_function, which may run any PyTorch code"
 NO_SHAPES = (
-    "a rule cannot reshape, and of a shape it sees p.ndim, p.numel() and the numbers of rows and "
-    "columns, such as p.shape[0]: reduce with keepdim=True"
+    "in a rule, a view must keep the rows and columns, or flatten them: reduce with keepdim=True, "
+    "and reshape inside a @fusestep.matrix_function"
+)
+NO_INDICES = (
+    "only a window can be indexed: write torch.where(mask, new, old), or index inside a "
+    "@fusestep.matrix_function"
 )
 NO_IDENTITY = (
     "one compiled rule serves many tensors, so it cannot tell which one it has: put such tensors "
     "in a group of their own, and give the rule a field"
 )
 NO_TYPE = f"the type of a stand-in is not its value's: write isinstance. Also, {NO_IDENTITY}"
-NO_RANDOM = "a rule cannot draw random numbers: add the noise to the gradient"
+NO_RANDOM = "a rule draws random numbers only with torch.randn_like and torch.rand_like"
 RUNS_ONCE = "a rule runs only to be compiled, so it cannot"
 USE_A_FIELD = "use `step`, a state, or a field that is set before each step"
 NO_CLOCK = f"{RUNS_ONCE} read the clock: {USE_A_FIELD}"
@@ -39,13 +45,12 @@ STACK = 'matrix_view: ClassVar[str] = "stack"'
 NO_READS = "keep it a tensor: use torch functions or ** 0.5 in place of math, float() and item()"
 
 _INSTEAD = {
-    "view reshape flatten unsqueeze squeeze t T": NO_SHAPES,
+    "squeeze permute expand unflatten": NO_SHAPES,
     "item tolist numpy": NO_READS,
-    "matmul mm bmm": "a rule cannot multiply matrices, except in a @fusestep.matrix_function",
+    "normal uniform bernoulli random": NO_RANDOM,
+    "addmm baddbmm": "write x + a @ b",
     "grad": "the gradient is the argument after p",
     "is_sparse is_complex is_cuda": "the same rule serves every layout, dtype and device",
-    "floordiv floor_divide": "write (a / b).floor()",
-    "dot": "write (a * b).sum()",
     "any all count_nonzero": "count with mask.sum()",
     "linalg_norm": "write x.norm()",
     "roll": "write window[1:] = window[:-1].clone()",
@@ -55,8 +60,9 @@ _INSTEAD = {
 
 def unknown_operation(name: str, known: Sequence[str]) -> str:
     near = difflib.get_close_matches(name, known, n=1, cutoff=0.9)
-    usual = f"did you mean {near[0]}?" if near else f"write it with {', '.join(known)}"
+    usual = f"did you mean {near[0]}?" if near else IN_A_FUNCTION
     instead = next((text for names, text in _INSTEAD.items() if name in names.split()), usual)
+    name = name.replace("linalg_", "torch.linalg.")
     return f"{name} is not an operation of the rule language: {instead}"
 
 

@@ -18,7 +18,7 @@
 | `cast`, `bitcast` | another type for the same value, or for the same bits |
 | `block_max` | the greatest of a block's non-negative numbers |
 | `sum`, `max` | reductions of values of the extent in `attr`; `compiler.stages` cuts them out |
-| `matrix` | the result of the matrix function in `attr`; likewise cut out, and run by the runtime |
+| `argument`, `matrix`, `result` | a call of the matrix function in `attr`; likewise cut out |
 
 Values of int16, and masks made from them, meet other types only through a cast to or from int32,
 so a back end may keep them in another order.
@@ -40,6 +40,9 @@ F32, F64 = torch.float32, torch.float64
 BITS_OF = {F32: I32, F64: I64}
 _LOADED_AS = {torch.float16: F32, torch.bfloat16: I16, torch.int8: I32}
 BLOCK = 32  # elements that share a value of extent BLOCK
+
+# The rows and columns of the matrices that a value belongs with. None stands for the parameter's.
+Sides: TypeAlias = tuple[int, int] | None
 
 
 class Extent(IntEnum):
@@ -78,6 +81,7 @@ class Buffer(NamedTuple):
     name: str
     extent: Extent
     dtype: torch.dtype
+    sides: Sides = None
 
     @property
     def loaded_dtype(self) -> torch.dtype:
@@ -98,6 +102,10 @@ class Fact(IntEnum):
     OFFSET = 3  # elements that come before this shard
     HEIGHT = 4  # the rows of one matrix
     MATRICES = 5
+    START = 6  # the place in the whole of this shard's first element
+    RUN = 7  # so many of its elements are neighbours there,
+    GAP = 8  # and then so many are other ranks'
+    RANK = 9  # in `process_group`, whose ranks have other parameters under the same ordinals
 
 
 Operand: TypeAlias = "Node | float"
@@ -112,6 +120,7 @@ class Node:
     attr: Any
     dtype: torch.dtype
     extent: Extent
+    sides: Sides
 
     def like(self, value: Operand) -> Node:
         return value if isinstance(value, Node) else const(value, self.dtype)
@@ -237,14 +246,17 @@ def node(
     dtype: torch.dtype,
     attr: Any = None,
     extent: Extent | None = None,
+    sides: Sides = None,
 ) -> Node:
     if extent is None:
         extent = broadcast(*(arg.extent for arg in args))
+        sides = next((x.sides for x in args if x.sides and x.extent > Extent.TENSOR), None)
     # Through its text, -0.0 differs from 0.0 and NaN equals itself. A key holds no matrix function,
     # which may hold its rule and so these nodes.
     known_as = repr(attr) if op == "const" else ref(attr) if op == "matrix" else attr
-    key = (op, tuple(map(id, args)), dtype, known_as, extent)
-    return _interned.get(key) or _interned.setdefault(key, Node(op, args, attr, dtype, extent))
+    key = (op, tuple(map(id, args)), dtype, known_as, extent, sides)
+    known = _interned.get(key)
+    return known or _interned.setdefault(key, Node(op, args, attr, dtype, extent, sides))
 
 
 def const(value: float, dtype: torch.dtype = F64) -> Node:
@@ -260,7 +272,11 @@ def const(value: float, dtype: torch.dtype = F64) -> Node:
 
 
 def load(buffer: Buffer, slot: int = 0) -> Node:
-    return node("load", (), buffer.loaded_dtype, (buffer, slot), buffer.extent)
+    return node("load", (), buffer.loaded_dtype, (buffer, slot), buffer.extent, buffer.sides)
+
+
+def fact(slot: Fact, sides: Sides = None) -> Node:
+    return load(FACTS._replace(sides=sides), slot)
 
 
 def ramp(start: Node, slope: Operand) -> Node:
@@ -278,9 +294,11 @@ def seldom(condition: Node, yes: Operand, no: Node) -> Node:
     return node("select", (condition, no.like(yes), no), no.dtype, "seldom")
 
 
-def reduce(op: str, value: Node, extent: Extent, source: Extent = Extent.ELEMENT) -> Node:
+def reduce(
+    op: str, value: Node, extent: Extent, source: Extent = Extent.ELEMENT, sides: Sides = None
+) -> Node:
     """`value` counts once for each place of the `source`, even if it is the same in all."""
-    return node(op, (value,), value.dtype, source, extent)
+    return node(op, (value,), value.dtype, source, extent, sides)
 
 
 def in_order(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) -> list[Node]:
@@ -297,5 +315,5 @@ def in_order(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: Fal
     return list(ordered)
 
 
-def with_args(original: Node, args: Iterable[Node]) -> Node:
-    return node(original.op, tuple(args), original.dtype, original.attr, original.extent)
+def with_args(old: Node, args: Iterable[Node]) -> Node:
+    return node(old.op, tuple(args), old.dtype, old.attr, old.extent, old.sides)

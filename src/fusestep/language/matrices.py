@@ -3,119 +3,202 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any, Concatenate, ParamSpec
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
-from fusestep.language.graph import Extent, node
+from fusestep.language import views
+from fusestep.language.graph import Extent
 from fusestep.language.libraries import is_library
 from fusestep.language.mixing import mixing_operation
-from fusestep.language.symbolic import Symbolic, Temporary, Traced
-from fusestep.language.trace import RuleError, current_trace, refuse
+from fusestep.language.shapes import matrix_of
+from fusestep.language.solvers import Solvers
+from fusestep.language.symbolic import Symbolic, Traced
+from fusestep.language.trace import RuleError, current_trace, refuse, untraced
 
 P = ParamSpec("P")
+T = TypeVar("T", bound=Tensor | tuple[Tensor, ...])
+Shapes = tuple[tuple[int, ...], ...]  # each without the dimension that numbers the matrices
 
 
-def matrix_function(
-    function: Callable[Concatenate[Tensor, P], Tensor],
-) -> Callable[Concatenate[Tensor, P], Tensor]:
-    """Marks a PyTorch function from a stack of matrices to a stack of the same shape.
+def matrix_function(function: Callable[P, T]) -> Callable[P, T]:
+    """Marks a PyTorch function from stacks of matrices to one stack, or a tuple of them.
 
         @fusestep.matrix_function
         def polar(x: Tensor) -> Tensor:
             u, _, vh = torch.linalg.svd(x, full_matrices=False)
             return u @ vh
 
-    A rule calls it on a value shaped like `p`. It then runs at every step, on real tensors of shape
+    A rule calls it on its values. It then runs in the step, on real tensors of shape
     (matrices, rows, columns) that hold the matrices of several parameters, so it must treat each
-    matrix alone. Its other arguments are constants or fields. Outside a rule, it takes a real
-    tensor as a stack over the last two dimensions.
+    matrix alone. Its other arguments are constants or fields. Outside a rule, it takes real
+    tensors as stacks over the last two dimensions.
     """
 
     @functools.wraps(function)
-    def marked(x: Any, /, *args: P.args, **kwargs: P.kwargs) -> Any:
-        if isinstance(x, Traced):
-            return _traced(x, MatrixCall(function, _frozen(args), _frozen([*kwargs.items()])))
-        call = MatrixCall(function, args, tuple(kwargs.items()))
-        if not isinstance(x, Tensor) or x.dim() < 2:
-            refuse(f"the first argument of {call.name} must be a matrix or a stack of matrices")
-        return call(x[None].flatten(0, -3).clone()).to(x.dtype).reshape_as(x)
+    def marked(*args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(x, Traced) for x in (*args, *kwargs.values())):
+            return _traced(function, args, kwargs)
+        return _on_tensors(function, args, kwargs)
 
     return marked
 
 
 @dataclass(frozen=True)
-class FloatField:
+class _FloatField:
     """Stands for a field among a call's arguments, so that a new value compiles nothing."""
 
     slot: int
 
 
 @dataclass(frozen=True)
-class MatrixCall:
-    """A matrix function with its other arguments."""
+class _Stack:
+    index: int
 
-    function: Callable[..., Tensor]
+
+@dataclass(frozen=True)
+class MatrixCall:
+    """A user's matrix function with its arguments. It may overwrite the stacks that it is given."""
+
+    function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: tuple[tuple[str, Any], ...]
+    has_solver: bool = False
 
     @property
     def name(self) -> str:
         return str(getattr(self.function, "__name__", self.function))
 
-    def given(self, floats: Sequence[float]) -> MatrixCall:
-        """With the values that a group's fields have now."""
+    def given(self, floats: Any) -> MatrixCall:
+        """With the values that a group's fields have now, by slot."""
+        args, kwargs = _filled((self.args, self.kwargs), _FloatField, lambda x: floats[x.slot])
+        return MatrixCall(self.function, args, kwargs, self.has_solver)
 
-        def filled(x: Any) -> Any:
-            if type(x) is tuple:
-                return tuple(map(filled, x))
-            return floats[x.slot] if isinstance(x, FloatField) else x
-
-        return MatrixCall(self.function, filled(self.args), filled(self.kwargs))
-
-    def __call__(self, stack: Tensor) -> Tensor:
-        shape = tuple(stack.shape)
-        result: Any = self.function(stack, *self.args, **dict(self.kwargs))
-        is_tensor = isinstance(result, Tensor)
-        if not is_tensor or result.shape != shape or result.is_complex():
-            found = f"{result.dtype} of shape {tuple(result.shape)}" if is_tensor else type(result)
-            raise RuleError(
-                f"the matrix function {self.name} must return real numbers in the shape that it is "
-                f"given, {shape}, but returned {found}"
-            )
-        return result  # type: ignore[no-any-return]
-
-    def refuse_mixing(self, shape: Sequence[int], dtype: torch.dtype) -> None:
-        """Which matrices share a stack is no concern of the rule's, so it must change no result."""
-        is_in_doubt = shape[0] > 1 and not is_library(self.function)
-        if is_in_doubt and (operation := mixing_operation(self, shape[1:], dtype)):
-            raise RuleError(
-                f"the matrix function {self.name} gets the matrices of several parameters, and its "
-                f"{operation} mixes them: reduce with dim=(-2, -1), keepdim=True"
-            )
+    def __call__(self, *stacks: Tensor) -> Any:
+        args, kwargs = _filled((self.args, self.kwargs), _Stack, lambda x: stacks[x.index])
+        count = len(stacks[0])
+        with Solvers() if self.has_solver else nullcontext():
+            returned = self.function(*args, **dict(kwargs))
+        for x in listed(returned) or [returned]:
+            is_stack = isinstance(x, Tensor) and 1 <= x.dim() <= 3 and len(x) == count
+            if not is_stack or x.is_complex():
+                found = f"{x.dtype} of shape {tuple(x.shape)}" if isinstance(x, Tensor) else type(x)
+                raise RuleError(
+                    f"the matrix function {self.name} must return a real matrix, vector or number "
+                    f"for each of its {count} matrices, but returned {found}"
+                )
+        return returned
 
 
-def _traced(x: Traced, call: MatrixCall) -> Symbolic:
-    if not isinstance(x, Symbolic) or x.extent != Extent.ELEMENT:
-        refuse(f"the matrix function {call.name} takes a value that is shaped like p")
-    trace = current_trace()
-    trace.count(1)
-    trace.reduces_tensor = trace.has_matrix_function = True
-    result = node("matrix", (x.node.cast(trace.dtype),), trace.dtype, call, Extent.ELEMENT)
-    return Temporary(result, Extent.ELEMENT, x.dtype if x.dtype.is_floating_point else None)
+def listed(returned: Any) -> Sequence[Any]:
+    return returned if isinstance(returned, tuple | list) else [returned]
 
 
-def _frozen(value: Any) -> Any:
+def _filled(value: Any, kind: type, fill: Callable[[Any], Any]) -> Any:
+    if type(value) is tuple:
+        return tuple([_filled(x, kind, fill) for x in value])
+    return fill(value) if type(value) is kind else value
+
+
+def _like(returned: Any, results: Sequence[Any]) -> Any:
+    return tuple(results) if isinstance(returned, tuple | list) else results[0]
+
+
+def _on_tensors(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+    if (first := next((x for x in tensors if x.dim() >= 2), None)) is None:
+        refuse(f"{MatrixCall(function, (), ()).name} needs a matrix or a stack of matrices")
+    outer, stacks = first.shape[:-2], list[Tensor]()
+
+    def stacked(x: Any) -> Any:
+        if not (isinstance(x, Tensor) and x.dim() > len(outer) and x.shape[: len(outer)] == outer):
+            return x
+        stacks.append(x[None].flatten(0, len(outer)).clone())
+        return _Stack(len(stacks) - 1)
+
+    named = tuple((name, stacked(x)) for name, x in kwargs.items())
+    returned = MatrixCall(function, tuple(map(stacked, args)), named)(*stacks)
+    results = [x.to(first.dtype).reshape((*outer, *x.shape[1:])) for x in listed(returned)]
+    return _like(returned, results)
+
+
+def _traced(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    trace, operands = current_trace(), list[Symbolic]()
+    call = MatrixCall(function, _frozen(args, operands), _frozen([*kwargs.items()], operands))
+    if all(x.rank == 1 for x in operands):
+        refuse(f"the matrix function {call.name} needs a matrix, such as a value shaped like p")
+    shapes = tuple(map(views.matrix_or_vector, operands))
+    (first, *others), shape = operands, trace.ask("shape")
+    is_of_p = not (others or first.rank) and first.extent == Extent.ELEMENT
+    trace.needs_matrix |= is_of_p
+    if is_of_p and (len(shape) < 2 or trace.traits["is_complex"] or not math.prod(shape)):
+        return views.results_of(call, operands, [matrix_of(first)])[0]  # refused, or never called
+    floats = {x.slot: x.value for x in trace.inputs.values()}
+    try:
+        with untraced():
+            returned, has_solver = _tried(call.given(floats), shapes, trace.dtype)
+    except RuleError as error:
+        raise trace.refusal(error) from None
+    call = replace(call, has_solver=has_solver)
+    return _like(
+        returned, views.results_of(call, operands, [x.shape[1:] for x in listed(returned)])
+    )
+
+
+def _frozen(value: Any, operands: list[Symbolic]) -> Any:
     if type(value) in (tuple, list):
-        return tuple(map(_frozen, value))
-    if isinstance(value, Symbolic) and (field := current_trace().inputs.get(value.node)):
-        return FloatField(field.slot)
+        return tuple(_frozen(x, operands) for x in value)
+    trace = current_trace()
+    if isinstance(value, Symbolic) and value.extent > Extent.TENSOR:
+        operands.append(value)
+        return _Stack(len(operands) - 1)
+    if isinstance(value, Symbolic) and (field := trace.inputs.get(value.node)):
+        if field.value is None:
+            refuse("a matrix function takes fields as Python numbers, and not as tensors on a GPU")
+        return _FloatField(field.slot)
+    if isinstance(value, Symbolic) and (known := trace.number(value.node)) is not None:
+        return (bool if value.is_mask else float if value.dtype.is_floating_point else int)(known)
     if isinstance(value, Traced | Tensor) or not isinstance(value, Hashable):
         refuse(
-            "after the matrices, a matrix function takes only constants, fields and tuples of "
-            "those: compute from the fields inside it, and with tensors before or after it"
+            "beside matrices, a matrix function takes only constants, fields, sizes and tuples of "
+            "those: compute from the fields inside it, and with other values before or after it"
         )
     return value
+
+
+@functools.lru_cache(64)
+def _tried(call: MatrixCall, shapes: Shapes, dtype: torch.dtype) -> tuple[Any, bool]:
+    """Its results on meta tensors, and whether it calls a solver."""
+
+    def results(count: int, device: str) -> Any:
+        eyes = (torch.eye(*x[:2], dtype=dtype, device=device) for x in shapes)
+        stacks = [(x if len(its) > 1 else x[0]) for x, its in zip(eyes, shapes, strict=True)]
+        returned = call(*(x.expand(count, *x.shape).clone() for x in stacks))
+        return _like(returned, [x.to("meta") for x in listed(returned)])
+
+    try:
+        with torch.no_grad(), Solvers() as solvers:
+            try:
+                # A stack of one is a case of its own, to squeeze() and to broadcasting.
+                returned, alone = results(2, "meta"), results(1, "meta")
+                is_mixed = not is_library(call.function) and mixing_operation(call, shapes, dtype)
+            except NotImplementedError:  # an operation without a meta kernel
+                returned, alone, is_mixed = results(2, "cpu"), results(1, "cpu"), None
+    except RuleError:
+        raise
+    except Exception as error:
+        raise RuleError(
+            f"the matrix function {call.name}, tried on meta tensors of shape "
+            f"{' and '.join(str((2, *x)) for x in shapes)}, raised {type(error).__name__}: {error}"
+        ) from error
+    if is_mixed or [x.shape[1:] for x in listed(returned)] != [x.shape[1:] for x in listed(alone)]:
+        raise RuleError(
+            f"the matrix function {call.name} gets the matrices of several parameters, and its "
+            f"{is_mixed or 'result'} mixes them: reduce with dim=(-2, -1), keepdim=True"
+        )
+    return returned, solvers.was_used

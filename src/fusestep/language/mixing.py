@@ -19,20 +19,22 @@ _PRIMES = (7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47, 53)
 
 
 def mixing_operation(
-    function: Callable[[Tensor], Tensor], matrix: Sequence[int], dtype: torch.dtype
+    function: Callable[..., Any], shapes: Sequence[Sequence[int]], dtype: torch.dtype
 ) -> str | None:
     """The name of such a reduction, if the result depends on one.
 
     The number of matrices is a prime, so a size that it divides still counts them. A second prime
     rules out chance.
     """
-    for count in [x for x in _PRIMES if math.prod(matrix) % x][:2]:
-        stack = torch.empty(count, *matrix, dtype=dtype, device="meta")
+    causes = []
+    for count in [x for x in _PRIMES if math.prod(map(math.prod, shapes)) % x][:2]:
+        stacks = [torch.empty(count, *shape, dtype=dtype, device="meta") for shape in shapes]
         with _Mixed(count) as mixed:
-            result = function(stack)
-        if id(result) not in mixed.causes:
-            return None
-    return str(mixed.causes[id(result)][0])
+            returned = function(*stacks)
+        causes = [mixed.causes[id(x)][0] for x in _tensors(returned) if id(x) in mixed.causes]
+        if not causes:
+            break
+    return next(iter(causes), None)
 
 
 class _Mixed(TorchFunctionMode):

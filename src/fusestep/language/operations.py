@@ -6,16 +6,15 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from fusestep.language import advice
+from fusestep.language import advice, noise, views
 from fusestep.language.graph import BOOL, F32, F64, I64, Extent, Node, broadcast, const, select
 from fusestep.language.states import MAX_WINDOW
 from fusestep.language.symbolic import (
-    ELEMENTWISE,
     WHOLE,
     Symbolic,
     Temporary,
@@ -23,27 +22,19 @@ from fusestep.language.symbolic import (
     call,
     dtype_at,
     lift,
+    operation,
 )
-from fusestep.language.trace import current_trace, refuse
-
-F = TypeVar("F", bound=Callable[..., Any])
-
-
-def operation(names: str, table: dict[str, Any] = ELEMENTWISE) -> Callable[[F], F]:
-    def register(function: F) -> F:
-        table.update(dict.fromkeys(names.split(), function))
-        return function
-
-    return register
+from fusestep.language.trace import current_trace, is_tracing, refuse
 
 
 def _apply(build: Callable[..., Node], *values: Any, dtype: torch.dtype | None = None) -> Any:
     """Broadcast the values to their greatest extent, and compute in that extent's dtype."""
-    operands = [lift(value) for value in values]
+    operands = views.lined_up([lift(value) for value in values])
     extent = broadcast(*(x.extent for x in operands))
     result = build(*(x.node.cast(dtype or dtype_at(extent)) for x in operands))
-    is_number = all(x.is_number for x in operands)
-    return Temporary(result, extent, _promoted(operands, result), is_number=is_number)
+    is_number, dtype = all(x.is_number for x in operands), _promoted(operands, result)
+    first = min(operands, key=lambda x: (x.extent <= Extent.TENSOR, x.rank or 0))
+    return Temporary(result, extent, dtype, is_number=is_number, sides=first.sides, rank=first.rank)
 
 
 def _promoted(operands: Sequence[Symbolic], result: Node) -> torch.dtype:
@@ -115,6 +106,7 @@ _unary("isnan", Node.is_nan)
 _unary("isfinite", Node.is_finite)
 _binary("mul multiply", Node.__mul__, on_masks="logical_and")
 _binary("remainder", _remainder)
+_binary("floor_divide", lambda x, y: _nearest_integer((x - _remainder(x, y)) / y))
 _binary("atan2 arctan2", lambda y, x: y.apply("atan2", x))
 _binary("copysign", Node.copysign)
 _binary("maximum", Node.maximum, on_masks="logical_or")
@@ -249,9 +241,9 @@ operation("clamp_max")(lambda x, max: _clamp(x, max=max))
 
 @operation("where")
 def _where(condition: Any, input: Any, other: Any) -> Any:
-    condition = lift(condition)
-    if not condition.is_mask:
+    if not lift(condition).is_mask:
         raise TypeError("the condition of where must be a comparison, such as x != 0")
+    condition, input, other = views.lined_up([lift(x) for x in (condition, input, other)])
     dtype = BOOL if lift(input).is_mask and lift(other).is_mask else None
     chosen = _apply(
         lambda _, a, b: select(condition.node, a, b), condition, input, other, dtype=dtype
@@ -264,7 +256,11 @@ operation("detach contiguous")(lambda x: lift(x))
 
 @operation("clone")
 def _clone(x: Any, *, memory_format: Any = None) -> Symbolic:
-    return Temporary(lift(x).node, lift(x).extent, lift(x).dtype)
+    return _holding(lift(x).node, lift(x))
+
+
+def _holding(value: Node, like: Symbolic, extent: Extent | None = None) -> Symbolic:
+    return Temporary(value, extent or like.extent, like.dtype, sides=like.sides, rank=like.rank)
 
 
 @operation("to")
@@ -304,6 +300,17 @@ operation("zeros_like")(lambda x, **options: _full_like(x, 0, **options))
 operation("ones_like")(lambda x, **options: _full_like(x, 1, **options))
 
 
+def _random(name: str, draw: Callable[[Symbolic], Node]) -> None:
+    @operation(name)
+    def apply(x: Any, *, dtype: Any = None, device: Any = None, memory_format: Any = None) -> Any:
+        x = _to(x, dtype)
+        return _holding(draw(x), x, max(x.extent, Extent.TENSOR))
+
+
+_random("rand_like", noise.uniform)
+_random("randn_like", noise.normal)
+
+
 @operation("tensor")
 def _tensor(data: Any, dtype: Any = None, device: Any = None) -> Any:
     return _to(_clone(data), dtype)
@@ -322,6 +329,7 @@ def _arange(*bounds: int, dtype: Any = None, device: Any = None) -> Window:
     return Window([Temporary(const(i), Extent.SHARED, dtype or I64) for i in positions])
 
 
+_FACTORIES = (torch.arange, torch.tensor, torch.as_tensor, torch.rand_like, torch.randn_like)
 _READ_VALUES = {
     *("item", "tolist", "numpy", "equal", "allclose", "is_nonzero", "data_ptr"),
     *("__bool__", "__int__", "__index__", "__float__", "__complex__", "__array__", "__contains__"),
@@ -339,7 +347,9 @@ class Factories(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         name = getattr(function, "__name__", "")
-        if function in (torch.arange, torch.tensor, torch.as_tensor):
+        if not is_tracing():  # a matrix function is being tried
+            return function(*args, **(kwargs or {}))
+        if function in _FACTORIES:
             return call(name, *args, **(kwargs or {}))
         if name.startswith("rand"):
             refuse(advice.NO_RANDOM)

@@ -26,14 +26,15 @@ def positions(x: Tensor, modulo: int) -> Tensor:
     """
     if not is_tracing():
         return torch.arange(x.numel(), device=x.device).view_as(x) % modulo
-    if lift(x).extent != Extent.ELEMENT:
+    if lift(x).extent != Extent.ELEMENT or lift(x).sides:
         refuse("only what is shaped like p has positions: ask p")
     if type(modulo) is not int or not 1 <= modulo <= MAX_MODULO:
         refuse(f"modulo must be an integer from 1 to {MAX_MODULO}, got {quoted(modulo)}")
     current_trace().count(1)
+    current_trace().reads_positions = True
     position = INDEX.cast(F64) + load(FACTS, Fact.OFFSET).apply("fmod", modulo)
     # A product is quicker than a quotient, and the half keeps it clear of whole numbers.
     cycles = ((position + 0.5) * (1 / modulo)).cast(I32).cast(F64)
     rest = (position - cycles * modulo).cast(dtype_at(Extent.ELEMENT))
-    result: Any = Temporary(rest, Extent.ELEMENT, I64)
+    result: Any = Temporary(rest, Extent.ELEMENT, I64, rank=lift(x).rank)
     return result  # type: ignore[no-any-return]

@@ -11,9 +11,17 @@ from typing import Any, TypeVar
 import torch
 
 from fusestep.language import shapes
-from fusestep.language.graph import F32, F64, I64, Extent, Node, const, node, reduce
-from fusestep.language.operations import operation
-from fusestep.language.symbolic import WHOLE, Symbolic, Temporary, Window, call, dtype_at, lift
+from fusestep.language.graph import F32, F64, I64, Extent, Node, Sides, const, node, reduce
+from fusestep.language.symbolic import (
+    WHOLE,
+    Symbolic,
+    Temporary,
+    Window,
+    call,
+    dtype_at,
+    lift,
+    operation,
+)
 from fusestep.language.trace import current_trace, is_tracing, refuse
 
 T = TypeVar("T")
@@ -72,15 +80,20 @@ class _Span:
     extent: Extent  # of the result
     source: Extent
     dtype: torch.dtype  # of the values, in PyTorch
+    sides: Sides = None
+    rank: int | None = None
 
     @property
     def in_kernel(self) -> bool:
-        return current_trace().in_memory(self.source) != current_trace().in_memory(self.extent)
+        return self._in_memory(self.source) != self._in_memory(self.extent)
+
+    def _in_memory(self, extent: Extent) -> Extent:
+        return current_trace().in_memory(extent, self.sides)
 
     def count(self) -> Node:
         if not self.in_kernel:
             return const(len(self.values))
-        return shapes.count(shapes.AXES[self.source] & ~shapes.AXES[self.extent])
+        return shapes.count(shapes.AXES[self.source] & ~shapes.AXES[self.extent], self.sides)
 
     def sum(self, term: Callable[[Node], Node] = lambda x: x) -> Node:
         return self._fold("sum", Node.__add__, term)
@@ -95,8 +108,9 @@ class _Span:
         if not self.in_kernel:
             return functools.reduce(combine, terms)
         if (self.source, self.extent) == (Extent.ELEMENT, Extent.MATRIX):
-            return reduce(op, reduce(op, terms[0], Extent.ROW), self.extent, Extent.ROW)
-        return reduce(op, terms[0], self.extent, current_trace().in_memory(self.source))
+            rows = reduce(op, terms[0], Extent.ROW, self.source, self.sides)
+            return reduce(op, rows, self.extent, Extent.ROW, self.sides)
+        return reduce(op, terms[0], self.extent, self._in_memory(self.source), self.sides)
 
     def factored(self) -> tuple[_Span, Node]:
         if not self.in_kernel:
@@ -106,7 +120,8 @@ class _Span:
 
     def result(self, value: Node, dtype: torch.dtype | None = None) -> Symbolic:
         dtype = dtype or (self.dtype if self.dtype.is_floating_point else I64)
-        return Temporary(value.cast(dtype_at(self.extent)), self.extent, dtype)
+        value = value.cast(dtype_at(self.extent))
+        return Temporary(value, self.extent, dtype, sides=self.sides, rank=self.rank)
 
 
 def _span(x: Any, dim: Any, keepdim: bool) -> _Span:
@@ -121,15 +136,15 @@ def _span(x: Any, dim: Any, keepdim: bool) -> _Span:
     x, trace = lift(x), current_trace()
     if x.extent <= Extent.TENSOR:
         return _Span([x.node], x.extent, x.extent, x.dtype)
-    extent = shapes.reduced(x.extent, dims) if dims else Extent.TENSOR
+    extent = shapes.reduced(x, dims) if dims else Extent.TENSOR
     if extent > Extent.TENSOR and not keepdim:
         raise ValueError(
             "a reduction covers the whole tensor (no dim), or keeps its dimension: "
             f"write dim={dim}, keepdim=True"
         )
-    trace.reduces_rows |= extent == Extent.ROW
+    trace.reduces_rows |= extent == Extent.ROW and not x.sides
     trace.reduces_tensor |= extent not in (Extent.ROW, x.extent)
-    return _Span([x.node], extent, x.extent, x.dtype)
+    return _Span([x.node], extent, x.extent, x.dtype, x.sides, x.rank)
 
 
 @operation("sum", WHOLE)

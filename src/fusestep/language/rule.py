@@ -102,8 +102,8 @@ class Rule:
             if "update" in vars(ancestor):
                 cls._states = declared_states(vars(ancestor)["update"], cls._states)
         for name, state in cls._states.items():
-            for reference in (state.start, state.window, state.wide, state.saved_every):
-                if isinstance(reference, str) and reference not in cls._fields:
+            for reference in state.fields:
+                if reference not in cls._fields:
                     raise TypeError(
                         f"{cls.__name__}: state {name!r} refers to {reference!r}, which is no field"
                     )

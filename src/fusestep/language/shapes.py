@@ -7,18 +7,17 @@ together the columns. In a stack, the last two dimensions do, and the others num
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from enum import Flag, auto
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
 from fusestep.language import advice
-from fusestep.language.graph import FACTS, I64, Extent, Fact, Node, const, load
-from fusestep.language.operations import operation
+from fusestep.language.graph import I64, Extent, Fact, Node, Sides, const, fact
 from fusestep.language.quoting import quoted
-from fusestep.language.symbolic import WHOLE, Symbolic, Window, call
-from fusestep.language.trace import current_trace, refuse
+from fusestep.language.symbolic import WHOLE, Symbolic, Window, call, operation
+from fusestep.language.trace import current_trace
 
 
 class Axes(Flag):
@@ -48,35 +47,50 @@ def axes_of_dims(ndim: int, stacked: bool) -> list[Axes]:
     return [*[Axes.MATRICES] * ndim, Axes.ROWS, Axes.COLUMNS][2:]
 
 
-def count(axes: Axes) -> Node:
+def count(axes: Axes, sides: Sides) -> Node:
     """The number of places along these axes."""
     if axes == AXES[Extent.ELEMENT]:
-        return load(FACTS, Fact.NUMEL)
+        return fact(Fact.NUMEL, sides)
     product = const(1)
     for axis in axes:
-        product *= load(FACTS, _LENGTHS[axis])
+        product *= fact(_LENGTHS[axis], sides)
     return product
 
 
-def reduced(extent: Extent, dims: list[Any]) -> Extent:
+def matrix_of(x: Symbolic) -> tuple[int, int]:
+    """The numbers of rows and columns that it has of its own."""
+    (rows, columns), axes = x.sides or current_trace().sides, AXES[x.extent]
+    return rows if Axes.ROWS in axes else 1, columns if Axes.COLUMNS in axes else 1
+
+
+def shape_of(x: Symbolic) -> tuple[int, ...]:
+    trace = current_trace()
+    if x.extent <= Extent.TENSOR:
+        return ()
+    if x.rank is None and x.extent == Extent.ELEMENT:
+        return tuple(trace.ask("shape"))
+    return *trace.stack_dims, *([math.prod(matrix_of(x))] if x.rank == 1 else matrix_of(x))
+
+
+def reduced(x: Symbolic, dims: list[Any]) -> Extent:
     """What is left of a value after a reduction over these dimensions."""
-    axes = AXES[extent]
+    axes, trace = AXES[x.extent], current_trace()
     for dim in dims:
-        axes &= ~_axis(dim)
-    left = _EXTENTS[axes]
-    return Extent.TENSOR if left == Extent.MATRIX and not current_trace().stacked else left
+        axes &= ~_axis(dim, x.rank)
+    is_one_matrix = not trace.stacked or (x.rank and not trace.stack_dims)
+    return Extent.TENSOR if axes == Axes.MATRICES and is_one_matrix else _EXTENTS[axes]
 
 
-def _axis(dim: Any) -> Axes:
+def _axis(dim: Any, rank: int | None) -> Axes:
     trace = current_trace()
     if type(dim) is not int:
         raise TypeError(f"a dim must be an integer, got {quoted(dim)}")
-    if trace.stacked:
-        axis = Axes.COLUMNS if dim == -1 else _real_axis(dim)
+    if trace.stacked or rank:
+        axis = Axes.COLUMNS if dim == -1 and not rank else _real_axis(dim, rank)
         if axis == Axes.MATRICES:
             raise ValueError(f"dim={dim} numbers the matrices of a stack: use dim=-1 or dim=-2")
         return axis
-    if dim not in (0, 1, -1):
+    if dim not in (0, 1, -1) and not (dim == -2 and trace.ndim == 2):
         raise ValueError(
             "a reduction covers the whole tensor (no dim), each row (dim=1, keepdim=True) or each "
             f"column (dim=0). For PyTorch's dim=-1 and dim=-2, give the class `{advice.STACK}`"
@@ -87,19 +101,21 @@ def _axis(dim: Any) -> Axes:
             "one, so dim=-1 would not be PyTorch's. Write dim=1 to reduce them all, or give the "
             f"class `{advice.STACK}` to reduce only the last"
         )
-    return Axes.ROWS if dim == 0 else Axes.COLUMNS
+    return Axes.ROWS if dim in (0, -2) else Axes.COLUMNS
 
 
-def _real_axis(dim: int) -> Axes:
+def _real_axis(dim: int, rank: int | None = None) -> Axes:
     trace = current_trace()
-    ndim = trace.ndim
-    if not -ndim <= dim < ndim:
-        raise ValueError(f"a tensor of rank {ndim} has no dimension {dim}: test p.ndim first")
-    return axes_of_dims(ndim, trace.stacked)[dim]
+    own = [Axes.ROWS | Axes.COLUMNS] if rank == 1 else [Axes.ROWS, Axes.COLUMNS]
+    axes = axes_of_dims(trace.ndim, trace.stacked)
+    axes = [Axes.MATRICES] * len(trace.stack_dims) + own if rank else axes
+    if not -len(axes) <= dim < len(axes):
+        raise ValueError(f"a tensor of rank {len(axes)} has no dimension {dim}: test p.ndim first")
+    return axes[dim]
 
 
 class Shape:
-    """Like a `torch.Size`, whose members are only known when the step runs."""
+    """Like a `torch.Size`, whose members are inputs of the kernels until Python needs them."""
 
     def __init__(self, tensor: Symbolic) -> None:
         self._tensor = tensor
@@ -122,10 +138,17 @@ class Shape:
     def __class__(self) -> type:
         return torch.Size
 
-    def _refuse(self, *args: Any) -> NoReturn:
-        refuse("a shape is only known when the step runs: test p.ndim, or use torch.where")
+    def __eq__(self, other: Any) -> bool:
+        return shape_of(self._tensor) == (other.known() if type(other) is Shape else other)
 
-    __eq__ = __hash__ = __repr__ = _refuse
+    def __hash__(self) -> int:
+        return hash(self.known())
+
+    def __repr__(self) -> str:
+        return repr(torch.Size(self.known()))
+
+    def known(self) -> tuple[int, ...]:
+        return shape_of(self._tensor)
 
 
 def _shaped_like_p(x: Symbolic) -> None:
@@ -137,14 +160,17 @@ def _shaped_like_p(x: Symbolic) -> None:
 def _dim(x: Any) -> int:
     if isinstance(x, Window):
         return 1
+    if x.rank:
+        return len(shape_of(x))
     _shaped_like_p(x)
     return current_trace().ndim
 
 
 @operation("size", WHOLE)
 def _size(x: Any, dim: int | None = None) -> Any:
-    if isinstance(x, Window):
-        return torch.Size([len(x)]) if dim is None else (len(x),)[dim]
+    if isinstance(x, Window) or x.rank:
+        shape = torch.Size([len(x)] if isinstance(x, Window) else shape_of(x))
+        return shape if dim is None else shape[dim]
     _shaped_like_p(x)
     if dim is None:
         return Shape(x)
@@ -155,7 +181,7 @@ def _size(x: Any, dim: int | None = None) -> Any:
             "columns of one matrix are p.numel() / p.shape[0]; for p.shape[-1] and p.shape[-2], "
             f"give the class `{advice.STACK}`"
         )
-    return Symbolic(count(axis), Extent.TENSOR, I64, is_number=True)
+    return Symbolic(count(axis, None), Extent.TENSOR, I64, is_number=True)
 
 
 @operation("numel", WHOLE)
@@ -164,11 +190,4 @@ def _numel(x: Any) -> Symbolic | int:
         return len(x)
     if x.extent <= Extent.TENSOR:
         return 1
-    return Symbolic(count(AXES[x.extent]), Extent.TENSOR, I64, is_number=True)
-
-
-def stack_shape(shape: Sequence[int], stacked: bool) -> tuple[int, int, int]:
-    """The numbers of matrices, rows and columns in a tensor of this shape."""
-    if stacked and len(shape) > 2:
-        return math.prod(shape[:-2]), shape[-2], shape[-1]
-    return 1, math.prod(shape[:1]), math.prod(shape[1:])
+    return Symbolic(count(AXES[x.extent], x.sides), Extent.TENSOR, I64, is_number=True)

@@ -18,6 +18,9 @@ from fusestep.language.graph import Extent
 T = TypeVar("T")
 
 MAX_WINDOW = 256
+IDENTITY = "identity"
+
+Side = int | str
 
 _EXTENTS = {
     "element": Extent.ELEMENT,
@@ -34,13 +37,17 @@ class State:
     """Describes an argument of `update`: `v: Annotated[Tensor, State(start="initial_v")]`.
 
     Args:
-        start: The first value, as a number or the name of a field.
+        start: The first value, as a number or the name of a field. A matrix takes `"identity"`.
+        shape: Makes it a matrix or a vector for each of the tensor's matrices. A side is `"rows"`,
+            `"columns"`, a number or the name of a field. A function `(self, rows, columns)` may
+            give the sides instead.
         per: One value for each element, row, column, tensor or group, or one for all tensors.
         window: Makes the state a vector of this length (a number or the name of a field),
             for each tensor or, with `per="all"`, for all together.
         nonnegative: A promise that the state is never negative, which 8-bit storage uses.
             Without one, its coding follows from its use; False insists on the plain coding.
         wide: Never store it in less than float32. The name of a field makes that conditional.
+            By default, only a state with a `shape` is wide.
         weights: It holds weights. It starts as a copy of `p`, and is stored at least as precisely.
         keepdim: False stores a state for rows or columns without its dimension of size 1.
             Inside `update` it has that dimension either way.
@@ -52,10 +59,11 @@ class State:
     """
 
     start: float | str = 0.0
+    shape: tuple[Side, ...] | Callable[[Any, int, int], tuple[int, ...]] | None = None
     per: Literal["element", "row", "column", "tensor", "group", "all"] = "element"
     window: int | str | None = None
     nonnegative: bool | None = None
-    wide: bool | str = False
+    wide: bool | str | None = None
     weights: bool = False
     keepdim: bool = True
     shown_as: type[int] | type[float] | None = None
@@ -63,6 +71,15 @@ class State:
     saved_every: int | str | None = None
 
     def __post_init__(self) -> None:
+        if isinstance(self.shape, Side | list):
+            sides = self.shape if isinstance(self.shape, list) else [self.shape]
+            object.__setattr__(self, "shape", tuple(sides))
+        if self.wide is None:
+            object.__setattr__(self, "wide", self.shape is not None)
+        if not (self.shape is None or callable(self.shape)):
+            check_sides(self.shape)
+        if self.shape and (self.extent != Extent.ELEMENT or self.weights or self.saved_every):
+            raise ValueError("State: a shape cannot go with per, window, weights or saved_every")
         if self.per not in _EXTENTS:
             raise ValueError(f"State: per must be one of {list(_EXTENTS)}, got {self.per!r}")
         if not isinstance(self.start, numbers.Real | str):
@@ -91,6 +108,18 @@ class State:
         if not self.keepdim and self.per not in ("row", "column"):
             raise ValueError('State: keepdim=False needs per="row" or per="column"')
 
+    @property
+    def is_identity(self) -> bool:
+        return self.shape is not None and self.start == IDENTITY
+
+    @property
+    def fields(self) -> list[str]:
+        """Those that it names."""
+        sides = self.shape if isinstance(self.shape, tuple) else ()
+        named = [x for x in sides if x not in ("rows", "columns")]
+        named += [] if self.is_identity else [self.start]  # type: ignore[list-item]
+        return [x for x in (*named, self.window, self.wide, self.saved_every) if isinstance(x, str)]
+
     def shown(self, value: Any) -> Any:
         """As the groups have it. The host reads no GPU, so there it is a copy of the tensor."""
         if isinstance(value, torch.Tensor) and not value.is_cpu:
@@ -109,6 +138,15 @@ class State:
     def extent(self) -> Extent:
         extent = _EXTENTS[self.per]
         return extent if self.window is None else min(extent, Extent.TENSOR)
+
+
+def check_sides(sides: Any) -> None:
+    is_short = isinstance(sides, tuple) and len(sides) in (1, 2)
+    if not (is_short and all(isinstance(x, str) or (type(x) is int and x >= 0) for x in sides)):
+        raise ValueError(
+            'State: a shape has one or two sides, each "rows", "columns", a number or the name of '
+            f"an integer field, got {reprlib.repr(sides)}"
+        )
 
 
 STEP = State(per="tensor")

@@ -6,17 +6,19 @@ import functools
 import numbers
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 import torch
 
 from fusestep.language import advice, introspection
-from fusestep.language.graph import BOOL, F32, F64, I64, Extent, Node, broadcast, const
+from fusestep.language.graph import BOOL, F32, F64, I64, Extent, Node, Sides, broadcast, const
 from fusestep.language.quoting import quoted
 from fusestep.language.trace import current_trace, is_in_rule, is_tracing, refuse
 
-# Filled by `operations` and `reductions`. Each name also works as a method and in place.
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Filled through `operation`. Each name also works as a method and in place.
 ELEMENTWISE: dict[str, Callable[..., Symbolic]] = {}
 WHOLE: dict[str, Callable[..., Any]] = {}
 
@@ -29,6 +31,14 @@ _EXTENT_WORDS = {
     Extent.ELEMENT: "one value per element",
 }
 _NUMPY_NAMES = {"power": "pow", "equal": "eq"}
+
+
+def operation(names: str, table: dict[str, Any] = ELEMENTWISE) -> Callable[[F], F]:
+    def register(function: F) -> F:
+        table.update(dict.fromkeys(names.split(), function))
+        return function
+
+    return register
 
 
 class Traced:
@@ -100,6 +110,14 @@ class Traced:
         return call("size", self)
 
     @property
+    def mT(self) -> Any:
+        return call("adjoint", self)
+
+    @property
+    def T(self) -> Any:
+        return call("t", self)
+
+    @property
     def is_mask(self) -> bool:
         raise NotImplementedError
 
@@ -109,10 +127,19 @@ class Traced:
     def __bool__(self) -> bool:
         refuse(advice.NO_BRANCHES)
 
-    def __float__(self) -> NoReturn:
+    def __float__(self) -> float:
         refuse(f"this value is only known when the step runs, so {advice.NO_READS}")
 
-    __int__ = __index__ = __round__ = __float__
+    def __int__(self) -> int:
+        return int(float(self))
+
+    def __index__(self) -> int:
+        if self.dtype.is_floating_point and float(self) is not None:
+            refuse("expected an integer, and got a float: write int(x), or divide with //")
+        return int(self)
+
+    def __round__(self, digits: int | None = None) -> float:
+        return round(float(self), digits)
 
     def __repr__(self) -> str:
         if is_in_rule(sys._getframe(1)):
@@ -134,7 +161,7 @@ class Traced:
 class Symbolic(Traced):
     """A mutable cell, so that in-place operations reach every name of a value."""
 
-    __slots__ = ("dtype", "extent", "is_number", "node")
+    __slots__ = ("dtype", "extent", "is_number", "node", "rank", "sides")
 
     def __init__(
         self,
@@ -143,9 +170,13 @@ class Symbolic(Traced):
         dtype: torch.dtype | None = None,
         *,
         is_number: bool = False,
+        sides: Sides = None,
+        rank: int | None = None,
     ) -> None:
         self.node = node
-        self.extent = extent
+        self.extent, self.sides = extent, sides if extent > Extent.TENSOR else None
+        # 2 for a matrix and 1 for a vector, or for stacks of them. None: it has p's dimensions.
+        self.rank = rank if extent > Extent.TENSOR else None
         # What it would be in PyTorch. The node's is the precision that it is computed in.
         self.dtype: torch.dtype = BOOL if node.dtype == BOOL else dtype or node.dtype
         self.is_number = is_number  # a Python number in the rule's eyes: `x += 1` rebinds
@@ -153,6 +184,11 @@ class Symbolic(Traced):
     @property
     def is_mask(self) -> bool:
         return self.node.dtype == BOOL
+
+    def lines_up_with(self, other: Symbolic) -> bool:
+        """Whether one kernel can walk both."""
+        is_alike = (self.sides, self.rank == 1) == (other.sides, other.rank == 1)
+        return is_alike or min(self.extent, other.extent) <= Extent.TENSOR
 
     def _real_type(self) -> type:
         if not self.is_number or current_trace().is_tensor(self.node):
@@ -168,6 +204,8 @@ class Symbolic(Traced):
         value = lift(value)
         if self.is_number:
             refuse("a hyper-parameter cannot be changed in place")
+        if not value.lines_up_with(self) or (value.sides and self.extent <= Extent.TENSOR):
+            value = call("expand_as", value, self)
         if broadcast(value.extent, self.extent) != self.extent:
             refuse(
                 f"cannot store {_EXTENT_WORDS[value.extent]} in something that holds "
@@ -184,13 +222,21 @@ class Symbolic(Traced):
             refuse(advice.NO_REMOTE_BRANCHES)
         return super().__bool__() if known is None else known
 
-    def __len__(self) -> NoReturn:
-        refuse("len() must be known when the rule is compiled: write x.shape[0]")
+    def __float__(self) -> float:
+        known = current_trace().number(self.node)
+        return super().__float__() if known is None else known
 
-    def __getitem__(self, *key: Any) -> NoReturn:
-        refuse("only a window can be indexed: write torch.where(mask, new, old)")
+    def __len__(self) -> int:
+        return int(call("size", self, 0))
 
-    __setitem__ = __getitem__
+    def __iter__(self) -> NoReturn:
+        refuse(advice.NO_INDICES)
+
+    def __getitem__(self, key: Any) -> Any:
+        return call("__getitem__", self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self[key].assign(value)
 
 
 class Given(Symbolic):
@@ -329,7 +375,7 @@ def _spread(value: Any, length: int) -> list[Any]:
 
 
 def _unknown(name: str) -> str:
-    return advice.unknown_operation(name.removesuffix("_"), sorted(ELEMENTWISE | WHOLE))
+    return advice.unknown_operation(name.removesuffix("_"), [*ELEMENTWISE, *WHOLE])
 
 
 def _define_operators() -> None:
@@ -351,9 +397,10 @@ def _define_operators() -> None:
         return operator
 
     binary = {
-        **{name: name for name in ("add", "sub", "mul", "pow", "matmul", "floordiv")},
+        **{name: name for name in ("add", "sub", "mul", "pow", "matmul")},
         **{name: f"bitwise_{name}" for name in ("and", "or", "xor")},
         "truediv": "div",
+        "floordiv": "floor_divide",
         "mod": "remainder",
     }
     for dunder, name in binary.items():

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import inspect
+import math
 import os
 import traceback
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -17,7 +18,8 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 import torch
 
-from fusestep.language.graph import F64, Buffer, Extent, Node, Role, in_order, load
+from fusestep.language.branches import Question, constants_in, evaluate
+from fusestep.language.graph import F64, Buffer, Extent, Fact, Node, Role, Sides, in_order, load
 
 E = TypeVar("E", bound=Exception)
 
@@ -50,14 +52,20 @@ class Trace:
     given_dtypes: tuple[torch.dtype, ...]  # of the parameter and its gradient
     traits: Mapping[str, Any]  # of the parameter; the graph depends on those that are `asked` for
     stacked: bool = False  # the rule sees a stack of matrices over the last two dimensions
+    step: Node | None = None  # the count, in an update
+    seed: Sequence[Node] = ()
     asked: dict[str, Any] = field(default_factory=dict)
+    answers: dict[Question, bool] = field(default_factory=dict)  # at the count among the traits
+    limits: set[int] = field(default_factory=set)  # that sizes were compared with
     # The graph holds only while each (slot, constant) is equal, or unequal, as noted here.
     # A field that is given as a tensor also equals None.
     guards: dict[tuple[int, Any], bool] = field(default_factory=dict)
     totals: dict[Buffer, Node] = field(default_factory=dict)
     reduces_tensor: bool = False
     reduces_rows: bool = False
-    has_matrix_function: bool = False
+    needs_matrix: bool = False  # a matrix function takes nothing but a value like p
+    reads_positions: bool = False
+    draws: int = 0  # of random numbers
     _refusal: tuple[Exception, str] | None = None
     _calls: Counter[str] = field(default_factory=Counter)
     _operations: int = 0
@@ -68,12 +76,21 @@ class Trace:
     @property
     def ndim(self) -> int:
         """A vector that reaches a matrix function is refused later, where its name is known."""
-        return max(int(self.ask("ndim")), 2 * self.has_matrix_function)
+        return max(int(self.ask("ndim")), 2 * self.needs_matrix)
 
-    def in_memory(self, extent: Extent) -> Extent:
+    @property
+    def sides(self) -> tuple[int, int]:
+        return stack_shape(self.ask("shape"), self.stacked)[1:]
+
+    @property
+    def stack_dims(self) -> tuple[int, ...]:
+        """The sizes that come before those of a matrix."""
+        return tuple(self.ask("shape")[:-2]) if self.stacked and self.ndim > 2 else ()
+
+    def in_memory(self, extent: Extent, sides: Sides = None) -> Extent:
         """In a stack of 1 by 1 matrices, each element is a row, a column and a matrix."""
-        is_element = self.stacked and extent > Extent.TENSOR and self.ask("unit_matrices")
-        return Extent.ELEMENT if is_element else extent
+        is_in_stack = self.stacked and extent > Extent.TENSOR and not sides
+        return Extent.ELEMENT if is_in_stack and self.ask("unit_matrices") else extent
 
     def refusal(self, error: E) -> E:
         """Notes an error, so that the rule fails even if `hasattr` or an `except` swallows it."""
@@ -99,10 +116,30 @@ class Trace:
                 "operation on a window counts once for each of its values"
             )
 
+    def number(self, value: Node) -> float | None:
+        """The value of what is made of constants and sizes."""
+        found = evaluate(value, self._sizes_in(value))
+        return None if found is None else float(found)
+
+    def _sizes_in(self, value: Node) -> dict[Node, float]:
+        sizes = {}
+        for node in in_order([value]):
+            if node.op == "load" and node.attr[0].role == Role.FACT:
+                matrices, (rows, width) = math.prod(self.stack_dims), node.sides or self.sides
+                width *= 1 + self.traits["is_complex"]
+                known = {Fact.MATRICES: matrices, Fact.HEIGHT: rows, Fact.WIDTH: width}
+                sizes[node] = {**known, Fact.NUMEL: matrices * rows * width}.get(node.attr[1])
+        return {node: float(size) for node, size in sizes.items() if size is not None}
+
     def decide(self, condition: Node) -> bool | None:
-        """The truth of a condition, if it only asks whether a field equals a constant."""
-        if condition.op == "const":
-            return bool(condition.attr)
+        """The truth of a condition on sizes and the count, or that a field equals a constant."""
+        if (known := self.number(condition)) is not None:
+            self.limits |= constants_in(condition)
+            return bool(known)
+        sizes = self._sizes_in(condition)
+        if self.step and evaluate(condition, {**sizes, self.step: 1.0}) is not None:
+            question = Question(condition, self.step, tuple(sizes.items()))
+            return self.answers.setdefault(question, question.at(self.traits["count"]))
         if condition.op not in ("eq", "ne", "lt", "le"):
             return self._differs(condition, 0.0)
         left, right = condition.args
@@ -156,15 +193,33 @@ class Trace:
         return f"{site} #{self._calls[site]}"
 
 
-_current: ContextVar[Trace] = ContextVar("trace")
+def stack_shape(shape: Sequence[int], stacked: bool) -> tuple[int, int, int]:
+    """The numbers of matrices, rows and columns in a tensor of this shape."""
+    if stacked:
+        return math.prod(shape[:-2]), math.prod(shape[-2:-1]), math.prod(shape[-1:])
+    return 1, math.prod(shape[:1]), math.prod(shape[1:])
+
+
+_current: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
 
 def current_trace() -> Trace:
-    return _current.get()
+    if (trace := _current.get()) is None:
+        raise LookupError("this value stands for a tensor only while its rule is compiled")
+    return trace
 
 
 def is_tracing() -> bool:
-    return _current.get(None) is not None
+    return _current.get() is not None
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    token = _current.set(None)
+    try:
+        yield
+    finally:
+        _current.reset(token)
 
 
 def refuse(message: str) -> NoReturn:

@@ -23,6 +23,7 @@ from fusestep.compiler.settings import Part, Settings
 from fusestep.host.modes import recording
 from fusestep.language.graph import Extent
 from fusestep.optim import refusals
+from fusestep.optim.counts import Counts
 from fusestep.optim.outcome import Outcome
 from fusestep.optim.peers import Peers, Waiting
 from fusestep.optim.planner import Conditions, Planner
@@ -45,6 +46,13 @@ class Scaling(NamedTuple):
 
     grad_scale: Tensor | None = None
     found_inf: Tensor | None = None
+
+
+class _Work(NamedTuple):
+    method: str
+    is_piece: bool
+    ordinals: Ordinals
+    branches: tuple[tuple[bool, ...], ...]  # of those whose rules branch on the count
 
 
 class _Kept(NamedTuple):
@@ -80,7 +88,7 @@ class Engine:
     def forget(self) -> None:
         """After a checkpoint has replaced the groups' values and the state."""
         self._settings: list[Settings] = []
-        self.state_owner = StateOwner()
+        self.state_owner, self._counts = StateOwner(), Counts()
         self.planner: Planner | None = None
 
     @property
@@ -124,13 +132,13 @@ class Engine:
         structures, is_scaled = list(map(_structure, settings)), scaling.grad_scale is not None
         conditions = requested.get(), members.ends, structures, is_scaled, has_skip_flags
         is_alike = planner is not None and conditions == planner.conditions
-        if planner and is_alike and all(map(Settings.satisfies, settings, planner.branches)):
+        if planner and is_alike and all(map(Settings.satisfies, settings, planner.guards)):
             return planner
         self.planner = None
         planner = Planner(Conditions(*conditions), settings, self.process_group)
         self.peers.find(members, planner)
         self._plans: dict[str, Plan] = {}  # for each method
-        self._kept: dict[tuple[str, bool, Ordinals], _Kept] = {}
+        self._kept: dict[_Work, _Kept] = {}
         self._kept_parameters = 0
         self._averaged = [i for i, one in enumerate(settings) if one["ema_decay"] is not None]
         self.counting_groups = [
@@ -235,19 +243,40 @@ class Engine:
         """
         if not ordinals:
             return [], None
-        key, calls = (method, is_piece, ordinals), list[Call]()
-        kept, plan = self._kept.get(key), self._plans.get(method)
-        if not kept and plan and plan.covers(ordinals):
-            kept = self._keep(key, plan, members)
+        assert self.planner
+        work, calls = _Work(method, is_piece, ordinals, ()), list[Call]()
+        if self.planner.questions:
+            work = self._with_branches(work, members, states)
+        kept, plan = self._kept.get(work), self._plans.get(method)
+        if not (kept or work.branches) and plan and plan.covers(ordinals):
+            kept = self._keep(work, plan, members)
         if not (kept and self._takes(kept, members, grads, states)):
-            kept, draft = self._planned(key, members, grads, states, scaling)
+            kept, draft = self._planned(work, members, grads, states, scaling)
             calls.append(partial(draft.commit))
         for uses in kept.writers:
             refusals.check_agreement(uses, members.settings)
         self.last_runner = kept.runner if method == "update" else self.last_runner
         skips = () if scaling.found_inf is None else [scaling.found_inf]
         calls += kept.runner.load(members.settings, members, scaling.grad_scale, skips)
+        if self.planner.questions and method == "update":
+            calls += self._counts.following_calls(bool(kept.runner.skips), members, states)
         return calls, kept.runner
+
+    def _with_branches(self, work: _Work, members: Members, states: States) -> _Work:
+        assert self.planner
+        if work.method != "update":
+            return work
+        if is_capturing():
+            raise ValueError("a CUDA graph cannot replay a rule that branches on its step")
+        asking = list(filter(self.planner.asking.__contains__, work.ordinals))
+        params = list(map(members.params.__getitem__, asking))
+        entries = entries_for(params, states)
+        if members.placeholders:
+            own = self.state_owner.of_placeholders
+            entries = [x or own.get(param, x) for x, param in zip(entries, params, strict=True)]
+        counts = self._counts.upcoming(asking, [entry.get("step") for entry in entries])
+        answers = {count: self.planner.answers_at(count) for count in set(counts)}
+        return work._replace(branches=tuple(map(answers.__getitem__, counts)))
 
     def _takes(self, kept: _Kept, members: Members, grads: Sequence[Any], states: States) -> bool:
         """The fast path: whether all is as it was planned."""
@@ -267,14 +296,14 @@ class Engine:
 
     def _planned(
         self,
-        key: tuple[str, bool, Ordinals],
+        work: _Work,
         members: Members,
         grads: Sequence[Any],
         states: States,
         scaling: Scaling,
     ) -> tuple[_Kept, Transaction]:
         """The slow path, which checks each parameter and drafts the state that it needs."""
-        method, is_piece, ordinals = key
+        method, is_piece, ordinals, _ = work
         if not self._has_remote_ids and any(map(sparse.has_remote_ids, grads)):
             self._has_remote_ids = True
             self.planner_for(members, scaling)
@@ -283,7 +312,7 @@ class Engine:
         if not self._has_same_params:
             self.state_owner.shapes = {}
         with torch.inference_mode(False), torch.no_grad():  # state outlives the mode
-            tasks = self.planner.tasks(members, ordinals, grads, draft, method)
+            tasks = self.planner.tasks(members, ordinals, grads, draft, method, self._counts)
         if draft.changed and is_capturing():
             raise ValueError(
                 f"{draft.changed[0].title}: a CUDA graph would reset its state at each replay: "
@@ -292,7 +321,8 @@ class Engine:
         # Growing one plan piece by piece would take quadratic time.
         plan = self._plans.get(method)
         self._plans[method] = plan = plan.including(tasks) if plan and not is_piece else Plan(tasks)
-        kept = self._keep(key, plan, members)
+        work = self._with_branches(work, members, draft.entries) if self.planner.questions else work
+        kept = self._keep(work, plan, members)
         params = kept.pick(members.params)
         self._loaded.append(kept.runner)
         if not kept.runner.take(params, grads, entries_for(params, draft.entries)):
@@ -300,13 +330,14 @@ class Engine:
             raise RuntimeError("a parameter, gradient or state was changed while the step began")
         return kept, draft
 
-    def _keep(self, key: tuple[str, bool, Ordinals], plan: Plan, members: Members) -> _Kept:
-        method, is_piece, ordinals = key
+    def _keep(self, work: _Work, plan: Plan, members: Members) -> _Kept:
+        method, is_piece, ordinals, _ = work
         assert self.planner
         schedule = Schedule(plan, ordinals, not is_piece or ordinals[-1] >= members.count)
         group = None if is_piece else self.process_group
         with torch.inference_mode(False):
-            runner = Runner(schedule, members.settings, self.planner.can_skip(method), group)
+            can_skip, is_most = self.planner.can_skip(method), 2 * len(ordinals) > members.count
+            runner = Runner(schedule, members.settings, can_skip, group, keeps_scratch=is_most)
         shared, writers = defaultdict[Scope, set[str]](set), defaultdict[int, set[Any]](set)
         for batch in schedule.batches if members.placeholders else ():
             part, compiled = batch.bucket.key.scope, self.planner.compiled[batch.bucket.tasks[0]]
@@ -316,7 +347,7 @@ class Engine:
                 if compiled.shared_stores:
                     writers[part].add((index, compiled))
         # Enough for the pieces of one step, or for two sets of gradients that take turns.
-        if self._kept_parameters > 4 * len(members.params):
+        if self._kept_parameters > 4 * len(members.params) * (1 + len(self.planner.questions)):
             self._kept, self._kept_parameters = {}, 0
         self._kept_parameters += len(ordinals)
         pick = picker(np.array(ordinals, np.int64))
@@ -324,7 +355,7 @@ class Engine:
             self.planner.compiled[x.bucket.tasks[0]].weights for x in schedule.batches
         )
         ids = list(map(id, pick(members.params))) if has_weights and self._has_same_params else None
-        self._kept[key] = _Kept(
+        self._kept[work] = _Kept(
             runner, pick, bisect_left(ordinals, members.count), ids, shared, list(writers.values())
         )
-        return self._kept[key]
+        return self._kept[work]

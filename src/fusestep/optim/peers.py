@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import zlib
 from collections.abc import Sequence
 from enum import Enum, auto
 from typing import Any
@@ -46,13 +47,13 @@ class Peers:
             kind = member.group, member.param.shape, member.param.dtype, Sharding.of(member.param)
             if kind not in needs and member.can_have_state:
                 layout = layout_of(member.param, member.settings, {})
-                program = planner.compiled_for(member, layout, layout.form).program
-                needs[kind] = groups_used(program, layout)
+                programs = planner.programs(member, layout)
+                needs[kind] = [x for program in programs for x in groups_used(program, layout)]
             for group in needs.get(kind, ()):
                 groups.setdefault(group, {}).setdefault(ordinal, len(groups[group]))
         for ordinal in range(members.count, len(members.params) * bool(self._process_group)):
             layout = layout_of(members.params[ordinal], members[ordinal].settings, {})
-            if planner.compiled_for(members[ordinal], layout, layout.form).program.terms:
+            if any(x.terms for x in planner.programs(members[ordinal], layout)):
                 groups.setdefault(self._process_group, {})
         self.groups, self._are_known = groups, True
 
@@ -61,6 +62,9 @@ class Peers:
         launches = [x for runner in runners for x in runner.launches.values() if x.key.is_sharded]
         ordinals = [i for launch in launches for i in launch.ordinals.tolist()]
         work = {x: [its[i] for i in ordinals if i in its] for x, its in self.groups.items()}
+        if self._process_group in work:  # whose ranks might have taken different branches
+            totals = [its for runner in runners for its in runner.across_ranks]
+            work[self._process_group] += [zlib.crc32(str(totals).encode())] if totals else []
         if not is_capturing() and (any(work.values()) or waiting is Waiting.ALL):
             hashes = {group: hash((waiting.value, *its)) for group, its in work.items()}
             ranks.agree(self._in_step(waiting), None, hashes)

@@ -13,8 +13,13 @@ from fusestep.backends.choice import BackendName, launcher_for
 from fusestep.compiler.cache import compile_rule
 from fusestep.compiler.compiled import CompiledRule
 from fusestep.compiler.modes import AVERAGE
+from fusestep.compiler.program import Program
 from fusestep.compiler.settings import Settings
+from fusestep.language.branches import Question
+from fusestep.language.graph import Fact
+from fusestep.language.trace import RuleError
 from fusestep.optim import refusals
+from fusestep.optim.counts import Counts
 from fusestep.parameters import sparse
 from fusestep.parameters.layout import Layout, layout_of
 from fusestep.parameters.members import Member, Members
@@ -48,7 +53,9 @@ class Planner:
         self._tasks: dict[Any, Task] = {}
         self.compiled: dict[Task, CompiledRule] = {}
         # For each group, what each `if` has asked, and the answer.
-        self.branches: list[dict[tuple[int, float], bool]] = [{} for _ in settings]
+        self.guards: list[dict[tuple[int, float], bool]] = [{} for _ in settings]
+        self.questions: dict[Question, None] = {}  # that any branch asks about the count
+        self.asking: set[int] = set()  # the parameters whose rules have any
 
     def can_skip(self, method: str) -> bool:
         """Whether its programs read the flag among their inputs."""
@@ -63,27 +70,42 @@ class Planner:
         grads: Sequence[Any],
         draft: Transaction,
         method: str = "update",
-        makes_state: bool = True,
+        counts: Counts | None = None,
     ) -> dict[int, Task]:
-        """A gradient that is None is taken to be dense, and like its parameter."""
+        """A gradient that is None is taken to be dense, and like its parameter.
+
+        Without `counts`, these are the tasks of a first step, and no state is made.
+        """
         # One loop for each job keeps its code in the cache, which counts over many tensors.
         chosen = list(map(members.__getitem__, ordinals))
         layouts = list(map(self._layout, chosen, grads, repeat(draft), repeat(method)))
         states = [
-            draft.conform(x, its) if makes_state or draft.found(x) else its.state_forms
+            draft.conform(x, its) if counts or draft.found(x) else its.state_forms
             for x, its in zip(chosen, layouts, strict=True)
         ]
+        asking = [x for x, its in zip(chosen, layouts, strict=True) if its.compiled.answers]
+        self.asking.update(ordinals := [x.ordinal for x in asking])
+        so_far = [draft.entries[x.param]["step"] for x in asking if counts]
+        upcoming = (
+            dict(zip(ordinals, counts.upcoming(ordinals, so_far), strict=True)) if counts else {}
+        )
         tasks = {}
-        for member, layout, state_forms in zip(chosen, layouts, states, strict=True):
-            if (
-                task := self._tasks.get(key := (layout, state_forms, member.is_placeholder))
-            ) is None:
-                task = self._tasks[key] = self.task(
-                    member, layout, state_forms, *self._forms[layout]
-                )
-            refusals.check_reach(member, task.key, layout, self._process_group)
-            tasks[member.ordinal] = task
+        for member, layout, forms in zip(chosen, layouts, states, strict=True):
+            count = upcoming.get(member.ordinal, 1)
+            key = layout, forms, member.is_placeholder, self.answers_at(count)
+            if key not in self._tasks:
+                self._tasks[key] = self.task(member, layout, forms, *self._forms[layout], count)
+            task = tasks[member.ordinal] = self._tasks[key]
+            refusals.check_reach(member, task.key, layout, self.compiled[task], self._process_group)
         return tasks
+
+    def programs(self, member: Member, layout: Layout) -> list[Program]:
+        """Of every branch, for a dense gradient."""
+        counts = layout.compiled.branches
+        return [self.compiled_for(member, layout, layout.form, x).program for x in counts]
+
+    def answers_at(self, count: int) -> tuple[bool, ...]:
+        return tuple([question.at(count) for question in self.questions])
 
     def _layout(self, member: Member, grad: Any, draft: Transaction, method: str) -> Layout:
         param, settings, found = member.param, member.settings, draft.found(member)
@@ -106,13 +128,26 @@ class Planner:
                 if grad is not None:
                     member.check_gradient(grad)
             is_sparse = None if grad is None else grad.is_sparse
-            layout = layout_of(param, settings, found, is_sparse, method=method)
+            try:
+                layout = layout_of(param, settings, found, is_sparse, method=method)
+            except RuleError as error:
+                error.add_note(f"It was compiled for {member.label}, of shape {tuple(param.shape)}")
+                raise
             self._forms[layout], self._layouts[key] = forms, layout
-            self.branches[member.group] |= layout.compiled.guards
+            self.guards[member.group] |= layout.compiled.guards
+            for count in layout.compiled.branches if layout.compiled.answers else ():
+                branch = compile_rule(settings, replace(layout.key, count=count))
+                self.questions |= dict.fromkeys(branch.answers)
         return layout
 
     def task(
-        self, member: Member, layout: Layout, states: tuple[Form, ...], param: Form, grad: Form
+        self,
+        member: Member,
+        layout: Layout,
+        states: tuple[Form, ...],
+        param: Form,
+        grad: Form,
+        count: int = 1,
     ) -> Task:
         forms, wanted = [param, *states], [layout.form, *layout.state_forms]
         names = ["", *(f"state {buffer.name!r} of " for buffer in layout.specs)]
@@ -122,8 +157,14 @@ class Planner:
                     f"{member.settings.rule.__name__}: {name}{member.label}: several of its "
                     "elements share memory; clone() it"
                 )
-        compiled = self.compiled_for(member, layout, grad)
-        self.branches[member.group] |= compiled.guards
+        compiled = self.compiled_for(member, layout, grad, count)
+        self.guards[member.group] |= compiled.guards
+        self.questions |= dict.fromkeys(compiled.answers)
+        if compiled.answers and compiled.states != layout.compiled.states:
+            raise RuleError(
+                f"{member.title}: the branch of step {count} needs a state that no earlier one "
+                "does: compare step with integers, or take it modulo one"
+            )
         subclass = next((form.type for form in (*forms, grad) if not form.is_plain), None)
         operands = [compiled.param.buffer, *compiled.state_buffers]
         if layout.key.method == "update" and grad.sparse_dims is None:
@@ -146,12 +187,14 @@ class Planner:
         row_dims = sparse.row_dims(grad, compiled) if grad.sparse_dims else None
         listed = None if row_dims is None else (grad, row_dims)
         matrix = layout.matrix(row_dims)
-        task = Task(key, member.group, matrix, layout.facts, (*forms,), copies, listed, layout)
+        rank = 0 if self._process_group is None else self._process_group.rank()
+        facts = *layout.facts[: Fact.RANK], rank
+        task = Task(key, member.group, matrix, facts, (*forms,), copies, listed, layout)
         self.compiled[task] = compiled
         return task
 
-    def compiled_for(self, member: Member, layout: Layout, grad: Form) -> CompiledRule:
-        key = replace(layout.key, skippable=self.can_skip(layout.key.method))
+    def compiled_for(self, member: Member, layout: Layout, grad: Form, count: int) -> CompiledRule:
+        key = replace(layout.key, skippable=self.can_skip(layout.key.method), count=count)
         if key.method == "update":
             is_sparse = grad.sparse_dims is not None
             key = replace(

@@ -47,10 +47,12 @@ def _check_positions(member: Member, layout: Layout) -> None:
         )
 
 
-def check_reach(member: Member, key: BucketKey, layout: Layout, group: Any | None) -> None:
+def check_reach(
+    member: Member, key: BucketKey, layout: Layout, compiled: CompiledRule, group: Any | None
+) -> None:
     """Refuses reductions that would miss some elements, or count some twice."""
     program, rule = key.program, member.settings.rule.__name__
-    matrices.check(member, program, layout.compiled.stacked)
+    matrices.check(member, compiled)
     _check_positions(member, layout)
     sums_over_group = group is not None and program.terms
     if sums_over_group and any(shards.shares_ranks(group, x) for _, x in key.process_groups):

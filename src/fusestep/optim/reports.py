@@ -5,16 +5,20 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, overload
 
 import torch
 
+from fusestep.backends import stacks
 from fusestep.backends.choice import requested
 from fusestep.compiler.program import MatrixStage
+from fusestep.compiler.settings import Settings
 from fusestep.compiler.storage import Split
 from fusestep.language.graph import Buffer, Extent
-from fusestep.language.states import State
+from fusestep.language.states import IDENTITY, State
+from fusestep.language.trace import stack_shape
 from fusestep.optim import matrices
 from fusestep.optim.planner import Conditions, Planner, like
 from fusestep.parameters.layout import Layout, layout_of
@@ -22,14 +26,14 @@ from fusestep.parameters.members import Member, Members
 from fusestep.parameters.memory import Form
 from fusestep.parameters.shards import local
 from fusestep.parameters.state import Scope, States
-from fusestep.runtime.plan import Bucket, Plan
+from fusestep.runtime.plan import Bucket, Plan, Task
 from fusestep.runtime.printing import code_of, describe, summary
 from fusestep.runtime.schedule import Schedule
 
 
 @dataclass(frozen=True)
 class StateInfo:
-    """One state. `extent` is "element", "row", "column", "tensor", "window" or "shared"."""
+    """`extent` is "element", "matrix", "row", "column", "tensor", "window" or "shared"."""
 
     name: str
     extent: str
@@ -90,10 +94,11 @@ def _states_of(member: Member, layout: Layout) -> Iterator[StateInfo]:
         buffer = state.format.buffer
         is_window = state.window is not None and buffer.extent == Extent.TENSOR
         extent = "window" if is_window else state.marker.extent.name.lower()
-        start, total = (
-            member.settings.resolve(state.marker.start),
-            sum(map(size, state.format.buffers)),
+        extent = "matrix" if state.marker.shape else extent
+        start = (
+            IDENTITY if state.marker.is_identity else member.settings.resolve(state.marker.start)
         )
+        total = sum(map(size, state.format.buffers))
         yield StateInfo(state.name, extent, layout.specs[buffer].form.dtype, start, total)
     if isinstance(layout.compiled.param, Split):
         low = layout.compiled.param.low
@@ -103,23 +108,35 @@ def _states_of(member: Member, layout: Layout) -> Iterator[StateInfo]:
 def explain(name: str, members: Members, states: States, code: bool, sparse: bool) -> str:
     """It plans a step as if every parameter had a gradient, a dense or a sparse one."""
     planner = Planner(Conditions(requested.get(), members.ends, []), members.settings, None)
+    if not (layouts := _layouts(members, states)):
+        return f"{name}: no trainable parameters"
+    counts = sorted({count for _, layout in layouts for count in layout.compiled.branches})
+    sections, buckets = list[str](), dict[Any, Bucket]()
+    for count in counts:
+        plan = Plan(tasks := _tasks(planner, layouts, sparse, count))
+        schedule = Schedule(plan, tuple(tasks))
+        sections += [f"At step {count}, and others that take its branch:"] if counts[1:] else []
+        sections += [_section(i, x, schedule, members) for i, x in enumerate(plan.buckets)]
+        sections.append(f"schedule:\n{describe(schedule, plan.buckets)}")
+        buckets |= {bucket.key: bucket for bucket in plan.buckets if code}
+    return "\n\n".join(sections + [x for bucket in buckets.values() for x in code_of(bucket)])
+
+
+def _tasks(
+    planner: Planner, layouts: list[tuple[Member, Layout]], sparse: bool, count: int
+) -> dict[int, Task]:
     tasks, known = {}, {}
-    for member, layout in _layouts(members, states):
+    for member, layout in layouts:
         param = Form.of(local(member.param))
         if member.param.is_meta:  # which stands for a tensor that is not there yet
             param = param._replace(device=layout.device)
             layout = replace(layout, form=layout.form._replace(device=layout.device))
-        if (kind := (member.group, layout.key, param, layout.shape, layout.sharding)) not in known:
+        if (kind := (member.group, layout.key, param, layout.sharding)) not in known:
             grad = like(param)._replace(sparse_dims=1 if sparse else None)
-            known[kind] = planner.task(member, layout, layout.state_forms, param, grad)
-        matrices.check(member, known[kind].key.program, layout.compiled.stacked)
+            known[kind] = planner.task(member, layout, layout.state_forms, param, grad, count)
+        matrices.check(member, planner.compiled[known[kind]])
         tasks[member.ordinal] = known[kind]
-    if not tasks:
-        return f"{name}: no trainable parameters"
-    schedule = Schedule(plan := Plan(tasks), tuple(tasks))
-    sections = [_section(i, bucket, schedule, members) for i, bucket in enumerate(plan.buckets)]
-    sections.append(f"schedule:\n{describe(schedule, plan.buckets)}")
-    return "\n\n".join(sections + [x for bucket in plan.buckets if code for x in code_of(bucket)])
+    return tasks
 
 
 def _section(index: int, bucket: Bucket, schedule: Schedule, members: Members) -> str:
@@ -130,7 +147,7 @@ def _section(index: int, bucket: Bucket, schedule: Schedule, members: Members) -
         f"{rule.display_name}: {_count(len(own), 'tensor')} of "
         f"{own[0].param.dtype}, {_count(elements, 'element')} (bucket {index})",
         f"back end: {bucket.key.launcher_class.name}",
-        f"passes: {sum(stage.is_pass for stage in program.stages)} ({program.walk.value})",
+        f"passes: {sum(x.is_pass and not x.sides for x in program.stages)} ({program.walk.value})",
         f"bytes moved per element: {program.bytes_per_element:g}",
     ]
     if program.matrix_stages:
@@ -155,6 +172,24 @@ def _count(number: int, noun: str, plural: str = "s") -> str:
 
 
 def _function(stage: Any, members: list[Member], bucket: Bucket) -> str:
-    stacked = any(task.layout.compiled.stacked for task in bucket.tasks if task.layout)
-    flops = sum(matrices.flops(stage, member, stacked) for member in members)
-    return f"matrix function {stage.call.name}; {flops:,} FLOPs in products"
+    kinds = Counter(zip(bucket.tasks, (x.settings for x in members), strict=True))
+    flops = sum(_flops(stage, *kind) * count for kind, count in kinds.items())
+    return f"matrix function {stage.name}; {flops:,} FLOPs in products"
+
+
+def _flops(stage: MatrixStage, task: Task, settings: Settings) -> int:
+    from torch.utils.flop_counter import FlopCounterMode  # which imports Triton
+
+    assert task.layout
+    if not math.prod(task.layout.shape):
+        return 0
+    shapes = {x: task.layout.with_sides(x.sides).shape for x in stage.buffers}
+    empty = {
+        x: torch.empty(
+            stack_shape(shape, task.layout.compiled.stacked), dtype=x.dtype, device="meta"
+        )
+        for x, shape in shapes.items()
+    }
+    with FlopCounterMode(display=False) as counter, suppress(NotImplementedError):
+        stacks.evaluate(stage, stacks.calls_of(stage, settings.floats), empty)
+    return int(counter.get_total_flops())

@@ -157,6 +157,8 @@ def _selected_state(
 ) -> Entry:
     """It keeps its formats. The next step converts any that the new size does not allow."""
     layout = layout_of(member.param, member.settings, draft.found(member))
+    if any(state.marker.shape for state in layout.compiled.states):
+        raise ValueError(f"{member.title}: select_rows cannot follow a state that has a shape")
     draft.conform(member, layout)
     entry, converter = draft.entries[member.param], Converter(member, layout)
     for name, tensor in entry.items():

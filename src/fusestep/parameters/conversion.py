@@ -24,6 +24,7 @@ from fusestep.compiler.storage import (
     state_format,
 )
 from fusestep.language.graph import F32, Buffer, Extent
+from fusestep.language.trace import stack_shape
 from fusestep.parameters.layout import Layout, Spec, as_matrix
 from fusestep.parameters.members import Member
 from fusestep.parameters.memory import Form, check_backed, is_in_shared_memory
@@ -135,13 +136,15 @@ class Converter:
         tensors = [spec.form.zeros() for spec in specs]
         if state.marker.start != 0:
             for tensor, value in zip(tensors, self.start_in(state.format, state), strict=True):
-                (torch.view_as_real(tensor) if tensor.is_complex() else tensor).fill_(value)
+                (torch.view_as_real(tensor) if tensor.is_complex() else tensor)[...] = value
         return tensors
 
     def start_in(self, format: Format, state: StoredState) -> list[Any]:
         """The number that each of the format's tensors starts with."""
         if state.marker.start == 0:
             return [0] * len(format.buffers)
+        if state.marker.is_identity:
+            return [self._identity(state)]
         start = self._number(state.marker.start)
         if state.marker.start == "lr":
             start = start * self._number("lr_factor")
@@ -154,6 +157,17 @@ class Converter:
         )
         transcode(_wide(format), [wide.fill_(start)], format, codes)
         return [code[0] for code in codes]
+
+    def _identity(self, state: StoredState) -> Tensor:
+        """This rank's part."""
+        own, spec = (
+            self._layout.with_sides(state.format.buffer.sides),
+            self._layout.specs[state.format.buffer],
+        )
+        matrices, *sides = stack_shape(own.shape, own.compiled.stacked)
+        eye = torch.eye(*sides, dtype=torch.bool, device=spec.form.device)
+        whole = eye.expand(matrices, *sides).reshape(spec.shape)
+        return spec.sharding.shard_of(whole) if spec.sharding else whole
 
     def _number(self, reference: float | str) -> Any:
         value = self._settings.resolve(reference)
@@ -235,7 +249,8 @@ def _differs(given: Any, value: Any) -> bool:
         return True
     check_backed(given, "its state")
     given = torch.view_as_real(given.resolve_conj()) if given.is_complex() else given
-    return bool((given != torch.as_tensor(value, dtype=given.dtype, device=given.device)).any())
+    value = torch.as_tensor(value, dtype=given.dtype, device=given.device)
+    return value.shape not in ((), given.shape) or bool((given != value).any())
 
 
 def _wide(format: Format) -> Format:

@@ -1,6 +1,6 @@
-"""Brings each sharded tensor of a wave together on one rank, its owner, and back again.
+"""Brings each sharded tensor of a batch together on one rank, its owner, and back again.
 
-A mesh dimension that cuts the matrices takes one all-to-all each way, for the whole wave. Tensors
+A mesh dimension that cuts the matrices takes one all-to-all each way, for the whole batch. Tensors
 lie in scratch memory in the order of their owners, so what a pass writes is ready to be sent.
 Tensors that are not sharded are the case of no such dimension.
 """
@@ -19,7 +19,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fusestep.host import torch_private
-from fusestep.language.shapes import Axes, stack_shape
+from fusestep.language.graph import Sides
+from fusestep.language.shapes import Axes
+from fusestep.language.trace import stack_shape
 from fusestep.parameters import shards
 from fusestep.parameters.layout import Layout
 
@@ -55,7 +57,7 @@ class _Hop(NamedTuple):
 class Held(NamedTuple):
     """A tensor whose matrices this rank has whole."""
 
-    member: int  # its place in the wave
+    member: int  # its place in the batch
     start: int
     stack: tuple[int, int, int]
 
@@ -68,10 +70,13 @@ def groups_of(layout: Layout) -> list[Any]:
 class Exchange:
     """Scratch memory starts with this rank's shards, at `offsets`, and has `size` elements."""
 
-    def __init__(self, layouts: Sequence[Layout]) -> None:
+    def __init__(self, layouts: Sequence[Layout], sides: Sides) -> None:
+        """For the parameters' matrices of these sides. All of a parameter's have one owner."""
         groups, stacked = groups_of(layouts[0]), layouts[0].compiled.stacked
-        owners, cuts = _owners(layouts, groups), list(map(_cuts, layouts))
+        owners = _owners(layouts, groups)
         here = sorted(range(len(layouts)), key=lambda i: (owners[i][::-1], _sides(layouts[i])))
+        layouts = [layout.with_sides(sides) for layout in layouts]
+        cuts = list(map(_cuts, layouts))
         shapes = {i: layouts[i].form.shape for i in here}
         starts, self._hops = _starts(shapes, 0), list[_Hop]()
         self.offsets = np.array([starts[i] for i in range(len(layouts))], np.int64)
@@ -91,9 +96,7 @@ class Exchange:
             parts = wholes
         self._inbox = parts.stop
         self.size = self._inbox + max((sum(hop.received) for hop in self._hops), default=0)
-        self.held = [
-            Held(i, starts[i], stack_shape(x, stacked)) for i, x in shapes.items() if math.prod(x)
-        ]
+        self.held = [Held(i, starts[i], stack_shape(x, stacked)) for i, x in shapes.items()]
 
     def gather(self, memory: Tensor) -> None:
         for hop in self._hops:

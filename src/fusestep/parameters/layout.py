@@ -17,8 +17,9 @@ from fusestep.compiler.compiled import CacheKey, CompiledRule
 from fusestep.compiler.modes import AVERAGE
 from fusestep.compiler.program import ALONG_ROWS, Walk
 from fusestep.compiler.settings import Settings
-from fusestep.language.graph import BLOCK, Buffer, Extent
+from fusestep.language.graph import BLOCK, Buffer, Extent, Sides
 from fusestep.language.shapes import AXES, Axes, axes_of_dims
+from fusestep.language.trace import stack_shape
 from fusestep.parameters.memory import Form, dense_strides
 from fusestep.parameters.shards import Sharding, local
 
@@ -60,7 +61,21 @@ class Layout:
     def state_forms(self) -> tuple[Form, ...]:
         return tuple(spec.form for spec in self.specs.values())
 
+    def with_sides(self, sides: Sides) -> Layout:
+        """That of a matrix for each of the parameter's, which is sharded along the same axes."""
+        if not sides:
+            return self
+        shape = (*(self.shape[:-2] if self.compiled.stacked else ()), *sides)
+        last = {Axes.ROWS: len(shape) - 2, Axes.COLUMNS: len(shape) - 1}
+        dims = {dim: last.get(axis, dim) for dim, axis in enumerate(self._axes)}
+        sharding = self.sharding and self.sharding.reduced(dims)
+        own = sharding.shard_of(torch.empty(shape, device="meta")).shape if sharding else shape
+        form = self.form._replace(shape=tuple(own), strides=dense_strides(own))
+        return replace(self, shape=shape, sharding=sharding, form=form)
+
     def spec(self, buffer: Buffer, window: int | None = None) -> Spec:
+        if buffer.sides:
+            return self._matrix_spec(buffer)
         # A state has the shape that its marker says, even where kernels take it for elements.
         marked = (x.marker.extent for x in self.compiled.states if x.name == buffer.name)
         buffer = buffer._replace(extent=next(marked, buffer.extent))
@@ -80,6 +95,18 @@ class Layout:
             sharding = sharding.reduced(dict(zip(kept, places, strict=True)))
         its = Form(Tensor, dtype, form.device, shape, strides)
         return Spec(self._shape_of(buffer, self.shape), sharding, its)
+
+    def _matrix_spec(self, buffer: Buffer) -> Spec:
+        own = self.with_sides(buffer.sides)
+        is_vector = any(x.is_vector for x in self.compiled.states if x.name == buffer.name)
+        if is_vector and own.sharding and len(own.shape) - 1 in dict(own.sharding.splits).values():
+            raise ValueError(
+                f"state {buffer.name!r} is a vector, and has no columns to shard as its "
+                "parameter's are: give its shape a second side of 1"
+            )
+        whole, shape = (x[: len(x) - is_vector] for x in (own.shape, own.form.shape))
+        form = Form(Tensor, buffer.dtype, self.form.device, shape, dense_strides(shape))
+        return Spec(whole, own.sharding, form)
 
     def _shape_of(self, buffer: Buffer, shape: Sequence[int]) -> tuple[int, ...]:
         """That of a state which grows with the parameter, beside this shape of the parameter."""
@@ -129,18 +156,30 @@ class Layout:
 
     def _sides(self, shape: Sequence[int]) -> tuple[int, int, int]:
         """The numbers of matrices, of their rows, and of real numbers in a row."""
-        sides = dict.fromkeys(Axes, 1)
-        for size, axis in zip(shape, self._axes, strict=True):
-            sides[axis] *= size
-        width = sides[Axes.COLUMNS] * (1 + self.form.dtype.is_complex)
-        return sides[Axes.MATRICES], sides[Axes.ROWS], width
+        matrices, rows, columns = stack_shape(shape, self.compiled.stacked)
+        return matrices, rows, columns * (1 + self.form.dtype.is_complex)
 
     @cached_property
     def facts(self) -> tuple[int, ...]:
-        """In the order of `Fact`. The ordinal is left to the plan."""
+        """In the order of `Fact`. The ordinal and the rank are left to the plan."""
         matrices, height, width = self._sides(self.shape)
         offset = self.sharding.offset(self.shape) if self.sharding else 0
-        return matrices * height * width, width, 0, offset, height, matrices
+        return matrices * height * width, width, 0, offset, height, matrices, *self._place(), 0
+
+    def _place(self) -> tuple[int, int, int]:
+        """Where the shard starts in the whole, the length of its runs, and the gap after each."""
+        if not (self.sharding and self.compiled.draws and math.prod(self.form.shape)):
+            return 0, 1, 0
+        box, shape = self.sharding.box(self.shape) or [], self.shape
+        cut = [dim for dim, its in enumerate(box) if dim and len(its) < shape[dim]]
+        if not box or cut[1:]:
+            raise ValueError(
+                f"random numbers need shards that are blocks, cut along the first dimension and at "
+                f"most one other, and it is placed as {self.sharding}"
+            )
+        strides = [x * (1 + self.form.dtype.is_complex) for x in dense_strides(shape)]
+        start, dim = sum(x.start * y for x, y in zip(box, strides, strict=True)), max([0, *cut])
+        return start, len(box[dim]) * strides[dim], (shape[dim] - len(box[dim])) * strides[dim]
 
 
 def as_matrix(shape: Sequence[int], is_complex: bool, row_dims: int = 1) -> Matrix:
@@ -161,11 +200,19 @@ def layout_of(
     bfloat16, but with `keeps_wide` it stays float32 where the first release has made it so.
     """
     form, sharding, dtype = Form.of(local(param)), Sharding.of(param), param.dtype.to_real()
-    key = CacheKey(dtype, dtype, param.is_complex(), ndim=param.dim(), device=form.device)
+    splits, shape = sharding.splits if sharding else [], tuple(param.shape)
+    key = CacheKey(
+        dtype,
+        dtype,
+        param.is_complex(),
+        ndim=len(shape),
+        shape=shape,
+        device=form.device,
+        has_gaps=any(dim for _, dim in splits),
+    )
     if AVERAGE in entry and settings["ema_decay"] is None:
         key = replace(key, has_average=True)
     if param.shape[-2:] == (1, 1) and not param.is_complex():
-        splits = sharding.splits if sharding else []
         key = replace(key, unit_matrices=all(dim < param.dim() - 2 for _, dim in splits))
     if settings["state_dtype"] == torch.int8:
         key = _with_int8(key, param, settings, entry, sparse)
@@ -177,7 +224,7 @@ def layout_of(
     form = Form(Tensor, form.dtype, form.device, form.shape, strides)
     if method != "update":
         compiled = compile_rule(settings, key := replace(key, method=method))
-    return Layout(tuple(param.shape), sharding, form, key, compiled)
+    return Layout(shape, sharding, form, key, compiled)
 
 
 def _with_int8(

@@ -93,6 +93,20 @@ class Sharding(NamedTuple):
             sizes[dim] = min(chunk, sizes[dim] - start)
         return offset
 
+    def box(self, shape: Sequence[int]) -> list[range] | None:
+        """The indices that this rank has of each dimension, unless some are not neighbours."""
+        ranges = []
+        for dim, size in enumerate(shape):
+            indices = torch.arange(size, device="cpu").view(*[1] * dim, size)
+            for i in (i for i, its in self.splits if its == dim):
+                parts = torch_private.split(indices, self.placements[i], self.mesh.size(i))
+                indices = parts[self.mesh.get_coordinate()[i]]
+            first = int(indices.min()) if indices.numel() else 0
+            ranges.append(range(first, first + indices.numel()))
+            if not indices.flatten().equal(first + torch.arange(indices.numel(), device="cpu")):
+                return None
+        return ranges
+
     def reduced(self, kept: Mapping[int, int]) -> Sharding:
         """For a state with only some dimensions, at these places. Other shards hold it alike."""
         placements = list(self.placements)

@@ -76,7 +76,7 @@ def has_remote_ids(grad: Gradient | None) -> bool:
 
 def row_dims(grad: Form, compiled: CompiledRule) -> int:
     """The leading dimensions that make a row's id. Row state and blocks need whole rows."""
-    extents = compiled.program.extents
+    extents = compiled.program.extents()
     return 1 if extents & {Extent.ROW, Extent.BLOCK} else grad.sparse_dims or 1
 
 

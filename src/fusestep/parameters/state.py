@@ -14,9 +14,10 @@ from fusestep.compiler.storage import LOW_BITS, ROOT_SCALE_SUFFIX, SCALE_SUFFIX,
 from fusestep.language.graph import Extent
 from fusestep.language.states import State
 from fusestep.parameters.conversion import Converter
-from fusestep.parameters.layout import Layout
+from fusestep.parameters.layout import Layout, layout_of
 from fusestep.parameters.members import Member, Members
 from fusestep.parameters.memory import Form
+from fusestep.parameters.room import check_room
 from fusestep.parameters.shards import local
 
 Entry = dict[str, Any]  # one parameter's state, by checkpoint key
@@ -93,6 +94,7 @@ class Transaction:
         self.shared: dict[tuple[Scope, str], Tensor] = {}  # with the state's name
         self.changed: list[Member] = []
         self._shapes: dict[int, tuple[int, torch.Size]] = {}
+        self._has_room = False
         self._fresh: dict[Layout, Entry] = {}  # small ones, which are quicker to copy than to make
 
     def found(self, member: Member) -> Mapping[str, Any]:
@@ -103,6 +105,8 @@ class Transaction:
         found = self.found(member)
         if layout.compiled.weights:
             self._check_weights(member, layout, found)
+        if not (found or self._has_room) and layout.compiled.has_matrices:
+            self._check_room()
         if not found and (example := self._fresh.get(layout)):
             self.entries[member.param] = {name: x.clone() for name, x in example.items()}
             self.changed.append(member)
@@ -113,6 +117,17 @@ class Transaction:
         if 0 < layout.form.nbytes <= _SMALL and not layout.sharding:
             self._fresh[layout] = dict(entry)
         return layout.state_forms
+
+    def _check_room(self) -> None:
+        """For all that is still to come, before any of it is allocated."""
+        trained = (x for x in self._members if x.can_have_state and x.param.requires_grad)
+        unstarted = (
+            x
+            for x in trained
+            if not self.found(x) and any(y.shape for y in x.settings.rule._states.values())
+        )
+        check_room((x, layout_of(x.param, x.settings, {})) for x in unstarted)
+        self._has_room = True
 
     def _check_weights(self, member: Member, layout: Layout, found: Mapping[str, Any]) -> None:
         """Code that adds rows by hand pads every state with zeros, also one that holds weights."""

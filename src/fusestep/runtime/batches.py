@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from fusestep.backends import stacks
+from fusestep.language.graph import Buffer, Sides
 from fusestep.parameters.exchange import Exchange, groups_of
 from fusestep.parameters.layout import Layout
 from fusestep.parameters.memory import Form
@@ -50,14 +51,22 @@ class Batch:
         return [task.layout for task in self.tasks if task.layout]
 
     @cached_property
-    def exchange(self) -> Exchange:
-        return Exchange(self.layouts)
+    def exchanges(self) -> dict[Sides, Exchange]:
+        each = dict.fromkeys(buffer.sides for buffer in self.bucket.program.stacks)
+        return {sides: Exchange(self.layouts, sides) for sides in each}
 
     @cached_property
+    def stacks(self) -> dict[Buffer, slice]:
+        """The bytes of scratch memory in which matrix functions find and leave each value."""
+        places, start = {}, 0
+        for buffer in self.bucket.program.stacks:
+            size = self.exchanges[buffer.sides].size * buffer.dtype.itemsize
+            places[buffer], start = slice(start, start + size), start + _padded(size)
+        return places
+
+    @property
     def stack_bytes(self) -> int:
-        """For the arguments of its matrix functions."""
-        per_element = _stack_bytes_per_element(self.bucket)
-        return per_element and per_element * self.exchange.size
+        return max((x.stop for x in self.stacks.values()), default=0)
 
     @cached_property
     def copy_bytes(self) -> int:
@@ -65,10 +74,11 @@ class Batch:
 
     def within_budget(self) -> list[Batch]:
         device, count = self.bucket.key.device, len(self.rows)
-        if per_element := _stack_bytes_per_element(self.bucket):
+        if self.bucket.program.stacks:
             # Equal shapes go together. These are whole tensors, so all ranks cut them alike.
             layouts = self.layouts
-            sizes = [math.prod(x.shape) * per_element for x in layouts]
+            each = {x: _whole_bytes(x, self.bucket.program.stacks) for x in set(layouts)}
+            sizes = list(map(each.__getitem__, layouts))
             order = sorted(range(count), key=lambda i: (-sizes[i], layouts[i].shape))
             ranks = math.prod(group.size() for _, group in layouts[0].groups)
             owners = math.prod(group.size() for group in groups_of(layouts[0]))
@@ -81,13 +91,17 @@ class Batch:
         return [Batch(self.bucket, self.positions[x], self.rows[x]) for x in pieces]
 
 
+def _padded(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
 def padded_bytes(form: Form) -> int:
-    return -(-form.nbytes // _ALIGNMENT) * _ALIGNMENT
+    return _padded(form.nbytes)
 
 
 def _copy_bytes(task: Task) -> int:
     return sum(padded_bytes(form) for _, form in task.copies)
 
 
-def _stack_bytes_per_element(bucket: Bucket) -> int:
-    return sum(stage.buffer.dtype.itemsize for stage in bucket.program.matrix_stages)
+def _whole_bytes(layout: Layout, buffers: Sequence[Buffer]) -> int:
+    return sum(math.prod(layout.with_sides(x.sides).shape) * x.dtype.itemsize for x in buffers)

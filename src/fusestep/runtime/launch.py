@@ -15,8 +15,9 @@ from torch import Tensor
 from fusestep.backends.launcher import Call, Launcher
 from fusestep.backends.tiling import offsets_for
 from fusestep.backends.transfer import on_device
-from fusestep.compiler.passes import passes_of, seen_from, shapes_seen_from
-from fusestep.language.graph import F32, F64, FACTS, INPUTS, Buffer, Extent, Role
+from fusestep.compiler.passes import ELEMENTS, passes_of, seen_from, shapes_seen_from
+from fusestep.compiler.program import Domain
+from fusestep.language.graph import F32, F64, FACTS, INPUTS, Buffer, Extent, Role, Sides
 from fusestep.parameters import shards, sparse
 from fusestep.runtime.batches import Batch, padded_bytes
 from fusestep.runtime.guard import Guard
@@ -46,10 +47,15 @@ class Launch:
         self.scratch = torch.zeros(
             len(rows), max(program.scratch_slots, 1), dtype=F64, device=device
         )
-        shapes = bucket.matrices[rows]
+        shapes: dict[Sides, Indices] = {None: bucket.matrices[rows]}
+        facts: dict[Sides, Any] = {None: bucket.facts[rows]}
+        for sides in program.sides[1:]:
+            own = {x: x.with_sides(sides) for x in set(batch.layouts)}
+            shapes[sides] = np.array([own[x].matrix() for x in batch.layouts], np.int64)
+            facts[sides] = np.array([own[x].facts for x in batch.layouts], np.float64)
         self.launchers = {
-            extent: backend(part, device, shapes_seen_from(extent, shapes), self.scratch)
-            for extent, part in passes_of(program, backend.tiled_walks).programs.items()
+            x: backend(part, device, shapes_seen_from(x.extent, shapes[x.sides]), self.scratch)
+            for x, part in passes_of(program, backend.tiled_walks).programs.items()
         }
         self._address_calls = [
             call
@@ -57,27 +63,28 @@ class Launch:
             for launcher, seen in (self._users(buffer) if backend.takes_addresses else ())
             for call in launcher.address_calls([seen], its[None])
         ]
-        self._facts = on_device(bucket.facts[rows], device)
-        self.attach_at(FACTS, self._facts, np.arange(len(rows)) * self._facts.shape[1])
+        self._facts = {sides: on_device(its, device) for sides, its in facts.items()}
+        for sides, its in self._facts.items():
+            self.attach_at(FACTS._replace(sides=sides), its, np.arange(len(rows)) * its.shape[1])
         self.attach_at(INPUTS, inputs, bucket.groups[rows] * inputs.shape[1])
         self.results: dict[Buffer, Tensor] = {}  # for rows, columns and matrices
-        for extent in program.extents & {Extent.MATRIX, Extent.ROW, Extent.COLUMN}:
-            counts = shapes_seen_from(extent, shapes)[:, :2].prod(1)
-            self._make_results(extent, counts * (not program.walk.is_sparse))
+        for domain in (x for x in program.domains if Extent.TENSOR < x.extent < Extent.BLOCK):
+            counts = shapes_seen_from(domain.extent, shapes[domain.sides])[:, :2].prod(1)
+            self._make_results(domain, counts * (not program.walk.is_sparse))
 
     def _users(self, buffer: Buffer) -> Iterator[tuple[Launcher, Buffer]]:
-        for extent, launcher in self.launchers.items():
-            if (seen := seen_from(extent, buffer)) and seen in launcher.program.buffers:
+        for domain, launcher in self.launchers.items():
+            if (seen := seen_from(domain, buffer)) and seen in launcher.program.buffers:
                 yield launcher, seen
 
     def attach_at(self, buffer: Buffer, memory: Tensor, offsets: Indices) -> None:
         for launcher, seen in self._users(buffer):
             launcher.attach_at(seen, memory, offsets)
 
-    def _make_results(self, extent: Extent, counts: Indices) -> None:
+    def _make_results(self, domain: Domain, counts: Indices) -> None:
         offsets, size = offsets_for(counts)
         for buffer in self.key.program.buffers:
-            if buffer.role == Role.SCRATCH and buffer.extent == extent:
+            if buffer.role == Role.SCRATCH and (buffer.extent, buffer.sides) == domain:
                 results = torch.empty(size, dtype=buffer.dtype, device=self.key.device)
                 self.results[buffer] = results[: offsets[-1] + counts[-1]]  # without padding
                 self.attach_at(buffer, results, offsets)
@@ -88,7 +95,7 @@ class Launch:
         """Picks its own from the step's tensors, and says whether they are as it was planned."""
         params, grads, entries = self._pick(params), self._pick(grads), self._pick(entries)
         self.tensors = tensors = list[Any]()
-        for role, name, _, _ in self.key.operands:
+        for role, name, _, _, _ in self.key.operands:
             if name:
                 tensors += map(dict.get, entries, repeat(name))  # type: ignore[arg-type]
             else:
@@ -145,8 +152,8 @@ class Launch:
                 raise ValueError(f"{title_of(int(ordinal))}: {error}") from None
             gradients.append(entries)
             flags += [] if flag is None else [flag]
-        counts = self.launchers[Extent.ELEMENT].attach_entries(gradients, not self.key.is_lazy)
-        self._make_results(Extent.ROW, counts)
+        counts = self.launchers[ELEMENTS].attach_entries(gradients, not self.key.is_lazy)
+        self._make_results(Domain(Extent.ROW), counts)
         return flags
 
     def copy_calls(self, buffers: Sequence[Buffer], is_back: bool) -> list[Call]:
@@ -158,8 +165,8 @@ class Launch:
         for launcher in self.launchers.values():
             launcher.release()
         if not self.key.launcher_class.takes_addresses:  # it holds the stacks' memory itself
-            for stage in self.key.program.matrix_stages:
-                self.attach_at(stage.buffer, torch.empty(0), np.zeros_like(self.ordinals))
+            for buffer in self.key.program.stacks:
+                self.attach_at(buffer, torch.empty(0), np.zeros_like(self.ordinals))
 
 
 def picker(indices: Indices) -> Callable[[Sequence[Any]], Sequence[Any]]:

@@ -52,7 +52,7 @@ def summary(stage: Stage) -> str:
 
     folds = sum(store.fold is not None for store in stage.stores)
     parts = [
-        _STAGE_WORDS[stage.extent],
+        _STAGE_WORDS[stage.extent] + (" over {} x {}".format(*stage.sides) if stage.sides else ""),
         f"reads {names(stage.reads)}" if names(stage.reads) else "",
         f"writes {names(stage.writes)}" if names(stage.writes) else "",
         f"{folds} reduction{'s' * (folds > 1)}" if folds else "",
@@ -65,5 +65,5 @@ def code_of(bucket: Bucket) -> Iterator[str]:
     programs, places = passes_of(bucket.program, backend.tiled_walks)
     for index, stage in enumerate(bucket.program.stages):
         if not isinstance(stage, MatrixStage):
-            code = (backend.code(programs[extent], i) for extent, i in places[index])
+            code = (backend.code(programs[domain], i) for domain, i in places[index])
             yield "\n".join([f"code of stage {index}:", *code])

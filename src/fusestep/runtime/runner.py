@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import chain
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 import torch
@@ -20,7 +20,8 @@ from fusestep.compiler.program import MatrixStage
 from fusestep.language.graph import F64, Buffer, Extent, Role
 from fusestep.parameters import shards
 from fusestep.parameters.memory import OPAQUE, Form, address_of, check_backed, share_elements
-from fusestep.runtime.functions import call_function
+from fusestep.runtime.batches import Batch
+from fusestep.runtime.functions import Functions
 from fusestep.runtime.inputs import Floats, Inputs
 from fusestep.runtime.launch import Launch
 from fusestep.runtime.schedule import (
@@ -35,6 +36,8 @@ from fusestep.runtime.schedule import (
 )
 
 _SERIAL_SUM = 1 << 14  # terms: PyTorch divides a longer sum among however many threads it has
+
+_KEPT_BYTES = 2 << 20  # of scratch memory, which would take longer to set up again than to use
 
 
 class Names(Protocol):
@@ -56,8 +59,9 @@ class Runner:
         floats: Sequence[Floats],
         can_skip: bool = False,
         process_group: Any | None = None,
+        keeps_scratch: bool = False,
     ) -> None:
-        """Totals also span the `process_group`."""
+        """Totals also span the `process_group`. Scratch memory is kept only if it is small."""
         self.schedule, batches = schedule, schedule.batches
         devices = dict.fromkeys(x.bucket.key.device for x in batches)
         self.inputs = {device: Inputs(floats, device, can_skip) for device in devices}
@@ -78,19 +82,21 @@ class Runner:
         self.outputs: dict[str, Tensor] = {}  # where a step leaves the totals that it reports
         sums = (x for x in schedule.items if isinstance(x, Sum))
         self._sums = {item: self._sum_calls(item, process_group) for item in sums}
+        self.across_ranks = [x.totals for x in self._sums if process_group is not None]
         programs = [x.bucket.program for x in batches]
         vetoes = {name: self.outputs[name] for x in programs for name in x.vetoes}
         flags = self.inputs[self.home].skip, *vetoes.values()
         self.skips = [x for x in flags if x is not None]  # a step is skipped if any is not zero
         self.has_folds = any(x.has_folds for x in programs)
         self._sparse = [x for x in self.launches.values() if x.key.program.walk.is_sparse]
-        self._needs_memory = any(x.copy_bytes or x.bucket.program.matrix_stages for x in batches)
+        self._needs_memory = any(x.copy_bytes or x.stacks for x in batches)
         forms = (form for x in batches if x.copy_bytes for task in x.tasks for form in task.forms)
         self._has_opaque_addresses = any(form.device.type == OPAQUE for form in forms)
         is_on_cpu = all(x.bucket.key.launcher_class is CpuLauncher for x in batches)
-        self._is_static = is_on_cpu and not (self._sparse or self._needs_memory)
+        has_much = any(x.copy_bytes or x.stack_bytes > _KEPT_BYTES * keeps_scratch for x in batches)
+        self._is_static = is_on_cpu and not (self._sparse or has_much)
         self._calls: dict[int, list[Call]] = {}  # where they stay the same, for so many threads
-        self._stacks: dict[torch.device, Tensor] = {}
+        self._stacks: dict[Batch, dict[Buffer, Tensor]] = {}
 
     def take(
         self, params: Sequence[Tensor], grads: Sequence[Any], entries: Sequence[Mapping[str, Any]]
@@ -116,7 +122,7 @@ class Runner:
             self._checked = b""
             if not self._ranges.are_apart():
                 self._refuse_overlap(names)
-        calls, copies = [], self._allocate() if self._needs_memory else {}
+        calls, copies = [], self._allocate() if self._needs_memory and not self._stacks else {}
         for launch in self.launches.values():
             launch.load(has_moved, copies.get(launch.key.device))
             # Before the writes, so that autograd also hears of those of a step that raises.
@@ -126,68 +132,64 @@ class Runner:
             skips = [*skips, *launch.load_entries(names.title)]
         for inputs in self.inputs.values():
             inputs.write(floats, grad_scale, skips)
-        return calls + (self._calls.get(jit.team()) or self.calls(floats, names))
+        self._loaded: Any = floats, names
+        return calls + (self._calls.get(jit.team()) or self.calls())
 
-    def calls(self, floats: Sequence[Floats], names: Names) -> list[Call]:
+    def calls(self) -> list[Call]:
         """The schedule's own, on the tensors that were loaded last."""
-        calls = [x for item in self.schedule.items for x in self._calls_of(item, floats, names)]
+        calls = [x for item in self.schedule.items for x in self._calls_of(item)]
         self._calls = {jit.team(): calls} if self._is_static else {}
         return calls
 
     def release(self) -> None:
-        self._stacks = {}
+        self._loaded = None
+        self._stacks = self._stacks if self._is_static else {}
         for launch in self.launches.values():
             launch.release()
 
     def _allocate(self) -> dict[torch.device, Tensor]:
-        """The batches use this memory in turn, and it exists only during a step."""
+        """The batches use this memory in turn."""
         copies = {}
         for device in self.inputs:
             batches = [x for x in self.launches if x.bucket.key.device == device]
             sizes = max(x.stack_bytes for x in batches), max(x.copy_bytes for x in batches)
-            self._stacks[device], copies[device] = (
+            memory, copies[device] = (
                 torch.empty(size, dtype=torch.uint8, device=device) for size in sizes
             )
-        for batch, launch in self.launches.items():
-            for stage in launch.key.program.matrix_stages:
-                launch.attach_at(
-                    stage.buffer, self._stack_of(launch, stage), batch.exchange.offsets
-                )
+            for batch in batches:
+                stacks = {x: memory[place].view(x.dtype) for x, place in batch.stacks.items()}
+                for buffer, its in self._stacks.setdefault(batch, stacks).items():
+                    offsets = batch.exchanges[buffer.sides].offsets
+                    self.launches[batch].attach_at(buffer, its, offsets)
         return copies
 
-    def _stack_of(self, launch: Launch, stage: MatrixStage) -> Tensor:
-        stages, memory = launch.key.program.matrix_stages, self._stacks[launch.key.device]
-        each = memory[: launch.batch.stack_bytes].view(stage.buffer.dtype).tensor_split(len(stages))
-        return each[stages.index(stage)]
-
-    def _calls_of(self, item: Item, floats: Sequence[Floats], names: Names) -> list[Call]:
+    def _calls_of(self, item: Item) -> list[Call]:
         match item:
-            case Kernel(batch, _, extent, number):
-                return self.launches[batch].launchers[extent].calls(number)
+            case Kernel(batch, _, domain, number):
+                return self.launches[batch].launchers[domain].calls(number)
             case Copy(batch, buffers, is_back):
                 return self.launches[batch].copy_calls(buffers, is_back)
-            case Function():
-                return [partial(self._call, item, [x.floats for x in floats], names)]
+            case Function(batch, index):
+                stage = cast(MatrixStage, batch.bucket.program.stages[index])
+                return [partial(self._call, item, Functions(batch, stage, self._stacks[batch]))]
             case Collective():
                 return [partial(shards.complete, self._partials(item))]
             case Sum():
                 return self._sums[item]
 
-    def _call(self, item: Function, floats: Sequence[Sequence[float]], names: Names) -> None:
-        launch = self.launches[item.batch]
-        stage = launch.key.program.stages[item.stage]
-        assert isinstance(stage, MatrixStage)
+    def _call(self, item: Function, functions: Functions) -> None:
+        (floats, names), groups = self._loaded, item.batch.bucket.key.process_groups
         try:
-            waiting = [x for _, x in launch.key.process_groups if x in self.schedule.process_groups]
-            memory = self._stack_of(launch, stage)
-            call_function(item.batch, stage.call, memory, floats, self.skips, waiting)
+            functions(
+                floats, self.skips, [x for _, x in groups if x in self.schedule.process_groups]
+            )
         except Exception as error:
             earlier = self.schedule.items[: self.schedule.items.index(item)]
             kernels = {x.batch: x.stage for x in earlier if isinstance(x, Kernel)}
             done = [x for x, stage in kernels.items() if stage >= x.bucket.program.param_stage]
             ordinals = [i for x in done for i in self.launches[x].ordinals.tolist()]
             error.add_note(
-                f"This came from the matrix function {stage.call.name}. The step had updated "
+                f"This came from the matrix function {functions.stage.name}. The step had updated "
                 + names.describe(ordinals)
             )
             raise

@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from fusestep.compiler.passes import passes_of
-from fusestep.compiler.program import MatrixStage, Program, Stage, Store
-from fusestep.language.graph import Buffer, Extent, Role
+from fusestep.compiler.program import Domain, MatrixStage, Program, Stage, Store
+from fusestep.language.graph import Buffer, Role
 from fusestep.language.shapes import AXES, Axes
 from fusestep.parameters.exchange import groups_of
 from fusestep.parameters.layout import Layout
@@ -21,7 +21,7 @@ Total = tuple[str, int | None]  # its name, and the scope that it spans, or None
 class Kernel(NamedTuple):
     batch: Batch
     stage: int
-    extent: Extent  # of the values that it walks
+    domain: Domain  # the values that it walks
     number: int  # among the kernels that walk those
 
 
@@ -34,7 +34,7 @@ class Copy(NamedTuple):
 
 
 class Function(NamedTuple):
-    """Calls a matrix function. A sharded matrix goes to one rank for that, and back."""
+    """Calls a stage's matrix functions. A sharded matrix goes to one rank for that, and back."""
 
     batch: Batch
     stage: int

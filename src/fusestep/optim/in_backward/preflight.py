@@ -38,7 +38,7 @@ class Preflight:
         trained = [i for i, x in enumerate(params) if is_trained(x) and x.is_leaf]
         draft = engine.transaction(members, states)
         with torch.inference_mode(False), torch.no_grad():
-            tasks = planner.tasks(members, trained, [None] * len(trained), draft, makes_state=False)
+            tasks = planner.tasks(members, trained, [None] * len(trained), draft)
         self._writers: dict[int, set[tuple[int, CompiledRule]]] = defaultdict(set)
         self.sharing_groups: set[int] = set()
         for task in set(tasks.values()):
@@ -94,7 +94,7 @@ class Preflight:
             )
 
     def _check(self, task: Task, compiled: CompiledRule, members: Members) -> None:
-        if any(total.name not in compiled.program.outputs for total in compiled.program.terms):
+        if compiled.has_totals:
             raise ValueError(
                 f"{members.settings[task.group].rule.__name__} cannot step inside backward, since "
                 f"its fusestep.total needs every gradient first: {_SEPARATELY}"
