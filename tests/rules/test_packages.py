@@ -220,6 +220,21 @@ def test_prodigyopts_checkpoint_from_before_its_first_estimate():
     assert_same_run(run(optimizer, range(4)), run(source, range(4)))
 
 
+def test_distributed_checkpoints_get_prodigys_state_in_the_shape_that_reshards():
+    module = torch.nn.ParameterList(model())
+    optimizer = run(fusestep.Prodigy(module.parameters()), [0])
+    assert optimizer.state_dict()["state"][1]["s"].shape == (45,)
+    assert get_state_dict(module, optimizer)[1]["state"]["1"]["s"].shape == (5, 9)
+
+
+def test_flat_state_may_be_put_in_by_hand_as_zero_does():
+    source = run(fusestep.Prodigy(model(), slice_p=11), range(3))
+    optimizer, saved = fusestep.Prodigy(copies(source)), through_file(source.state_dict())
+    optimizer.load_state_dict(saved)
+    optimizer.state.update(zip(params_of(optimizer), saved["state"].values(), strict=True))
+    assert_same_run(run(optimizer, range(3, 6)), run(source, range(3, 6)))
+
+
 def test_a_slice_of_another_length_is_refused():
     saved = run(prodigyopt.Prodigy(model(), slice_p=2), range(2)).state_dict()
     saved["param_groups"][0]["slice_p"] = 3
