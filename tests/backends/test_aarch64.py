@@ -101,7 +101,6 @@ def emulate(monkeypatch):
 
     class Jit:
         host, kernel = staticmethod(lambda: ARM), functools.cache(Emulated)
-        team, threads_for = staticmethod(jit.team), staticmethod(jit.threads_for)
 
     def start():
         for module in (launcher, sorting):

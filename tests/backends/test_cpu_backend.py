@@ -1,6 +1,5 @@
 """The CPU kernels on other processors, on any number of threads, and in awkward processes."""
 
-import ctypes
 import gc
 import multiprocessing
 import os
@@ -19,6 +18,7 @@ from oracle import follow, parameter, snapshot
 
 import fusestep
 from fusestep.backends.cpu import jit, launcher
+from fusestep.host import pool
 
 OTHER_TARGETS = [
     jit.Target("x86_64-unknown-linux-gnu", "haswell", "+f16c,+avx2"),
@@ -138,20 +138,8 @@ def test_the_same_bits_on_any_number_of_threads(threads, monkeypatch):
         threads(count)
         assert large_run() == expected
         assert torch.get_num_threads() == count
-    monkeypatch.setattr(jit, "_parallel", lambda: None)  # as where PyTorch has no OpenMP
+    monkeypatch.setattr(pool, "_address", None)  # as where PyTorch's pool is out of reach
     assert large_run() == expected
-
-
-@pytest.mark.skipif(platform.system() != "Linux", reason="needs GNU OpenMP")
-@pytest.mark.parametrize("count", [1, 3])
-def test_the_pool_is_pytorchs(count, threads):
-    threads(count)
-    seen = set()
-    callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(
-        lambda _: seen.add(threading.get_native_id())
-    )
-    jit._parallel()(ctypes.cast(callback, ctypes.c_void_p), None, 0, 0)  # 0: the pool's own size
-    assert len(seen) == count
 
 
 def test_two_optimizers_in_two_threads(threads):
@@ -198,6 +186,7 @@ def test_no_compiler_no_home_and_no_triton(tmp_path):
     home = tmp_path / "home"
     home.mkdir(mode=0o500)
     environment = {"PATH": "", "HOME": str(home)}
+    environment |= {x: os.environ[x] for x in ("PYTHONPATH", "SYSTEMROOT") if x in os.environ}
     done = subprocess.run(
         [sys.executable, "-c", script], env=environment, capture_output=True, text=True
     )

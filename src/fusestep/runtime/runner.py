@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fusestep.backends.cpu import jit
 from fusestep.backends.cpu.inspection import version_incrementer
 from fusestep.backends.cpu.launcher import CpuLauncher
 from fusestep.backends.cpu.overlap import Ranges
 from fusestep.backends.launcher import Call
 from fusestep.compiler.program import MatrixStage
+from fusestep.host import pool
 from fusestep.language.graph import F64, Buffer, Extent, Role
 from fusestep.parameters import shards
 from fusestep.parameters.memory import OPAQUE, Form, address_of, check_backed, share_elements
@@ -126,12 +126,12 @@ class Runner:
             skips = [*skips, *launch.load_entries(names.title)]
         for inputs in self.inputs.values():
             inputs.write(floats, grad_scale, skips)
-        return calls + (self._calls.get(jit.team()) or self.calls(floats, names))
+        return calls + (self._calls.get(pool.team()) or self.calls(floats, names))
 
     def calls(self, floats: Sequence[Floats], names: Names) -> list[Call]:
         """The schedule's own, on the tensors that were loaded last."""
         calls = [x for item in self.schedule.items for x in self._calls_of(item, floats, names)]
-        self._calls = {jit.team(): calls} if self._is_static else {}
+        self._calls = {pool.team(): calls} if self._is_static else {}
         return calls
 
     def release(self) -> None:

@@ -1,7 +1,8 @@
 """Compiled loops over many tensors: one holds them against what is expected, one counts a write.
 
 From Python, either would take longer than a step over small tensors. Most of that time goes into
-fetching the tensors' objects, so the loops ask for them ahead.
+fetching the tensors' objects, so the loops ask for them ahead. They only read those objects, and
+only at verified places: CPython gives the items of a list, and PyTorch raises a version counter.
 """
 
 from __future__ import annotations
@@ -19,24 +20,22 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fusestep.backends.cpu import jit
-from fusestep.backends.cpu.ir import Function, Value
-from fusestep.host import native, torch_private
-from fusestep.host.native import ObjectLayout
+from fusestep.backends.cpu.ir import Function, Value, word
+from fusestep.host import native, objects, torch_private
+from fusestep.host.objects import ObjectLayout
 
 _CODES = ("layout", "dtype", "device_type", "device_index")
 _NUMBERS = ("dim", "sizes", "strides", "data_ptr", "storage_offset", "storage_size")
-_AHEAD = 4  # tensors, whose memory is asked for before it is needed
-# Words of a list, where the macros in Python's headers read them.
-_LIST_LENGTH = object.__basicsize__ // 8
-_LIST_ITEMS = _LIST_LENGTH + 1
+_OF_PYTHON = ("PyList_Size", "PyList_GetItem", "PyType_IsSubtype")
+_STRIDE = 4  # tensors, between asking for memory and needing it
+_Getter = ctypes.PYFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p)
 
 
 class _Job(IntEnum):
     TENSORS = 0  # a Python list
-    COUNT = 1
-    EXPECTED = 2  # for each tensor, the address of what `expectation` gave
-    ADDRESSES = 3  # the answer for each tensor
-    HOLDS = 4
+    EXPECTED = 1  # for each tensor, the address of what `expectation` gave
+    ADDRESSES = 2  # the answer for each tensor
+    HOLDS = 3
 
 
 def expectation(
@@ -48,6 +47,7 @@ def expectation(
     span: int,
 ) -> NDArray[np.int64]:
     """In the order in which the loop reads it. The caller keeps it and the type alive."""
+    assert issubclass(type, Tensor)  # the loop follows the handle of any object of this type
     codes = _codes(dtype, device)
     return np.array(
         [id(type), *codes, len(shape), *shape, *strides, dtype.itemsize, span], np.int64
@@ -56,8 +56,13 @@ def expectation(
 
 @functools.cache
 def _codes(dtype: torch.dtype, device: torch.device) -> list[int]:
-    example = torch.empty(0, dtype=dtype, device=device)
-    return [native.c_property(example, name) for name in _CODES]
+    """Those that the C interface has for the layout, the dtype and the device."""
+    loops, example = compiled_loops(), torch.empty(0, dtype=dtype, device=device)
+    assert loops
+    codes = [ctypes.c_int32() for _ in _CODES]
+    for name, code in zip(_CODES, codes, strict=True):
+        _Getter(loops.functions[name])(loops.layout.handle_of(example), ctypes.byref(code))
+    return [code.value for code in codes]
 
 
 class Inspection:
@@ -67,12 +72,13 @@ class Inspection:
         loops = compiled_loops()
         assert loops
         self._in_use = loops, expected, addresses
-        words = 0, len(expected), expected.ctypes.data, addresses.ctypes.data, 0
+        self._count = len(expected)
+        words = 0, expected.ctypes.data, addresses.ctypes.data, 0
         self._job = (ctypes.c_int64 * len(_Job))(*words)
         self._inspect = functools.partial(loops.inspect, ctypes.addressof(self._job))
 
     def __call__(self, tensors: list[Any]) -> bool:
-        if len(tensors) != self._job[_Job.COUNT]:
+        if len(tensors) != self._count:
             return False
         self._job[_Job.TENSORS] = id(tensors)
         self._inspect()
@@ -81,6 +87,8 @@ class Inspection:
 
 class _Loops(NamedTuple):
     kernels: list[jit.Kernel]  # which keep the functions alive
+    functions: dict[str, int]
+    layout: ObjectLayout
     inspect: Callable[[int], None]
     increment_versions: Callable[[list[Tensor]], None]
 
@@ -88,16 +96,18 @@ class _Loops(NamedTuple):
 @functools.cache
 def compiled_loops() -> _Loops | None:
     """None if PyTorch's objects or its stable C interface are out of reach. Both keep the GIL."""
-    getters = {x: native.c_getter(x) or 0 for x in (*_CODES, *_NUMBERS)}
-    layout = native.object_layout()
-    if layout is None or not all(getters.values()):
+    functions = {x: native.c_function(f"aoti_torch_get_{x}") or 0 for x in (*_CODES, *_NUMBERS)}
+    functions |= {x: native.python_function(x) or 0 for x in _OF_PYTHON}
+    layout = objects.object_layout()
+    if layout is None or not all(functions.values()):
         return None
-    kernels = [jit.kernel(x, jit.host()) for x in (_inspecting(getters, layout), _counting(layout))]
-    return _Loops(
-        kernels,
-        ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(kernels[0].address),
-        ctypes.PYFUNCTYPE(None, ctypes.py_object)(kernels[1].address),
-    )
+    kernels = [jit.kernel(_inspecting(functions, layout), jit.host())]
+    inspect = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(kernels[0].address)
+    increment_versions: Callable[[list[Tensor]], None] = torch_private.increment_versions
+    if bump := native.version_bump():  # which is no part of the stable interface
+        kernels.append(jit.kernel(_counting(functions, layout, bump), jit.host()))
+        increment_versions = ctypes.PYFUNCTYPE(None, ctypes.py_object)(kernels[1].address)
+    return _Loops(kernels, functions, layout, inspect, increment_versions)
 
 
 def version_incrementer() -> Callable[[list[Tensor]], None]:
@@ -106,43 +116,75 @@ def version_incrementer() -> Callable[[list[Tensor]], None]:
     return loops.increment_versions if loops else torch_private.increment_versions
 
 
-def _item(f: Function, items: Value, count: Value, index: Value) -> tuple[Value, Value]:
-    """The index, or the last one if it is past the end, and the list's item there."""
-    index = f.least(index, f.add(count, -1))
-    return index, f.read(f.read(items, _LIST_ITEMS, "ptr"), index, "ptr")
+@contextmanager
+def _each(
+    f: Function, functions: dict[str, int], items: Value
+) -> Iterator[Callable[[int], tuple[Value, Value]]]:
+    """A loop over a list. `ahead(strides)` is an index and its item, the last ones at most."""
+    count = f.call_address("i64", functions["PyList_Size"], items)
+    f.return_if(f.binary("icmp slt", count, 0))  # no list, which ctypes then raises
+    ring = f.variable(f"[{4 * _STRIDE} x ptr]")  # so that each item is asked for once
 
+    def slot(index: Value) -> Value:
+        return f.at(ring, "ptr", f.binary("urem", index, 4 * _STRIDE))
 
-def _counting(layout: ObjectLayout) -> str:
-    f = Function()
-    count = f.read(f.job, _LIST_LENGTH)
+    def fetch(index: Value) -> None:
+        item = f.call_address("ptr", functions["PyList_GetItem"], items, index)
+        f.prefetch(item)
+        f.store(item, slot(index))
+
+    def later(strides: int) -> Value:
+        return f.least(f.add(i, strides * _STRIDE), f.add(count, -1))
+
+    def ahead(strides: int) -> tuple[Value, Value]:
+        index = later(strides)
+        return index, f.load("ptr", slot(index))
+
+    with f.loop(0, f.least(count, 3 * _STRIDE)) as i:
+        fetch(i)
     with f.loop(0, count) as i:
-        far, near, next, this = (
-            _item(f, f.job, count, f.add(i, x * _AHEAD))[1] for x in (3, 2, 1, 0)
-        )
-        f.prefetch(far)
-        f.prefetch(f.at(f.read(near, layout.handle, "ptr"), "i64", layout.counter))
-        coming, counter = (
-            f.read(f.read(x, layout.handle, "ptr"), layout.counter) for x in (next, this)
-        )
-        f.prefetch(f.convert("inttoptr", coming, "ptr"))
-        with f.when(f.binary("icmp ne", counter, 0)):
-            version = f.at(f.convert("inttoptr", counter, "ptr"), "i32", layout.version)
-            f.emit("i32", f"atomicrmw add {version}, i32 1 monotonic")
+        fetch(later(3))
+        yield ahead
+
+
+def _counting(functions: dict[str, int], layout: ObjectLayout, bump: int) -> str:
+    f = Function()
+    is_tensor = f.variable("i32")
+
+    @contextmanager
+    def inside(item: Value) -> Iterator[Value]:
+        """The C++ tensor, if the item has one."""
+        type = f.read(item, layout.type)
+        f.store(Value("i32", "1"), is_tensor)
+        is_rare = (f.binary("icmp ne", type, id(x)) for x in (Tensor, torch.nn.Parameter))
+        with f.when(f.binary("and", *is_rare)):
+            types = (f.convert("inttoptr", x, "ptr") for x in (type, word(id(Tensor))))
+            f.store(f.call_address("i32", functions["PyType_IsSubtype"], *types), is_tensor)
+        with f.when(f.binary("icmp ne", f.load("i32", is_tensor), 0)):
+            yield f.read(item, layout.handle, "ptr")
+
+    with _each(f, functions, f.job) as ahead:
+        with inside(ahead(2)[1]) as inner:
+            f.prefetch(f.at(inner, "i64", layout.counter))
+        with inside(ahead(1)[1]) as inner:
+            f.prefetch(f.read(inner, layout.counter, "ptr"))
+        _, tensor = ahead(0)
+        with inside(tensor) as inner, f.when(f.is_set(f.read(inner, layout.counter, "ptr"))):
+            f.call_address("void", bump, f.at(tensor, "i64", layout.handle))
     return str(f)
 
 
-def _inspecting(getters: dict[str, int], layout: ObjectLayout) -> str:
+def _inspecting(functions: dict[str, int], layout: ObjectLayout) -> str:
     """Each question is asked only while all answers so far were as expected, so none can fail."""
     f = Function()
     tensors, expected, addresses = (
         f.read(f.job, x, "ptr") for x in (_Job.TENSORS, _Job.EXPECTED, _Job.ADDRESSES)
     )
     cursor, answer, holds = f.variable("ptr"), f.variable("i64"), f.at(f.job, "i64", _Job.HOLDS)
-    count = f.read(f.job, _Job.COUNT)
     f.store(0, holds)
 
     def ask(name: str, handle: Value, type: str = "i64") -> Value:
-        failure = f.call_address("i32", getters[name], handle, answer)
+        failure = f.call_address("i32", functions[name], handle, answer)
         f.return_if(f.binary("icmp ne", failure, 0))
         value = f.load(type, answer)
         return f.convert("sext", value, "i64") if type == "i32" else value
@@ -157,21 +199,19 @@ def _inspecting(getters: dict[str, int], layout: ObjectLayout) -> str:
         return value
 
     @contextmanager
-    def coming(index: Value) -> Iterator[Value]:
-        index, tensor = _item(f, tensors, count, index)
+    def coming(index: Value, tensor: Value) -> Iterator[Value]:
         expected_type = f.read(f.read(expected, index, "ptr"), 0)
         with f.when(f.binary("icmp eq", f.read(tensor, layout.type), expected_type)):
             yield f.read(tensor, layout.handle, "ptr")
 
-    with f.loop(0, count) as i:
-        f.prefetch(_item(f, tensors, count, f.add(i, 3 * _AHEAD))[1])
-        with coming(f.add(i, 2 * _AHEAD)) as inner:
+    with _each(f, functions, tensors) as ahead:
+        with coming(*ahead(2)) as inner:
             for byte in (0, 64, 128, 176):
                 f.prefetch(f.at(inner, "i8", byte))
-        with coming(f.add(i, _AHEAD)) as inner:
+        with coming(*ahead(1)) as inner:
             for byte in (0, 64):
                 f.prefetch(f.at(f.read(inner, layout.storage, "ptr"), "i8", byte))
-        _, tensor = _item(f, tensors, count, i)
+        i, tensor = ahead(0)
         f.store(f.read(expected, i, "ptr"), cursor)
         expect(f.read(tensor, layout.type))
         keys = f.read(f.read(tensor, layout.handle, "ptr"), layout.keys)

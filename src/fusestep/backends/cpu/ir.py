@@ -128,15 +128,17 @@ class Function:
     def call(self, type: str, name: str, *args: Value) -> Value:
         if name not in self._defined:
             self._declarations[f"declare {type} @{name}({', '.join(x.type for x in args)})"] = None
-        instruction = f"call {type} @{name}({', '.join(map(str, args))})"
+        return self._call(type, f"@{name}", args)
+
+    def call_address(self, type: str, address: Value | int, *args: Value) -> Value:
+        return self._call(type, self.convert("inttoptr", word(address), "ptr").name, args)
+
+    def _call(self, type: str, function: str, args: Iterable[Value]) -> Value:
+        instruction = f"call {type} {function}({', '.join(map(str, args))})"
         if type != "void":
             return self.emit(type, instruction)
         self.do(instruction)
         return Value(type, "")
-
-    def call_address(self, type: str, address: Value | int, *args: Value) -> Value:
-        function = self.convert("inttoptr", word(address), "ptr").name
-        return self.emit(type, f"call {type} {function}({', '.join(map(str, args))})")
 
     def prefetch(self, address: Value, level: int = 1) -> None:
         hint = [Value("i32", str(x)) for x in (0, 4 - level, 1)]  # to read, into that cache, data

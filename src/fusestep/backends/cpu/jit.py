@@ -8,15 +8,12 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import os
-import threading
 import weakref
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
-import torch
 
-from fusestep.host import native
+from fusestep.host import pool
 from fusestep.host.signals import signals_deferred
 
 
@@ -91,30 +88,18 @@ class Kernel:
             if owner() is None:
                 _engines.pop(owner, None)
         machine = target.machine()
-        module = optimized(f"{source}\n{_entry(target)}", machine)
+        module = optimized(f"{source}\n{_entry(target)}\n{_POOL_ENTRY}", machine)
         engine = _engines[weakref.ref(self)] = llvm.create_mcjit_compiler(module, machine)
         engine.finalize_object()
         self.address = engine.get_function_address("entry")
+        self._pool_address = engine.get_function_address("pool_entry")
         self._work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.address)
 
     def call(self, job: int, most_threads: int = 1) -> functools.partial[Any]:
-        threads = threads_for(most_threads)
+        threads = pool.threads_for(most_threads)
         if threads == 1:
             return functools.partial(self._work, job)
-        if parallel := _parallel():
-            # The whole team: libgomp ends the threads that a smaller one leaves out.
-            return functools.partial(parallel, self.address, job, torch.get_num_threads(), 0)
-        return functools.partial(self._run_on_new_threads, job, threads)
-
-    def _run_on_new_threads(self, job: int, threads: int) -> None:
-        helpers = [threading.Thread(target=self._work, args=(job,)) for _ in range(threads - 1)]
-        for helper in helpers:
-            helper.start()
-        try:
-            self._work(job)
-        finally:
-            for helper in helpers:
-                helper.join()
+        return pool.call(self._pool_address, job, threads)
 
 
 _X86_ENTRY = """
@@ -141,20 +126,18 @@ define void @entry(ptr %job) nounwind {
   ret void
 }"""
 _PLAIN_ENTRY = "define void @entry(ptr %job) nounwind { call void @work(ptr %job) ret void }"
+# The pool gives each thread a range, which is of no use: threads claim their chunks themselves.
+_POOL_ENTRY = """
+define void @pool_entry(i64 %start, i64 %end, ptr %job) nounwind {
+  call void @entry(ptr %job)
+  ret void
+}"""
 
 
 def _entry(target: Target) -> str:
     """Works in IEEE's mode: `set_flush_denormal` reaches only the thread that calls it."""
     entries = {"x86_64": _X86_ENTRY, "aarch64": _ARM_ENTRY, "arm64": _ARM_ENTRY}
     return entries.get(target.triple.partition("-")[0], _PLAIN_ENTRY)
-
-
-def team() -> int:
-    return 1 if _forked else torch.get_num_threads()
-
-
-def threads_for(most: int) -> int:
-    return 1 if most <= 1 else min(most, team())
 
 
 _in_use: weakref.WeakValueDictionary[tuple[str, Target], Kernel] = weakref.WeakValueDictionary()
@@ -164,25 +147,3 @@ _in_use: weakref.WeakValueDictionary[tuple[str, Target], Kernel] = weakref.WeakV
 def kernel(source: str, target: Target) -> Kernel:
     key = source, target
     return _in_use.get(key) or _in_use.setdefault(key, Kernel(source, target))
-
-
-@functools.cache
-def _parallel() -> Any | None:
-    function = native.openmp_parallel()
-    if function:
-        function.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
-        function.restype = None
-    return function
-
-
-_forked = False
-
-
-def _go_serial() -> None:
-    """OpenMP's threads do not survive a fork, and the child would wait for them for ever."""
-    global _forked
-    _forked = True
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_go_serial)

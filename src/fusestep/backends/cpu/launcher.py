@@ -28,6 +28,7 @@ from fusestep.backends.table import (
 )
 from fusestep.backends.tiling import LEAST_BAND, Sizes, Tiling
 from fusestep.compiler.program import Program, Store, Walk, cached_by_program
+from fusestep.host import pool
 from fusestep.language.graph import Extent
 
 _WORTH_A_THREAD = 1 << 15  # elements
@@ -115,7 +116,7 @@ class CpuLauncher(TableLauncher):
         elements = units if self.program.walk == Walk.FLAT else units * self.words[:, Column.WIDTH]
         self._threads = min(int(elements.sum()) // _WORTH_A_THREAD, self.chunks)
         costs = np.repeat(elements / self.chunk_counts + _COST_OF_A_CHUNK, self.chunk_counts)
-        self._shares = Shares(costs, jit.threads_for(self._threads))
+        self._shares = Shares(costs, pool.threads_for(self._threads))
         self._jobs[:, Job.SHARES] = self._shares.address
         self._jobs[:, Job.OWNERS] = self._owners.ctypes.data
         self._jobs[:, Job.PARTIALS] = self._partials.ctypes.data
@@ -135,7 +136,7 @@ class CpuLauncher(TableLauncher):
         ]
 
     def calls(self, index: int) -> list[Call]:
-        key = index, jit.team()
+        key = index, pool.team()
         if key not in self._calls:
             self._calls[key] = super().calls(index)
         return self._calls[key]
@@ -179,7 +180,7 @@ class CpuLauncher(TableLauncher):
         return [Traits(dtype, width, zeros, are_masks) for width in widths]
 
     def _make_room(self, longest: int, dtype: torch.dtype) -> Tensor:
-        threads, levels = jit.threads_for(self._threads), 1
+        threads, levels = pool.threads_for(self._threads), 1
         while FAN_IN**levels < longest:
             levels += 1
         width = (int(self.words[:, Column.WIDTH].max()) + _ROW_PADDING) & -_ROW_PADDING

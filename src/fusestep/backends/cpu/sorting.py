@@ -16,6 +16,7 @@ from fusestep.backends.cpu.shares import Shares, claimed_chunks
 from fusestep.backends.launcher import Entries
 from fusestep.backends.table import Sorted
 from fusestep.backends.tiling import Sizes, offsets_for
+from fusestep.host import pool
 
 _MOST_DIGIT_BITS = 11  # whose counters stay in the nearest cache
 _WORTH_A_THREAD = 1 << 13  # entries
@@ -44,7 +45,7 @@ def sort(gradients: Sequence[Entries], rows: Sizes) -> Sorted:
     tasks[:, _Word.KEYS :] = (memory.data_ptr() + memory.itemsize * offsets).reshape(-1, 2)
     if threads := -(-int(lengths.sum()) // _WORTH_A_THREAD):
         threads = min(threads, len(tasks))
-        shares = Shares(lengths + 1.0, jit.threads_for(threads))
+        shares = Shares(lengths + 1.0, pool.threads_for(threads))
         job = np.array([shares.address, tasks.ctypes.data], np.int64)
         _kernel(jit.host()).call(job.ctypes.data, threads)()
 
