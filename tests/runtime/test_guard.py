@@ -1,6 +1,6 @@
 """The check that a tensor is still what a kernel was told, compiled and in Python."""
 
-import platform
+import contextlib
 
 import numpy as np
 import pytest
@@ -43,7 +43,7 @@ DIFFERENT = {
 def _either_way(request, monkeypatch):
     if request.param == "python":
         monkeypatch.setattr(inspection, "compiled_loops", lambda: None)
-    elif platform.system() == "Linux":
+    else:
         assert inspection.compiled_loops() is not None
 
 
@@ -88,3 +88,43 @@ def test_versions_rise_by_one_and_an_inference_tensor_has_none():
     before = [x._version for x in tensors]
     inspection.version_incrementer()([*tensors, without])
     assert [x._version - 1 for x in tensors] == before
+
+
+def test_versions_of_subclasses_and_of_a_long_list():
+    other = type("Other", (torch.Tensor,), {})
+    tensors = [torch.ones(1).as_subclass(other if i % 3 else torch.Tensor) for i in range(40)]
+    for count in (0, 1, 11, 12, 13, 16, 17, 40):
+        before = [x._version for x in tensors]
+        inspection.version_incrementer()(tensors[:count])
+        assert [x._version for x in tensors] == [x + (i < count) for i, x in enumerate(before)]
+
+
+def test_what_has_no_version_counter_cannot_crash():
+    with torch.inference_mode():
+        refilled = torch.ones(2)
+    refilled.data = torch.ones(2)  # as `Module.to` does, which leaves it without a counter
+    counted = torch.ones(2)
+    for others in ([refilled], [None], [1.5, "text", object()]):
+        before = counted._version
+        with contextlib.suppress(RuntimeError):  # PyTorch's own function refuses them
+            inspection.version_incrementer()([counted, *others])
+        assert counted._version == before + 1
+
+
+@pytest.mark.parametrize("place", [0, 3, 12, 15, 16, 39])
+def test_a_difference_at_any_place_of_a_long_list(place):
+    tensors = [torch.ones(i + 1) for i in range(40)]
+    guard, addresses = guard_of(tensors)
+    assert guard.holds(tensors)
+    assert addresses.tolist() == [x.data_ptr() for x in tensors]
+    for other in (None, 0.5, torch.ones(place + 2)):
+        assert not guard.holds([*tensors[:place], other, *tensors[place + 1 :]])
+    assert not guard.holds(tensors[:-1])
+
+
+def test_a_view_that_ends_past_its_storage_and_an_empty_tensor():
+    tensors = [torch.ones(8)[4:], torch.ones(0, 3)]
+    guard, _ = guard_of(tensors)
+    assert guard.holds(tensors)
+    tensors[0].untyped_storage().resize_(31)
+    assert not guard.holds(tensors)
