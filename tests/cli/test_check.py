@@ -7,15 +7,18 @@ import time
 from pathlib import Path
 
 import gpu_report
+import llvmlite
 import pytest
 import torch
 from test_cli import own_rules, refusal, run  # noqa: F401
 from typer.testing import CliRunner
 
 import fusestep
-from fusestep.backends.cpu import launcher
+from fusestep.backends.cpu import inspection, launcher
+from fusestep.bench import machine
 from fusestep.check import families
 from fusestep.cli.main import app
+from fusestep.host import pool
 
 ROOT = Path(__file__).parents[2]
 
@@ -112,6 +115,7 @@ def test_the_gpu_targets_fail_without_a_gpu(target):
     assert "needs a GPU" in done.stderr
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="sends SIGINT to another process")
 def test_the_report_keeps_what_came_before_the_time_ran_out(tmp_path):
     report = gpu_report.Report(tmp_path)
     gpu_report.add_check(report, 0, "a card\nversions\n\ndense              ok       all well\n")
@@ -126,3 +130,27 @@ def test_the_report_keeps_what_came_before_the_time_ran_out(tmp_path):
         "| bench adamw | ran out of time | adamw.err |",
     ]
     assert all((ROOT / name).exists() for name in gpu_report.TESTS)
+
+
+def test_it_says_whether_the_guard_is_compiled_and_the_pool_is_pytorchs(monkeypatch):
+    words = "check", "--device", "cpu", "--rule", "SGD"
+    size = torch.get_num_threads()
+    assert f"guard: compiled\nthreads: PyTorch's own pool of {size}\n" in run(*words)
+    monkeypatch.setattr(inspection, "compiled_loops", lambda: None)
+    monkeypatch.setattr(pool, "_address", None)
+    assert "guard: in Python, so many tensors take longer\nthreads: one," in run(*words)
+
+
+def test_of_two_versions_on_the_path_it_names_the_one_in_use(tmp_path, monkeypatch):
+    def install(place, name, version):
+        folder = tmp_path / place / f"{name}-{version}.dist-info"
+        folder.mkdir(parents=True)
+        (folder / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+
+    install("first", "torchao", "2.0")
+    install("last", "torchao", "1.0")
+    install("first", "llvmlite", "0.1")  # whose module came from elsewhere
+    monkeypatch.delitem(sys.modules, "torchao", raising=False)
+    monkeypatch.setattr(sys, "path", [str(tmp_path / "first"), *sys.path, str(tmp_path / "last")])
+    found = machine.versions("torchao")
+    assert (found["torchao"], found["llvmlite"]) == ("2.0", llvmlite.__version__)

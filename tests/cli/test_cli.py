@@ -1,6 +1,7 @@
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from conftest import needs_triton
 from typer.testing import CliRunner
 
 import fusestep
-from fusestep.cli import arguments, units
+from fusestep.cli import arguments, encoding, units
 from fusestep.cli.main import app
 
 
@@ -179,3 +180,23 @@ def test_runs_as_a_module_and_imports_nothing_optional():
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "typer" in imported
     assert not imported & {"matplotlib", "triton", "pytorch_optimizer"}
+
+
+@pytest.mark.parametrize("charset", ["cp1252", "cp437", "cp932"])
+def test_a_pipe_whose_encoding_lacks_the_symbols_of_equations(charset):
+    def printed(*words):
+        result = CliRunner(charset=charset).invoke(app, words, catch_exceptions=False)
+        assert result.exit_code == 0
+        return result.stdout_bytes.decode(charset)
+
+    assert "exp_avg_sq" in printed("explain", "AdamW", "--no-code")
+    assert "first-step" in printed("bench", "--help")
+    assert "bench" in printed("--help")
+
+
+def test_every_symbol_in_the_source_has_a_spelling():
+    sources = Path(fusestep.__file__).parent.rglob("*.py")
+    symbols = "".join({x for path in sources for x in path.read_text("utf-8") if not x.isascii()})
+    encoding.spell_what_cannot_be_encoded()
+    assert b"\\" not in symbols.encode("ascii", "fusestep.spell")
+    assert "m ← β·√Δ 雪".encode("ascii", "fusestep.spell") == rb"m <- beta*sqrtDelta \u96ea"

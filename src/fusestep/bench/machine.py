@@ -2,6 +2,7 @@
 
 import platform
 import re
+import sys
 from importlib import metadata
 from pathlib import Path
 
@@ -41,9 +42,14 @@ def processor(device: torch.device) -> str:
 
 def versions(*others: str) -> dict[str, str]:
     names = ("fusestep", "torch", "llvmlite", "triton", *others)
-    found = {name: x.version for name in names for x in metadata.distributions(name=name)}
-    found["torch"] = str(torch.__version__)  # PyPI's metadata lacks the build, such as +cu130
+    found = {name: version for name in names if (version := _version(name))}
     return {"python": platform.python_version(), **found}
+
+
+def _version(name: str) -> str | None:
+    """Of the module in use, which also knows its build (+cu130), or of the first on the path."""
+    installed = next((x.version for x in metadata.distributions(name=name)), None)
+    return str(getattr(sys.modules.get(name), "__version__", "")) or installed
 
 
 def _add_bandwidth(session: Session) -> float | None:

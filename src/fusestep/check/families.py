@@ -8,7 +8,9 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from fusestep.backends.cpu import inspection
 from fusestep.check.comparison import MATRIX, STACK, VECTOR, Comparison
+from fusestep.host import pool
 from fusestep.optim.optimizer import Optimizer
 from fusestep.rules.adagrad import RowwiseAdagrad
 from fusestep.rules.adam import AdamW, SparseAdam
@@ -25,6 +27,13 @@ _GRAPH = "captured graph"
 class Finding(NamedTuple):
     status: Literal["ok", "refused", "wrong", "failed"]
     note: str
+
+
+def host_support() -> list[str]:
+    """Without either of these a step gives the same result, but takes longer."""
+    guard = "compiled" if inspection.compiled_loops() else "in Python, so many tensors take longer"
+    threads = f"PyTorch's own pool of {pool.team()}" if pool.is_in_use() else "one, without a pool"
+    return [f"guard: {guard}", f"threads: {threads}"]
 
 
 def shipped(device: torch.device) -> Families:

@@ -17,7 +17,7 @@ from fusestep.backends.choice import BackendName, missing_for_gpu
 from fusestep.bench import machine, results, runner, suites
 from fusestep.bench.session import Session
 from fusestep.check import families
-from fusestep.cli import arguments, chart, tables
+from fusestep.cli import arguments, chart, encoding, tables
 from fusestep.cli.describe import Sketch, state_table
 from fusestep.optim.registry import find_or_import, optimizers
 
@@ -56,6 +56,11 @@ def _errors_in_one_line() -> Iterator[None]:
     except (ValueError, TypeError, OSError, ImportError, RuntimeError) as error:
         typer.echo(f"error: {' '.join(str(error).split())}", err=True)
         raise typer.Exit(2) from None
+
+
+@app.callback()
+def _prepare() -> None:
+    encoding.spell_what_cannot_be_encoded()
 
 
 @app.command("list")
@@ -123,7 +128,8 @@ def check(
         else:
             chosen = families.shipped(place)
     typer.echo(f"{machine.processor(place)}, {machine.system()}")
-    typer.echo(", ".join(f"{package} {x}" for package, x in machine.versions().items()) + "\n")
+    typer.echo(", ".join(f"{package} {x}" for package, x in machine.versions().items()))
+    typer.echo("\n".join(families.host_support()) + "\n")
     statuses = set()
     for title, family in chosen.items():
         status, note = families.examine(family, place, may_refuse=bool(name))
