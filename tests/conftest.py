@@ -2,6 +2,7 @@ import collections
 import contextlib
 import importlib.util
 import os
+import pathlib
 
 import pytest
 import torch
@@ -11,6 +12,9 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 import fusestep
+
+if os.name == "nt":  # PyTorch pickled a path into the distributed checkpoints that Linux recorded
+    pathlib.PosixPath = pathlib.PurePosixPath
 
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 

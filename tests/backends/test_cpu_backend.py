@@ -186,7 +186,8 @@ def test_no_compiler_no_home_and_no_triton(tmp_path):
     home = tmp_path / "home"
     home.mkdir(mode=0o500)
     environment = {"PATH": "", "HOME": str(home)}
-    environment |= {x: os.environ[x] for x in ("PYTHONPATH", "SYSTEMROOT") if x in os.environ}
+    needed = "PYTHONPATH", "SYSTEMROOT", "KMP_AFFINITY"  # the last two under Wine
+    environment |= {x: os.environ[x] for x in needed if x in os.environ}
     done = subprocess.run(
         [sys.executable, "-c", script], env=environment, capture_output=True, text=True
     )

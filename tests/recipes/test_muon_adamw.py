@@ -187,10 +187,16 @@ def test_a_transformer_that_is_called_an_embedder():
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
 @pytest.mark.parametrize(
     "wrap",
-    [checkpoint_wrapper, torch.jit.script, lambda x: torch.jit.trace(x, torch.arange(2))],
+    [
+        checkpoint_wrapper,
+        lambda x: torch.jit.script(x),
+        lambda x: torch.jit.trace(x, torch.arange(2)),
+    ],
     ids=["checkpointed", "scripted", "traced"],
 )
 def test_a_wrapped_model(wrap):
+    if wrap is not checkpoint_wrapper and not hasattr(torch.jit, "script"):
+        pytest.skip("this PyTorch has no TorchScript")
     model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 6), nn.Linear(6, 9))
     assert in_muon(MuonAdamW(wrap(model))) == {"1.weight"}
 
