@@ -9,6 +9,12 @@ import pytest
 import torch
 from oracle import bits, follow, parameter, snapshot
 from torch import nn
+from torch.distributed import checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusestep
@@ -122,6 +128,13 @@ def test_convolutions_experts_and_transposed_weights(rule):
     assert error(stepped(turned, rule, transposed=True).T, flat) < 1e-4
 
 
+@pytest.mark.parametrize("shape", [(4, 16), (16, 4)])
+def test_the_unclamped_scale(shape):
+    grads = [torch.randn(shape)]
+    expected = formulas(grads) * math.sqrt(min(1, shape[0] / shape[1]))
+    assert error(stepped(grads, adjust_lr_fn="spectral_unclamped"), expected) < 1e-4
+
+
 def test_fused_qkv_is_three_matrices():
     grads = [torch.randn(24, 6) for _ in range(2)]
     expected = torch.cat([formulas([x.chunk(3)[i] for x in grads]) for i in range(3)])
@@ -175,6 +188,35 @@ def test_checkpoints_pass_both_ways(order):
         optimizer.step()
     assert error(params[1][0], params[0][0].double()) < 0.05
     assert order == 1 or reader.param_groups[0]["ns_dtype"] == torch.bfloat16
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("is_flat", [False, True], ids=["nested", "flattened"])
+@pytest.mark.parametrize("order", [1, -1], ids=["to torch", "from torch"])
+def test_distributed_checkpoints_pass_both_ways(order, is_flat, tmp_path):
+    options = {"options": StateDictOptions(flatten_optimizer_state_dict=is_flat)}
+    model, twin = (nn.Linear(12, 8, bias=False) for _ in range(2))
+    make_writer, make_reader = [Muon, torch.optim.Muon][::order]
+    writer = make_writer(model.parameters(), 0.1, momentum=0.8, adjust_lr_fn="match_rms_adamw")
+    reader, model.weight.grad = make_reader(twin.parameters()), torch.randn(8, 12)
+    writer.step()
+    dcp.save(get_optimizer_state_dict(model, writer, **options), checkpoint_id=tmp_path)
+    dcp.load(state := get_optimizer_state_dict(twin, reader, **options), checkpoint_id=tmp_path)
+    set_optimizer_state_dict(twin, reader, state, **options)
+    assert reader.state_dict()["param_groups"] == writer.state_dict()["param_groups"]
+    torch.testing.assert_close(
+        reader.state[twin.weight], writer.state[model.weight], atol=0, rtol=0
+    )
+
+
+def test_format_1_brings_every_keyword_that_it_saved():
+    keywords = {"maximize": True, "split": 2, "transposed": True, "cautious_decay": True}
+    saved = Muon([parameter(4, 4)], **keywords).state_dict()
+    saved["param_groups"][0] |= {"matrices": "flatten", "ns_dtype": None}
+    saved["fusestep"]["format"] = 1
+    reader = Muon([parameter(4, 4)], matrices="stack", ns_dtype=torch.bfloat16)
+    reader.load_state_dict(saved)
+    assert reader.state_dict()["param_groups"] == saved["param_groups"]
 
 
 @pytest.mark.parametrize(

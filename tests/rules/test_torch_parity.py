@@ -1,7 +1,10 @@
 """A name that torch.optim has means the same arguments, update, state and checkpoints."""
 
+import ast
 import inspect
 import itertools
+import sys
+import warnings
 
 import pytest
 import torch
@@ -86,13 +89,52 @@ def test_every_optimizer_of_torch_is_here_or_refused():
     assert theirs - {"Optimizer"} == {*NAMESAKES, "Muon", *ONLY_IN_TORCH}
 
 
-@pytest.mark.parametrize("name", NAMESAKES)
+@pytest.mark.parametrize("name", [*NAMESAKES, "Muon"])
 def test_arguments_and_defaults(name):
     ours, theirs = arguments_of(getattr(fusestep, name)), arguments_of(getattr(torch.optim, name))
     assert {key: ours[key].default for key in theirs} == {k: x.default for k, x in theirs.items()}
 
 
-@pytest.mark.parametrize("name", NAMESAKES)
+def values_to_try(name, default):
+    """Every word in the installed class's file, and numbers on and around the usual bounds."""
+    numbers = [-2, -0.5, 0, 1e-30, 0.5, 1, 1.5, 2, 99, 100, 1e30]
+    if isinstance(default, tuple):
+        return [(*default[:i], x, *default[i + 1 :]) for i in range(len(default)) for x in numbers]
+    if type(default) in (int, float):
+        return numbers
+    tree = ast.parse(inspect.getsource(sys.modules[getattr(torch.optim, name).__module__]))
+    texts = {x.value for x in ast.walk(tree) if isinstance(x, ast.Constant)}
+    words = sorted(x for x in texts if isinstance(x, str) and x.isidentifier())
+    return [True, False] if isinstance(default, bool) else [None, *words]
+
+
+def is_meaningless(eps=0, ns_steps=0, step_sizes=(0, 0), **others):
+    """torch.optim does not check these, in Muon and in Rprop."""
+    return eps < 0 or ns_steps < 0 or not 0 <= step_sizes[0] <= step_sizes[1]
+
+
+def steps_with(module, name, **arguments):
+    """Whether it takes them, and then two steps that end in finite weights."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            optimizer = getattr(module, name)(parameters(shapes=[(4, 3)]), **arguments)
+            return module is fusestep or params_of(run(optimizer, range(2)))[0].isfinite().all()
+    except (ValueError, TypeError, RuntimeError, ArithmeticError):
+        return False
+
+
+@pytest.mark.parametrize("name", [*NAMESAKES, "Muon"])
+def test_every_value_that_the_installed_pytorch_allows_is_allowed(name):
+    refused = []
+    for key, argument in arguments_of(getattr(torch.optim, name)).items():
+        for value in values_to_try(name, argument.default) * (key not in {"params", *SWITCHES}):
+            given = {key: value}
+            if not steps_with(fusestep, name, **given) and steps_with(torch.optim, name, **given):
+                refused.append(given)
+    assert [x for x in refused if not is_meaningless(**x)] == []
+
+
+@pytest.mark.parametrize("name", [*NAMESAKES, "Muon"])
 def test_positional_order_up_to_the_first_switch(name):
     def by_position(module):
         arguments = arguments_of(getattr(module, name)).values()

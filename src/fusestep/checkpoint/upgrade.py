@@ -128,6 +128,8 @@ def unpickled(kind: type, attributes: dict[str, Any]) -> None:
 
 def _set_aside_own_keys(group: dict[str, Any], rule: type[Options], added: Collection[str]) -> None:
     """They had no effect on the saved run, so they get none on the rest of it."""
+    if issubclass(rule, torch.optim.Muon):  # which always had it
+        added = [*added, "cautious_decay"]
     for name in group.keys() & set(_LATER_OPTIONS) - set(added):
         if name == "ema_decay" or (name in rule._fields and rule._fields[name].is_option):
             group[f"own_{name}"] = group.pop(name)

@@ -45,6 +45,7 @@ class Part:
         # A distributed checkpoint must have every key of its reader's groups, so these have few.
         # Other classes' steps read `maximize`, and the options that they take by position.
         read = {"maximize", *(x for x in Options._fields if not self.fields[x].keyword_only)}
+        read -= {x for x in read if self.fields[x].is_option}  # unless the rule marks them
         spare = self.options - self.options_set_in(self.defaults) - read
         self.unset = {name: self.defaults[name] for name in spare}
 

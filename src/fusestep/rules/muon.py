@@ -6,10 +6,10 @@ from typing import Annotated, ClassVar, Literal
 import torch
 from torch import Tensor
 
-from fusestep.language.fields import Decay, Float, Range
+from fusestep.language.fields import OPTION, Decay, Float, Range
 from fusestep.language.states import State
 from fusestep.optim.optimizer import Optimizer
-from fusestep.rules.cautious import decay_cautiously
+from fusestep.rules.cautious import Switch, decay_cautiously
 from fusestep.rules.newton_schulz import orthogonalize
 
 Triple = tuple[float, float, float]
@@ -25,7 +25,8 @@ class Muon(Optimizer, torch.optim.Muon):
 
         m ← μ·m + (1 − μ)·g;  O = orthogonalize((1 − μ)·g + μ·m), or of m without `nesterov`
         p ← (1 − lr·weight_decay)·p − lr·s·O
-        s = √max(1, rows / columns), or with "match_rms_adamw" 0.2·√max(rows, columns)
+        s = √max(1, rows / columns), with "spectral_unclamped" √(rows / columns), and with
+            "match_rms_adamw" 0.2·√max(rows, columns)
 
     Jordan et al., "Muon: an optimizer for hidden layers in neural networks" (2024). Use it for
     hidden matrices only; `MuonAdamW` finds them. Unlike `torch.optim`'s, it computes in float32 on
@@ -43,13 +44,15 @@ class Muon(Optimizer, torch.optim.Muon):
     ns_coefficients: Coefficients = (3.4445, -4.775, 2.0315)
     eps: Float = 1e-7
     ns_steps: Annotated[int, Range(ge=0, lt=100)] = 5
-    adjust_lr_fn: Literal["original", "match_rms_adamw"] | None = None
+    adjust_lr_fn: Literal["original", "match_rms_adamw", "spectral_unclamped"] | None = None
     _: KW_ONLY
-    ns_dtype: torch.dtype | None = None
-    matrices: Literal["flatten", "stack"] = "flatten"
-    split: Annotated[int, Range(ge=1)] = 1
-    transposed: bool = False
-    cautious_decay: bool = False
+    # torch.optim's has none of these, and a distributed checkpoint must have its reader's keys.
+    maximize: Switch = False
+    ns_dtype: Annotated[torch.dtype | None, OPTION] = None
+    matrices: Annotated[Literal["flatten", "stack"], OPTION] = "flatten"
+    split: Annotated[int, Range(ge=1), OPTION] = 1
+    transposed: Switch = False
+    cautious_decay: Switch = False
 
     @property
     def matrix_view(self) -> str:
@@ -77,6 +80,8 @@ class Muon(Optimizer, torch.optim.Muon):
         outputs = outputs / self.split
         if self.adjust_lr_fn == "match_rms_adamw":
             scale = 0.2 * outputs.clamp(min=inputs).sqrt()
+        elif self.adjust_lr_fn == "spectral_unclamped":
+            scale = (outputs / inputs).sqrt()
         else:
             scale = (outputs / inputs).clamp(min=1).sqrt()
         if self.weight_decay and self.cautious_decay:
