@@ -17,6 +17,7 @@ from torch.optim.optimizer import ParamsT
 
 from fusestep.compiler.options import SWITCHES, Options
 from fusestep.compiler.settings import Part, Settings
+from fusestep.language.fields import Field
 from fusestep.language.quoting import quoted
 from fusestep.language.rule import REQUIRED, Rule
 from fusestep.parameters.groups import Group
@@ -49,7 +50,7 @@ def signature(rule: type[Rule]) -> inspect.Signature:
             name,
             Parameter.KEYWORD_ONLY if field.keyword_only else by_position,
             default=field.default,
-            annotation=field.annotation,
+            annotation=_as_written(field),
         )
         for name, field in rule._fields.items()
         if not field.fixed
@@ -59,6 +60,11 @@ def signature(rule: type[Rule]) -> inspect.Signature:
     last = Parameter("process_group", Parameter.KEYWORD_ONLY, default=None)
     # Unvalidated, since a field without a default may follow one that has a default.
     return inspect.Signature([*first, *arguments, last], __validate_parameters__=False)
+
+
+def _as_written(field: Field) -> Any:
+    """Parsers of configurations go by the annotation, and a dtype may be given by its name."""
+    return field.annotation | str if field.parts[0].kind is torch.dtype else field.annotation
 
 
 def named_arguments(

@@ -10,9 +10,12 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from torch import nn
 from torch.optim.optimizer import ParamsT
 
 from fusestep.language.rule import descendants
+from fusestep.optim.base import BaseOptimizer
+from fusestep.optim.combined import Combined
 from fusestep.optim.optimizer import Optimizer
 
 _ONLY_IN_TORCH = ("LBFGS",)
@@ -24,6 +27,12 @@ def optimizers() -> dict[str, type[Optimizer]]:
     shipped = (x for x in descendants(Optimizer) if x.__module__.startswith("fusestep.rules."))
     named = {x.__name__: x for x in shipped if not x.__name__.startswith("_")}
     return dict(sorted(named.items(), key=lambda item: item[0].lower()))
+
+
+def recipes() -> dict[str, type[Combined]]:
+    """The shipped optimizers that take a model, by name in lower case."""
+    shipped = (x for x in Combined.__subclasses__() if x.__module__.startswith("fusestep.recipes."))
+    return {x.__name__.lower(): x for x in shipped}
 
 
 def only_in_torch(name: str) -> str | None:
@@ -52,15 +61,24 @@ def find(name: str) -> type[Optimizer]:
     known = {x.__name__.lower(): x for x in (*descendants(Optimizer), *shipped.values())}
     if name.lower() in known:
         return known[name.lower()]
-    near = difflib.get_close_matches(name.lower(), known, n=1)
-    hint = f"did you mean {known[near[0]].__name__}? " if near else ""
-    unknown = f"no optimizer is called {name!r:.80}; {hint}fusestep has {', '.join(shipped)}"
+    if recipe := recipes().get(name.lower()):
+        raise ValueError(f"{recipe.__name__} takes a model, and a single rule is needed here")
+    names = {key: x.__name__ for key, x in (*recipes().items(), *known.items())}
+    near = difflib.get_close_matches(name.lower(), names, n=1)
+    hint = f"did you mean {names[near[0]]}? " if near else ""
+    listed = sorted([*shipped, *map(names.__getitem__, recipes())], key=str.lower)
+    unknown = f"no optimizer is called {name!r:.80}; {hint}fusestep has {', '.join(listed)}"
     raise ValueError(only_in_torch(name) or unknown)
 
 
-def create(name: str, params: ParamsT, **options: Any) -> Optimizer:
-    """Build a shipped rule, or one of your own, by its name in any letter case."""
-    return find(name)(params, **options)
+def create(name: str, params: ParamsT | nn.Module, **options: Any) -> BaseOptimizer:
+    """Build a shipped optimizer, or a rule of your own, by its name in any letter case.
+
+    `params` may be the model, and for `MuonAdamW` it must be.
+    """
+    if recipe := recipes().get(name.lower()):
+        return recipe(params, **options)  # type: ignore[arg-type]
+    return find(name)(params.parameters() if isinstance(params, nn.Module) else params, **options)
 
 
 def find_or_import(name: str) -> type[Optimizer]:
