@@ -139,9 +139,36 @@ def test_one_scheduler_drives_every_part(attach):
             scheduler.step()
 
 
-def test_momentum_is_cycled_only_where_every_part_has_it():
+@pytest.mark.parametrize(
+    "through", [lambda x: x, copy.deepcopy, Combined], ids=["", "copy", "nest"]
+)
+@pytest.mark.parametrize("name", ["one cycle", "cyclic"])
+def test_each_parts_momentum_is_cycled_under_its_own_name(name, through):
+    parts, apart = (parts_of(AdamW, SGD, fusestep.AdEMAMix) for _ in range(2))
+    together = through(Combined(*parts))
+    together.add_param_group({"params": parameters(shapes=[(2,)])}, part=2)
+    apart[2].add_param_group({"params": parameters(shapes=[(2,)])})
+    schedulers, apart = [SCHEDULERS[name](x) for x in (together, *apart)], Apart(*apart)
+    for step in range(4):
+        assert_go_on_alike(together, apart, [step])
+        together.load_state_dict(through_file(together.state_dict()))
+        for scheduler in schedulers:
+            scheduler.step()
+    for ours, theirs in zip(together.param_groups, apart.param_groups, strict=True):
+        assert [ours.get(x) for x in ("betas", "momentum")] == [
+            theirs.get(x) for x in ("betas", "momentum")
+        ]
+
+
+def test_a_users_loop_over_momentum_leaves_betas_alone():
     optimizer = Combined(*parts_of(AdamW, SGD))
-    assert not optimizer.defaults.keys() & {"betas", "momentum"}
+    for group in optimizer.param_groups:
+        group["momentum"] = 0.5
+    assert optimizer.param_groups[0]["betas"] == (0.9, 0.999)
+
+
+def test_momentum_is_cycled_only_where_every_part_has_it():
+    optimizer = Combined(*parts_of(AdamW, RowwiseAdagrad, SGD))
     with pytest.raises(ValueError, match="cycle_momentum"):
         lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=6)
 

@@ -2,6 +2,8 @@
 
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -14,7 +16,8 @@ from fusestep.optim import constructor
 from fusestep.optim.base import BaseOptimizer
 from fusestep.optim.constructor import GivenKeys
 from fusestep.optim.optimizer_state import OptimizerState
-from fusestep.parameters.groups import PART, as_group
+from fusestep.optim.regrouping import Chosen, regrouped
+from fusestep.parameters.groups import PART, GroupView, as_group
 
 _NO_GROUP: dict[str, Any] = {}  # for PyTorch's constructor, which insists on one
 _Keywords = type("Combined", (Options,), {})  # named for its error messages
@@ -32,6 +35,7 @@ class Combined(BaseOptimizer):
 
     display_name = "Combined"
     _optimizers: Sequence[BaseOptimizer | None] = ()  # each part as the user built it
+    _chosen: Sequence[Chosen] = ()
 
     def __init__(self, *parts: BaseOptimizer, process_group: Any = None, **options: Any) -> None:
         _check_parts(parts)
@@ -41,6 +45,8 @@ class Combined(BaseOptimizer):
         changes: list[tuple[dict[str, Any], dict[str, Any]]] = []  # a group, and its new values
         for optimizer in parts:
             given, own_rules = optimizer._given_keys, optimizer._engine.parts
+            if isinstance(optimizer, Combined):
+                self._chosen = [*self._chosen, *(x.after(len(rules)) for x in optimizer._chosen)]
             for index, group in enumerate(optimizer.param_groups):
                 part = group.get(PART, 0)
                 keys = given.to_part(part) | given.to_group(index)
@@ -65,6 +71,7 @@ class Combined(BaseOptimizer):
         for group, values in changes:
             group |= values
             self.param_groups.append(as_group(group, self._engine.parts[group[PART]].unset))
+        self._share_momentum()
         self._keep_state_in(OptimizerState(dict, [x for part in parts for x in part.state.items()]))
         self._engine.outcome.skipped_steps += sum(
             int(x._engine.outcome.skipped_steps) for x in parts
@@ -84,18 +91,88 @@ class Combined(BaseOptimizer):
         index = self._position(param_group.get(PART) if part is None else part)
         self._add_group(param_group, index)
         param_group[PART] = index
+        self._share_momentum()
+
+    def _share_momentum(self) -> None:
+        """A scheduler cycles one key in all groups. Where the parts differ, it is `momentum`."""
+        parts = self._engine.parts
+        momenta = [x.defaults["momentum"] for x in parts if "momentum" in x.defaults]
+        if not momenta or not all(x.defaults.keys() & {"betas", "momentum"} for x in parts):
+            return
+        self.defaults.setdefault("momentum", momenta[0])
+        for index, group in enumerate(self.param_groups):
+            part = parts[group.get(PART, 0)]
+            if "momentum" not in part.defaults and not isinstance(group, _BetasGroup):
+                self.param_groups[index] = as_group(_BetasGroup(group), part.unset)
+
+    def load_state_dict(self, state_dict: dict[str, Any], strict: bool = True) -> Any:
+        """As a rule's. Where `MuonAdamW` chose a parameter's rule, the checkpoint's choice wins."""
+        # As the last hook, it sees what the user's hooks have made of the checkpoint.
+        with self._engine.lock, ExitStack() as undo:
+            with self.register_load_state_dict_pre_hook(partial(_regroup, undo, strict)):
+                left_out = super().load_state_dict(state_dict, strict)  # type: ignore[call-overload]
+            undo.pop_all()
+        self._note_rules()
+        return left_out
+
+    def _arrange(
+        self, groups: Sequence[dict[str, Any]], keys: list[set[str]], states: Mapping[Any, Any]
+    ) -> None:
+        self.param_groups[:], self._given_keys.groups = groups, keys
+        self.state.clear()
+        self.state.update(states)
+        self._share_momentum()
+        self._engine.forget()
+
+    def _note_rules(self) -> None:
+        """Called when a checkpoint may have moved parameters to other parts."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_chosen": self._chosen}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._share_momentum()
 
     def _position(self, part: BaseOptimizer | int | None) -> int:
         count = len(self._engine.parts)
         if isinstance(part, BaseOptimizer) and part in self._optimizers:
             return self._optimizers.index(part)
-        if part is None and count == 1:
-            return 0
+        if part is None and len(used := {x.get(PART, 0) for x in self.param_groups}) == 1:
+            return int(used.pop())
         if isinstance(part, int) and -count <= part < count:
             return part % count
         raise ValueError(
             f"Combined: add_param_group needs part=, one of its parts or a position below {count}"
         )
+
+
+class _BetasGroup(GroupView):
+    """Takes a cycled `momentum` as the first of its `betas`.
+
+    The schedulers mark their groups with `max_momentum`. A loop of the user's that sets `momentum`
+    in every group means only the rules that have one.
+    """
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key == "momentum" and "max_momentum" in self.data:
+            self.data.pop(key, None)  # their first write comes before the mark
+            key, value = "betas", (value, *self.data["betas"][1:])
+        self.data[key] = value
+
+
+def _regroup(undo: ExitStack, strict: bool, optimizer: Any, saved: dict[str, Any]) -> None:
+    groups, engine, given = optimizer.param_groups, optimizer._engine, optimizer._given_keys
+    if not (result := regrouped(groups, engine.parts, optimizer._chosen, saved, strict)):
+        return
+    if engine.was_captured:
+        raise ValueError(
+            f"{type(optimizer).__name__} cannot load this checkpoint: it gives parameters to other "
+            "rules than a CUDA graph has captured. Load it before the capture"
+        )
+    undo.callback(optimizer._arrange, list(groups), given.groups, dict(optimizer.state))
+    states = {key: x for key, x in optimizer.state.items() if key not in result.moved}
+    optimizer._arrange(result.groups, list(map(given.to_group, result.sources)), states)
 
 
 class _TakenOver:
@@ -154,8 +231,9 @@ def _reasons_to_refuse(part: BaseOptimizer) -> Iterator[str]:
         yield "already belongs to a Combined"
     if "step" in vars(part):
         yield "has a scheduler attached: attach one to the Combined instead"
+    parent = Combined if isinstance(part, Combined) else BaseOptimizer
     for name in ("step", "state_dict", "load_state_dict"):
-        own, usual = (inspect.unwrap(getattr(x, name)) for x in (type(part), BaseOptimizer))
+        own, usual = (inspect.unwrap(getattr(x, name)) for x in (type(part), parent))
         if own is not usual:
             yield f"has a {name}() of its own, which would no longer run"
     if torch_private.has_hooks(part):
