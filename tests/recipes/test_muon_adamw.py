@@ -1,7 +1,9 @@
 """Which parameters `MuonAdamW` gives to which rule."""
 
 import copy
+import inspect
 import pickle
+import typing
 
 import pytest
 import torch
@@ -68,6 +70,20 @@ def test_a_mixture_of_experts():
     expected = in_layers("model.layers", [*PROJECTIONS, "mlp.gate.weight"])
     assert in_muon(optimizer, matrices="flatten") == expected
     assert_trains(model, optimizer)
+
+
+def test_the_experts_of_dbrx_are_orthogonalised_one_by_one():
+    sizes = {"d_model": 8, "n_heads": 2, "n_layers": 1, "vocab_size": 40}
+    experts = {"ffn_hidden_size": 12, "moe_num_experts": 3}
+    model = built("Dbrx", **sizes, ffn_config=experts, attn_config={"rope_theta": 1e4})
+    optimizer, ffn = MuonAdamW(model, lr=1, weight_decay=0), model.transformer.blocks[0].ffn
+    for param in ffn.parameters():
+        param.detach().zero_()
+        param.grad = torch.randn_like(param)
+    optimizer.step()
+    for param, count in [(ffn.router.layer.weight, 1), *((x, 3) for x in ffn.experts.parameters())]:
+        each = [fusestep.orthogonalize(x) * max(x.shape) ** 0.5 for x in param.grad.chunk(count)]
+        torch.testing.assert_close(param, -0.2 * torch.cat(each), atol=1e-4, rtol=0)
 
 
 class LoRA(nn.Module):
@@ -145,7 +161,47 @@ def test_it_is_the_combined_optimizer_that_it_stands_for():
     assert list(map(bits, model.parameters())) == list(map(bits, twin.parameters()))
 
 
+def test_one_cycle_at_its_defaults():
+    optimizer = MuonAdamW(convolutional())
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=10)
+    for _ in range(2):
+        optimizer.step()
+        scheduler.step()
+    muon, adamw = optimizer.param_groups
+    assert (muon["momentum"], adamw["betas"]) == (0.85, (0.85, 0.95))
+
+
+@pytest.mark.parametrize("rule", ["NorMuon", "normuon", "fusestep.NorMuon"])
+def test_as_a_configuration_gives_it(rule):
+    given = {"muon": None, "adamw": None, "patterns": None, "betas": [0.8, 0.9], "rule": rule}
+    optimizer = fusestep.create("muonADAMW", convolutional(), **given, state_dtype="bfloat16")
+    clean = MuonAdamW(convolutional(), rule=NorMuon, betas=(0.8, 0.9), state_dtype=torch.bfloat16)
+    assert type(optimizer) is MuonAdamW
+    assert optimizer.state_dict()["param_groups"] == clean.state_dict()["param_groups"]
+
+
+def test_a_parser_of_configurations_finds_every_keyword_and_a_dtypes_name():
+    arguments = inspect.signature(MuonAdamW).parameters
+    assert {"momentum", "amsgrad", "max_grad_norm"} < arguments.keys()
+    for key in ("state_dtype", "ns_dtype"):
+        assert str in typing.get_args(arguments[key].annotation)
+    defaults = {key: x.default for key, x in arguments.items() if x.default is not x.empty}
+    assert MuonAdamW(convolutional(), **defaults).choices == MuonAdamW(convolutional()).choices
+
+
+def test_by_name():
+    assert len(fusestep.create("AdamW", nn.Linear(2, 3)).param_groups[0]["params"]) == 2
+    with pytest.raises(ValueError, match=r"did you mean MuonAdamW\? .* Muon, MuonAdamW, NAdam"):
+        fusestep.create("muon_adamw", convolutional())
+    with pytest.raises(TypeError, match="takes the model itself"):
+        fusestep.create("MuonAdamW", convolutional().parameters())
+
+
 def test_bad_arguments():
+    with pytest.raises(ValueError, match=r"rule must be Muon, .* got 'Lion'"):
+        MuonAdamW(convolutional(), rule="Lion")
+    with pytest.raises(ValueError, match="did you mean NorMuon"):
+        MuonAdamW(convolutional(), rule="NorMoun")
     with pytest.raises(TypeError, match="takes the model itself"):
         MuonAdamW(convolutional().parameters())
     with pytest.raises(ValueError, match=r"'7\.weight' matches no parameter"):

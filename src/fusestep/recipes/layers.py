@@ -1,17 +1,19 @@
-"""Tells from a model's modules and names what each parameter is. In doubt, it is no matrix."""
+"""Tells from a model's structure and names what each parameter is."""
 
+import functools
 import math
 import re
 from collections.abc import Iterator
-from typing import Any
 
 from torch import Tensor, nn
 
-HIDDEN, EXPERTS = "hidden matrix", "stack of matrices"
+from fusestep.recipes.ends import Ends
+from fusestep.recipes.weights import CONVOLUTIONS, KERAS_KERNEL, TABLES, Weights, is_a, kinds
 
-_TRANSPOSED_CONVOLUTIONS = {f"ConvTranspose{dims}d" for dims in (1, 2, 3)}
-_CONVOLUTIONS = {f"Conv{dims}d" for dims in (1, 2, 3)} | _TRANSPOSED_CONVOLUTIONS
-_LINEAR = {"Linear", *_CONVOLUTIONS}
+HIDDEN, EXPERTS = "hidden matrix", "stack of matrices"
+HEAD, DOUBTED = "output head", "perhaps an output head"
+
+_DECLARES = ("get_output_embeddings", "get_classifier")
 
 # Each is searched for in a dotted name.
 _HEAD = re.compile(
@@ -25,62 +27,80 @@ _WEIGHT = re.compile(r"(weight|proj|kernel|lora)\w*$|\bw\d$|expert|lora_|paramet
 
 
 class Layers:
-    """Goes by the modules' own names, since a wrapper may give the parameters others."""
-
     def __init__(self, model: nn.Module) -> None:
-        self._modules: dict[str, nn.Module] = dict(model.named_modules(remove_duplicate=False))
-        self._names: dict[Tensor, str] = {}
-        self._holders: dict[Tensor, set[nn.Module]] = {}
-        self._contents: dict[nn.Module, list[str]] = {}
-        for path, module in self._modules.items():
-            self._contents[module] = [name for name, _ in module.named_parameters()]
-            for name, param in nn.Module.named_parameters(module, path, recurse=False):
-                self._names.setdefault(param, name)
-                self._holders.setdefault(param, set()).add(module)
+        self.weights = weights = Weights(model)
+        self._modules, self._names = weights.modules, weights.names
+        self._contents = {
+            module: [name for name, _ in module.named_parameters()]
+            for module in self._modules.values()
+        }
+        self._twins = functools.cache(self._find_twins)
         self._of_heads = {param for head in self._heads() for param in head.parameters()}
+        self._ends = Ends(model, weights, [x for x in self._names if self._is_layer(x)])
+        # The models of Transformers and timm say what their heads are, so nobody is asked again.
+        known = (x for x in self._modules.values() if any(hasattr(type(x), y) for y in _DECLARES))
+        self._doubted = self._ends.doubted - {param for x in known for param in x.parameters()}
 
     def role(self, param: Tensor) -> str:
-        name, owner = self._names[param], self._owner(param)
-        is_norm = _kinds(owner)[0].endswith("Norm")
-        if param.dim() < 2 or is_norm or _ELEMENTWISE.search(name) or param.is_complex():
+        name, owner = self._names[param], self.weights.owner(param)
+        if self._is_elementwise(param) or param.is_complex():
             return "complex" if param.is_complex() else "vector"
-        if len(self._holders[param]) > 1:
+        if len(self.weights.holders[param]) > 1:
             return "tied"
         if param in self._of_heads:
-            return "output head"
-        if _is_a(owner, {"Embedding", "EmbeddingBag"}) or self._is_named_embedding(name):
+            return HEAD
+        if is_a(owner, TABLES) or self._is_named_embedding(name):
             return "embedding"
-        is_grouped = _is_a(owner, _CONVOLUTIONS) and getattr(owner, "groups", 1) != 1
+        is_grouped = is_a(owner, CONVOLUTIONS) and getattr(owner, "groups", 1) != 1
         if is_grouped and param.shape[1] == 1:
             return "depthwise filters"
-        is_stack = "matrices" in self.shape(param)
+        if self._has_outputs_last(param):
+            return "kernel with its outputs last"
+        is_stack = "matrices" in (shape := self.weights.shape(param))
         if 1 in (param.shape[-2:] if is_stack else (len(param), math.prod(param.shape[1:]))):
             return "vector"
-        if not _WEIGHT.search(name):
+        if not (_WEIGHT.search(name) or "split" in shape):
             return "no layer's weight"
-        return EXPERTS if is_stack else HIDDEN
+        if param in self._ends.found and not self._is_in_last_block(param):
+            return DOUBTED if param in self._doubted else HEAD
+        return EXPERTS if is_stack or "split" in shape else HIDDEN
 
-    def shape(self, param: Tensor) -> dict[str, Any]:
-        """The fields that tell Muon how to read it."""
-        owner = self._owner(param)
-        is_stack = param.dim() == 3 and not _is_a(owner, _CONVOLUTIONS)
-        fields: dict[str, Any] = {"matrices": "stack"} if is_stack else {}
-        return fields | ({"transposed": True} if _has_inputs_first(owner) else {})
+    def _is_elementwise(self, param: Tensor) -> bool:
+        is_norm = kinds(self.weights.owner(param))[0].endswith("Norm")
+        return param.dim() < 2 or is_norm or bool(_ELEMENTWISE.search(self._names[param]))
 
-    def _owner(self, param: Tensor) -> nn.Module:
+    def _is_layer(self, param: Tensor) -> bool:
         name = self._names[param]
-        return self._modules[re.sub(r"\.?(parametrizations\.\w+\.)?[^.]+$", "", name, count=1)]
+        is_weight = _WEIGHT.search(name) and not name.endswith(("weight_g", "original0"))
+        return bool(is_weight) and not (
+            self._is_elementwise(param) or self._has_outputs_last(param)
+        )
+
+    def _has_outputs_last(self, param: Tensor) -> bool:
+        """Muon cannot read such a tensor as one matrix."""
+        return param.dim() > 2 and bool(KERAS_KERNEL.search(self._names[param]))
 
     def _heads(self) -> list[nn.Module]:
-        """Those that the model declares or names so, or else its last layer."""
+        """Those that the model declares or names so."""
         named = (x for x in self._modules if _HEAD.search(x) and not any(self._blocks_around(x)))
         heads = [self._modules[x] for x in named if not _is_attention(x, self._modules[x])]
         for module in self._modules.values():
             declared = getattr(module, "get_output_embeddings", lambda: None)()
             heads += [declared] if isinstance(declared, nn.Module) else []
-        heads = [x for x in heads if any(param.dim() > 1 for param in x.parameters())]
-        last = [name for name, x in self._modules.items() if _is_a(x, _LINEAR)][-1:]
-        return heads or [self._modules[x] for x in last if not any(self._blocks_around(x))]
+        return heads
+
+    def _is_in_last_block(self, param: Tensor) -> bool:
+        """Of a backbone, where the same weight of an earlier block is hidden."""
+        name = self._names[param]
+        for path in self._blocks_around(name):
+            block = self._modules[path]
+            place = next(i for i, x in enumerate(block.parameters()) if x is param)
+            is_plain = type(block) is nn.Sequential and self.weights.owner(param) in block
+            if not is_plain and sum(map(self._is_layer, block.parameters())) > 1:
+                others = (list(x.parameters())[place] for x in self._twins(path))
+                if any(x.shape == param.shape and x not in self._ends.found for x in others):
+                    return True
+        return False
 
     def _is_named_embedding(self, name: str) -> bool:
         """The whole name is asked first, since finding the blocks is slow among many experts."""
@@ -95,31 +115,16 @@ class Layers:
         return name
 
     def _blocks_around(self, name: str) -> Iterator[str]:
-        """The modules that hold it, and have a sibling with the same parameters' names."""
+        """The modules that hold it, and have a twin."""
         while name := name.rpartition(".")[0]:
-            block, parent = self._modules[name], self._modules[name.rpartition(".")[0]]
-            if sum(self._contents[x] == self._contents[block] for x in parent.children()) > 1:
+            if len(self._twins(name)) > 1:
                 yield name
 
-
-def _kinds(module: nn.Module) -> list[str]:
-    """The names of its classes. A scripted or traced module keeps only the first."""
-    scripted = getattr(module, "original_name", None)
-    return [scripted] if isinstance(scripted, str) else [x.__name__ for x in type(module).__mro__]
-
-
-def _is_a(module: nn.Module, kinds: set[str]) -> bool:
-    return not kinds.isdisjoint(_kinds(module))
+    def _find_twins(self, path: str) -> list[nn.Module]:
+        """The module, and its siblings with the same parameters' names."""
+        contents, parent = self._contents[self._modules[path]], path.rpartition(".")[0]
+        return [x for x in self._modules[parent].children() if self._contents[x] == contents]
 
 
 def _is_attention(name: str, module: nn.Module) -> bool:
-    return "Attention" in _kinds(module)[0] or bool(_ATTENTION.search(name))
-
-
-def _has_inputs_first(module: nn.Module) -> bool:
-    """So do GPT-2's `Conv1D`, which is a linear layer, and the experts of GPT-OSS and Llama 4."""
-    stacks = {name: x.shape for name, x in module.named_parameters(recurse=False) if x.dim() == 3}
-    if stacks.keys() >= {"gate_up_proj", "down_proj"}:
-        return stacks["gate_up_proj"][2] == 2 * stacks["down_proj"][1]
-    is_gpt2_layer = _kinds(module)[0] == "Conv1D" and hasattr(module, "nf")
-    return is_gpt2_layer or _is_a(module, _TRANSPOSED_CONVOLUTIONS)
+    return "Attention" in kinds(module)[0] or bool(_ATTENTION.search(name))
