@@ -178,6 +178,12 @@ def test_a_backbone_of_one_block_has_no_output_layer():
     assert outputs(MuonAdamW(model)) == set()
 
 
+def test_wavlm_hands_its_attention_weights_to_a_function():
+    with torch.device("meta"):
+        model = built("WavLM", "ForCTC", num_hidden_layers=1)
+    assert outputs(MuonAdamW(model)) == {"lm_head"}
+
+
 def test_the_layer_before_a_tied_head_is_hidden():
     model = built("Bert", "ForPreTraining", **LLAMA)
     assert {"cls.predictions.transform.dense.weight", "bert.pooler.dense.weight"} < in_muon(

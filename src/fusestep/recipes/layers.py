@@ -39,7 +39,7 @@ class Layers:
         self._ends = Ends(model, weights, [x for x in self._names if self._is_layer(x)])
         # The models of Transformers and timm say what their heads are, so nobody is asked again.
         known = (x for x in self._modules.values() if any(hasattr(type(x), y) for y in _DECLARES))
-        self._doubted = self._ends.doubted - {param for x in known for param in x.parameters()}
+        self._declared = {param for x in known for param in x.parameters()}
 
     def role(self, param: Tensor) -> str:
         name, owner = self._names[param], self.weights.owner(param)
@@ -62,7 +62,12 @@ class Layers:
         if not (_WEIGHT.search(name) or "split" in shape):
             return "no layer's weight"
         if param in self._ends.found and not self._is_in_last_block(param):
-            return DOUBTED if param in self._doubted else HEAD
+            if param not in self._ends.doubted:
+                return HEAD
+            if param not in self._declared:
+                return DOUBTED
+            if not any(self._blocks_around(name)):
+                return HEAD
         return EXPERTS if is_stack or "split" in shape else HIDDEN
 
     def _is_elementwise(self, param: Tensor) -> bool:

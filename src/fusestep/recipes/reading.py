@@ -42,7 +42,7 @@ _VIEWS: dict[str, Any] = {  # the methods that list members, and what has them
     **dict.fromkeys(["children", "named_children"], nn.Module),
 }
 _GROWS = re.compile(r"^(append|extend|insert|update)$|add_$")
-_PRODUCT = re.compile(r"linear|matmul|mm$|einsum|conv|dot$")
+_PRODUCT = re.compile(r"linear|matmul|mm$|einsum|conv|dot$|attention|^apply$")
 # What these give is no input that a later layer could learn from.
 _ENDS_FLOW = re.compile(
     r"^(shape|size|dim|ndim|numel|dtype|device|item|arg(max|min|sort)|sample|multinomial)$"
