@@ -46,12 +46,15 @@ class Contender:
     build: Callable[[Work, list[Tensor]], Stepper]
     package: str = "torch"
     needs_cuda: bool = False
+    needs_cpu: bool = False
     eight_bit: bool = False  # its state, whatever the work asks for
     compiles: bool = False  # with torch.compile
 
     def obstacle(self, device: torch.device) -> str | None:
         if not importlib.util.find_spec(self.package):
             return "not installed"
+        if self.needs_cpu and device.type != "cpu":
+            return "runs only on the CPU"
         return "needs a GPU" if self.needs_cuda and device.type != "cuda" else None
 
 
@@ -129,6 +132,7 @@ HEAVYBALL = _adamw("HeavyBall", "heavyball.AdamW", compiles=True)
 OPTIMI = _adamw("optimi", "optimi.AdamW")
 FLASHOPTIM = _adamw("FlashOptim", "flashoptim.FlashAdamW", needs_cuda=True, eight_bit=True)
 TORCHAO = _adamw("torchao 8-bit", "torchao.optim.AdamW8bit", eight_bit=True, compiles=True)
+DEEPSPEED = _adamw("DeepSpeedCPUAdam", "deepspeed.ops.adam.DeepSpeedCPUAdam", needs_cpu=True)
 # It has no class of that name, but its AdamC is AdamW while the rate is constant.
 PYTORCH_OPTIMIZER = _adamw("pytorch-optimizer", "pytorch_optimizer.AdamC")
 

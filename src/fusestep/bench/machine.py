@@ -11,7 +11,7 @@ from fusestep.bench import models, timing
 from fusestep.bench.results import Machine
 from fusestep.bench.session import Session
 
-_PEERS = ("heavyball", "torch-optimi", "flashoptim", "torchao", "pytorch-optimizer")
+_PEERS = ("heavyball", "torch-optimi", "flashoptim", "torchao", "pytorch-optimizer", "deepspeed")
 _CPU_INFO = Path("/proc/cpuinfo")
 
 

@@ -207,11 +207,14 @@ def _sharded(setup: Setup) -> Iterator[Trial]:
 
 
 def _peers(setup: Setup) -> Iterator[Trial]:
-    """AdamW against optimi, FlashOptim and pytorch-optimizer"""
-    peers = [FUSED, contenders.OPTIMI, contenders.PYTORCH_OPTIMIZER]
-    yield Race(f"AdamW and peers, {setup.large.name}", _beside(Work(AdamW, setup.large), *peers))
+    """AdamW against optimi, FlashOptim, pytorch-optimizer and DeepSpeed"""
+    peers = [FUSED, contenders.OPTIMI, contenders.PYTORCH_OPTIMIZER, contenders.DEEPSPEED]
+    is_rival = contenders.DEEPSPEED.obstacle(setup.session.device) is None
+    targets = [goals.speedup(contenders.DEEPSPEED.name, at_least=1.25)] if is_rival else []
+    wide = _beside(Work(AdamW, setup.large), *peers)
+    yield Race(f"AdamW and peers, {setup.large.name}", wide, targets)
     narrow = _beside(Work(AdamW, setup.large, torch.bfloat16), *peers, contenders.FLASHOPTIM)
-    yield Race(f"AdamW and peers in bfloat16, {setup.large.name}", narrow)
+    yield Race(f"AdamW and peers in bfloat16, {setup.large.name}", narrow, targets)
 
 
 def _references(setup: Setup) -> Iterator[Trial]:
