@@ -80,6 +80,14 @@ def run_on_ranks(size, function, dist_backend="gloo", **arguments):
         raise
 
 
+@pytest.fixture(scope="module", autouse=True)
+def ranks_of_its_own():
+    """Imported by a module whose packages patch PyTorch, which later tests should not inherit."""
+    yield
+    while _launches:
+        _launches.popitem()[1].stop()
+
+
 def on_ranks(size, dist_backend="gloo"):
     """Runs the decorated test on every rank. Its arguments must pickle."""
 

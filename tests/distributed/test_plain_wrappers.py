@@ -212,6 +212,16 @@ def test_pipeline_stages_that_are_sharded_too():
     assert_same_params(params[mine], wholes[mine], **TIGHT)
 
 
+class DecaysMatrices(fusestep.Optimizer):
+    def update(self, p, g):
+        p -= 0.1 * (g + p if p.ndim > 1 else g)
+
+
+class ScalesBySize(fusestep.Optimizer):
+    def update(self, p, g):
+        p -= g / p.numel()
+
+
 def fsdp1(model, original):
     return FullyShardedDataParallel(model, device_id=torch.device("cpu"), use_orig_params=original)
 
@@ -241,6 +251,8 @@ def test_fsdp1_gives_one_process_result(rule, clip, original):
         ("GlobalYellowFin", {}, False, "pass process_group="),
         ("AdamW", {"max_grad_norm": 1.0, "norm_scope": "tensor"}, True, "use FSDP2"),
         ("Lamb", {}, False, "use FSDP2"),
+        ("DecaysMatrices", {}, False, "shape is lost"),
+        ("ScalesBySize", {}, False, "shape is lost"),
         ("YellowFin", {}, True, "use FSDP2"),
         ("RowwiseAdagrad", {}, True, "use FSDP2"),
     ],

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 from contextlib import contextmanager
+from pathlib import Path
 
 import oracle
 import pytest
@@ -105,6 +106,13 @@ def collectives():
 
     with Recorder():
         yield sent
+
+
+def run_recipe(heading, **names):
+    """Runs the code under a heading of the manual, which needs a package that may be missing."""
+    page = (Path(__file__).parents[2] / "docs/distributed.md").read_text(encoding="utf-8")
+    exec(page.partition(f"## {heading}\n")[2].partition("```py\n")[2].partition("```")[0], names)
+    return names
 
 
 def mlp(dtype=torch.float64):

@@ -7,7 +7,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from types import FrameType, FunctionType
+from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -210,10 +210,6 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or bool(torch._C._get_tracing_state())
 
 
-def is_fsdp1_shard(param: Tensor) -> bool:
-    return bool(getattr(param, "_is_flat_param", False) or getattr(param, "_fsdp_flattened", False))
-
-
 def is_in_distributed_checkpoint() -> bool:
     """Whether that package is calling. It reshards only state in its parameter's shape."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
@@ -227,17 +223,3 @@ def is_unflattening() -> bool:
     It takes the names of the states from `optimizer.state`, and would bring none to a new one.
     """
     return sys._getframe(2).f_code.co_name == "_unflatten_optim_state_dict"
-
-
-def enclosing_zero_group() -> Any | None:
-    """The process group of a `ZeroRedundancyOptimizer` that is building this optimizer.
-
-    It keeps `process_group` for itself, and nothing else shows that parameters are missing.
-    """
-    module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
-    frame: FrameType | None = sys._getframe(1)  # its own frame would hold itself, and the optimizer
-    while module and frame:
-        if frame.f_globals is vars(module):
-            return getattr(frame.f_locals.get("self"), "process_group", None)
-        frame = frame.f_back
-    return None

@@ -18,7 +18,7 @@ from fusestep.compiler.cache import compile_rule
 from fusestep.compiler.compiled import CacheKey
 from fusestep.compiler.modes import TRAIN_MODE, has_modes
 from fusestep.compiler.settings import Part, Settings
-from fusestep.host import torch_private
+from fusestep.host import torch_private, wrappers
 from fusestep.language.states import start_values
 from fusestep.optim import (
     constructor,
@@ -65,14 +65,12 @@ class BaseOptimizer(torch.optim.Optimizer):
     _given_keys: constructor.GivenKeys
     _can_regroup: ClassVar[bool] = False  # whether loading adopts the checkpoint's groups
 
-    def _start(
-        self, parts: Sequence[Part], process_group: Any | None, is_partial: bool = False
-    ) -> None:
+    def _start(self, parts: Sequence[Part], process_group: Any | None) -> None:
         self._engine, self._pitfalls = Engine(parts, process_group), Pitfalls()
         self._preflight: Preflight | None = None
         self._phase = _Phase.BETWEEN_STEPS
         self._is_in_backward = False
-        self._modes, self._shown = eval_mode.Modes(is_partial), shown.Shown(parts)
+        self._modes, self._shown = eval_mode.Modes(), shown.Shown(parts)
         scalers.watch()
 
     def _keep_state_in(self, states: Any) -> None:
@@ -135,6 +133,7 @@ class BaseOptimizer(torch.optim.Optimizer):
         loss = None if closure is None else self._evaluate(closure)
         try:
             if self._phase is _Phase.BETWEEN_STEPS or not self._is_already_taken():
+                self._engine = self._engine.for_call(self.param_groups)
                 self._engine.run(self.param_groups, functools.partial(self._step_calls, rows))
         except BaseException:
             for name in Scaling._fields:  # GradScaler would leave them for the next step
@@ -143,6 +142,8 @@ class BaseOptimizer(torch.optim.Optimizer):
         return loss
 
     def _step_calls(self, rows: Masks | None) -> list[Call]:
+        if self.param_groups and wrappers.only_wants_state(self.param_groups[0].get("lr")):
+            return self._engine.state_calls(self._members(), self.state)
         members = self._members_to_step()
         grads = members.gradients()
         grads = grads if rows is None else row_selection.masked(members, grads, rows)
@@ -370,6 +371,7 @@ class BaseOptimizer(torch.optim.Optimizer):
 
     def _install(self, install: Callable[[], None], skipped_steps: int) -> None:
         install()
+        self._engine.look_for_wrapper()
         self._engine.outcome.skipped_steps.fill_(skipped_steps)
         for each in (self._engine, self._modes, self._pitfalls):
             each.forget()

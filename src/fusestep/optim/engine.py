@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import operator
 import threading
 from bisect import bisect_left
@@ -20,6 +21,7 @@ from fusestep.backends.launcher import Call
 from fusestep.backends.transfer import is_capturing, keep_for_replays
 from fusestep.compiler.compiled import CompiledRule
 from fusestep.compiler.settings import Part, Settings
+from fusestep.host import wrappers
 from fusestep.host.modes import recording
 from fusestep.language.graph import Extent
 from fusestep.optim import refusals
@@ -28,6 +30,7 @@ from fusestep.optim.peers import Peers, Waiting
 from fusestep.optim.planner import Conditions, Planner
 from fusestep.parameters import shards, sparse
 from fusestep.parameters.groups import PART
+from fusestep.parameters.layout import layout_of
 from fusestep.parameters.members import Groups, Members
 from fusestep.parameters.state import Scope, StateOwner, States, Transaction, entries_for
 from fusestep.runtime.atomic import run_atomically
@@ -70,6 +73,7 @@ class Engine:
         self.lock = threading.RLock()  # so steps, saving and loading take turns
         self.outcome, self.peers = Outcome(), Peers(process_group)
         self.was_captured = False  # a CUDA graph holds the addresses of the state
+        self.wrapper: wrappers.Wrapper | None = None  # that has called the optimizer
         self.last_runner: Runner | None = None
         self._loaded: list[Runner] = []  # those of the step that is being prepared
         self._step: Any = None
@@ -82,6 +86,26 @@ class Engine:
         self._settings: list[Settings] = []
         self.state_owner = StateOwner()
         self.planner: Planner | None = None
+        self._of_pieces: dict[tuple[int, ...], Engine] = {}  # by their parameters' ids
+
+    def look_for_wrapper(self) -> None:
+        self.wrapper = self.wrapper or wrappers.calling_deepspeed()
+
+    def for_call(self, groups: Groups) -> Engine:
+        """Where a wrapper shows each `step()` another piece, each has a twin with its own plans."""
+        self.look_for_wrapper()
+        if not self._is_piecewise:
+            return self
+        key = tuple(id(param) for group in groups for param in group["params"])
+        if key not in self._of_pieces:
+            twin = self._of_pieces[key] = copy.copy(self)
+            twin.forget()
+            twin._of_pieces = self._of_pieces
+        return self._of_pieces[key]
+
+    @property
+    def _is_piecewise(self) -> bool:
+        return self.wrapper is not None and self.wrapper.pieces > 1
 
     @property
     def plan(self) -> Plan | None:
@@ -187,7 +211,7 @@ class Engine:
         if not all(is_active := list(map(operator.is_not, grads, repeat(None)))):
             ordinals = tuple(compress(ordinals, is_active))
             grads = list(compress(grads, is_active))
-        if members.placeholders:
+        if members.placeholders and not self._is_piecewise:  # where other groups are not its own
             needed = self._needed_placeholders(members, ordinals)
             ordinals, grads = (*ordinals, *needed), grads + [members.params[i] for i in needed]
         calls, runner = self.calls("update", members, ordinals, grads, states, scaling)
@@ -195,6 +219,14 @@ class Engine:
         if self._averaged:
             calls += self.average_calls(members, ordinals, states, runner.skips if runner else [])
         return calls
+
+    def state_calls(self, members: Members, states: States) -> list[Call]:
+        """Those that give the parameters with a gradient their state, as before a first step."""
+        draft = self.transaction(members, states)
+        with torch.inference_mode(False), torch.no_grad():
+            for member in (x for x in members if x.param.grad is not None):
+                draft.conform(member, layout_of(member.param, member.settings, draft.found(member)))
+        return [partial(draft.commit)]
 
     def _needed_placeholders(self, members: Members, ordinals: Ordinals) -> list[int]:
         """A rank without gradients joins the collectives, and a group without any still counts."""

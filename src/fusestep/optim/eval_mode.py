@@ -13,7 +13,7 @@ from torch import Tensor
 from fusestep.backends.launcher import Call
 from fusestep.compiler.modes import AVERAGE, TRAIN_MODE, has_methods, has_modes
 from fusestep.compiler.settings import Part
-from fusestep.host import torch_private
+from fusestep.host import torch_private, wrappers
 from fusestep.optim.engine import Engine
 from fusestep.optim.peers import Waiting
 from fusestep.parameters.groups import PART
@@ -42,10 +42,7 @@ def refuse_eval_mode(parts: Sequence[Part], groups: Sequence[dict[str, Any]]) ->
 
 
 class Modes:
-    """`is_partial` says that a wrapper has copies of the weights, which a swap would not reach."""
-
-    def __init__(self, is_partial: bool = False) -> None:
-        self._is_partial = is_partial
+    def __init__(self) -> None:
         self._flags: dict[int, Tensor] = {}  # by the group's index
         # The averaged weights as `train()` has left them, until the next step.
         self.left: tuple[list[Tensor], list[int], Tensor | None] | None = None
@@ -83,11 +80,13 @@ class Modes:
         ordinals = tuple(
             x for i in indices for x in members.of_group(i) if _has_begun(members, x, states)
         )
-        if indices and self._is_partial:
+        if indices and (wrapper := engine.wrapper) and wrapper.has_copies:
+            advice = "Use FSDP2 (fully_shard) or DDP"
+            if wrapper is wrappers.TORCH_ZERO:
+                advice = "Load a consolidated checkpoint into a plain optimizer, and call it there"
             raise RuntimeError(
-                "under ZeRO the optimizer has only a part of the weights, or a copy, so eval() "
-                "cannot put the average into the model. Load a consolidated checkpoint into a "
-                "plain optimizer, and call eval() there"
+                f"under {wrapper.name} the optimizer has only a part of the weights, or a copy, "
+                f"so eval() cannot put the average into the model. {advice}"
             )
         self._refuse_changes(members, ordinals)
         engine.planner_for(members)

@@ -10,7 +10,7 @@ import torch
 
 from fusestep.compiler.program import MatrixStage, Program
 from fusestep.compiler.settings import Settings
-from fusestep.host import torch_private
+from fusestep.host import wrappers
 from fusestep.language.matrices import MatrixCall
 from fusestep.language.shapes import stack_shape
 from fusestep.language.trace import RuleError
@@ -21,10 +21,10 @@ _ELSEWHERE = "give it to AdamW, as MuonAdamW does"
 
 def check_is_matrix(member: Member) -> None:
     param = member.param
-    if torch_private.is_fsdp1_shard(param):
+    if wrapper := wrappers.flattener(param):
         raise ValueError(
-            f"{member.title}: FSDP1 has flattened and cut it, and a matrix function needs the "
-            "whole matrix: use FSDP2 (fully_shard)"
+            f"{member.title}: {wrapper.name} has flattened and cut it, and a matrix function needs "
+            "the whole matrix: use FSDP2 (fully_shard)"
         )
     if not torch.nn.parameter.is_lazy(param) and (param.dim() < 2 or param.is_complex()):
         raise ValueError(

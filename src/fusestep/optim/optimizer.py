@@ -9,11 +9,12 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from fusestep.compiler.options import STORAGE_OPTIONS, SWITCHES, Options
-from fusestep.host import torch_private
+from fusestep.host import wrappers
 from fusestep.optim import constructor
 from fusestep.optim.base import BaseOptimizer
 from fusestep.optim.constructor import GivenKeys
 from fusestep.optim.optimizer_state import OptimizerState
+from fusestep.optim.rebuilt import AdagradDefaults
 from fusestep.parameters.groups import PART, Group
 
 _METHODS = {x for x in [*vars(BaseOptimizer), "add_param_group"] if x[0] != "_"}
@@ -46,6 +47,8 @@ class Optimizer(Options, BaseOptimizer):
         super().__init_subclass__(**kwargs)
         _check_names(cls)
         cls.display_name = vars(cls).get("display_name", cls.__name__)
+        if torch.optim.Adagrad in cls.__bases__:
+            cls.defaults = AdagradDefaults()  # type: ignore[assignment]
         is_generated = inspect.unwrap(cls.__init__) is Optimizer.__init__
         has_own_step = inspect.unwrap(cls.step) is not BaseOptimizer.step
         cls._has_own_attributes = has_own_step or not is_generated
@@ -62,9 +65,10 @@ class Optimizer(Options, BaseOptimizer):
     def __init__(self, params: ParamsT, *args: Any, process_group: Any = None, **kwargs: Any):
         given = constructor.named_arguments(type(self), args, kwargs)
         part = constructor.part_of(type(self), given)
-        zero_group = torch_private.enclosing_zero_group()
+        zero_group = wrappers.enclosing_zero_group()
         process_group = zero_group if process_group is None else process_group
-        self._start([part], process_group, is_partial=zero_group is not None)
+        self._start([part], process_group)
+        self._engine.wrapper = None if zero_group is None else wrappers.TORCH_ZERO
         self._given_keys = GivenKeys([set(given)])
         torch.optim.Optimizer.__init__(self, _in_groups(params), part.defaults)
         self._keep_state_in(OptimizerState(dict))

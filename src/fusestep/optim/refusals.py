@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
+from fusestep.compiler.cache import compile_rule
 from fusestep.compiler.compiled import CompiledRule
 from fusestep.compiler.program import Program
 from fusestep.compiler.settings import Settings, slot_of
-from fusestep.host import torch_private
-from fusestep.language.graph import INPUTS, Buffer, Role, in_order
+from fusestep.host import wrappers
+from fusestep.language.graph import FACTS, INPUTS, Buffer, Extent, Fact, Role, in_order
 from fusestep.language.positions import MAX_ELEMENTS
+from fusestep.language.trace import RuleError
 from fusestep.optim import matrices
 from fusestep.parameters import shards
 from fusestep.parameters.layout import Layout
 from fusestep.parameters.members import Member, Members
 from fusestep.runtime.plan import BucketKey
+
+_SIZES = frozenset((FACTS, x) for x in (Fact.NUMEL, Fact.WIDTH, Fact.HEIGHT, Fact.MATRICES))
 
 
 def check_new(members: Members, first: int) -> None:
@@ -49,7 +54,7 @@ def _check_positions(member: Member, layout: Layout) -> None:
 
 def check_reach(member: Member, key: BucketKey, layout: Layout, group: Any | None) -> None:
     """Refuses reductions that would miss some elements, or count some twice."""
-    program, rule = key.program, member.settings.rule.__name__
+    program = key.program
     matrices.check(member, program, layout.compiled.stacked)
     _check_positions(member, layout)
     sums_over_group = group is not None and program.terms
@@ -58,23 +63,44 @@ def check_reach(member: Member, key: BucketKey, layout: Layout, group: Any | Non
             f"{member.title} is a DTensor sharded over ranks of process_group, so a global "
             "norm would count it twice: name only ranks that hold other parameters"
         )
-    if not torch_private.is_fsdp1_shard(member.param):
-        return
+    if wrapper := wrappers.flattener(member.param):
+        _check_flattened(wrapper, member, program, layout, group)
+
+
+def _check_flattened(
+    wrapper: wrappers.Wrapper, member: Member, program: Program, layout: Layout, group: Any | None
+) -> None:
+    rule, name = member.settings.rule.__name__, wrapper.name
+    reads_shape = layout.compiled.reads_positions or _depends_on_rank(member.settings, layout)
+    if reads_shape or _needs_whole_tensors(program):
+        raise ValueError(
+            f"{rule}: {name} has flattened and cut {member.label}, so its shape is lost, and a "
+            "reduction over the tensor or its rows would cover one piece: use FSDP2 (fully_shard)"
+        )
+    shared = {x.marker.per for x in layout.compiled.states if x.marker.extent == Extent.SHARED}
+    clips = wrapper is not wrappers.FSDP1 and member.settings["max_grad_norm"]
+    instead = ', or clip with "gradient_clipping" in its configuration' if clips else ""
+    if (program.terms or "all" in shared) and wrapper.pieces > 1:
+        raise ValueError(
+            f"{rule}: {name} steps the model in {wrapper.pieces} pieces, so a global norm or total "
+            'would cover one: use a single group, a "sub_group_size" that holds it, and '
+            f"process_group={instead}"
+        )
     if program.terms and group is None:
         raise ValueError(
-            f"{rule}: FSDP1 hides the other ranks' shards, so a global norm would "
-            "be local: pass process_group=, the group over which the model is sharded"
+            f"{rule}: {name} hides the other ranks' shards, so a global norm or total would be "
+            f"local: pass process_group=, the group over which the model is sharded{instead}"
         )
-    if _needs_whole_tensors(program):
+    if shared and wrapper.cuts_groups:
         raise ValueError(
-            f"{rule}: FSDP1 has flattened and cut {member.label}, so a reduction over the tensor "
-            "or its rows would cover one piece: use FSDP2 (fully_shard)"
+            f"{rule}: {name} steps a group in several pieces, and the state that its tensors "
+            'share would move with each: raise "sub_group_size"'
         )
 
 
 def _needs_whole_tensors(program: Program) -> bool:
-    """Whether a reduction reaches a parameter or state by another way than through a total."""
-    reduced: set[tuple[Buffer, int]] = set()
+    """Whether a reduction or a size reaches a parameter or state, except through a total."""
+    reduced: set[tuple[Buffer, int]] = set(_SIZES)
     for store in (store for stage in program.stages for store in stage.stores):
         loads = {node.attr for node in in_order([store.value]) if node.op == "load"}
         if loads & reduced and (store.fold or store.buffer.role != Role.SCRATCH):
@@ -82,6 +108,14 @@ def _needs_whole_tensors(program: Program) -> bool:
         if loads & reduced or store.fold:
             reduced.add((store.buffer, store.slot))
     return False
+
+
+def _depends_on_rank(settings: Settings, layout: Layout) -> bool:
+    try:
+        keys = (replace(layout.key, ndim=ndim) for ndim in range(1, 6))
+        return len({compile_rule(settings, key) for key in keys}) > 1
+    except RuleError:  # it has no step at all for some rank
+        return True
 
 
 def check_agreement(uses: Iterable[tuple[int, CompiledRule]], settings: Sequence[Settings]) -> None:

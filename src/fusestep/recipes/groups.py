@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from torch import Tensor, nn
 
+from fusestep.host import wrappers
 from fusestep.parameters.groups import Group
 
 __all__ = ["param_groups"]
@@ -125,7 +126,7 @@ def _matching_names(pattern: str, parameters: Mapping[str, Tensor]) -> set[str]:
 def _rank(name: str, parameter: Tensor) -> int:
     if isinstance(parameter, nn.UninitializedParameter):
         raise ValueError(f"param_groups: {name} is lazy and has no rank yet; run the model once")
-    return parameter.ndim
+    return wrappers.ndim(parameter)
 
 
 def _likeness(pattern: str, name: str) -> float:

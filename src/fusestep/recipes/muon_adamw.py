@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from fusestep.host import wrappers
 from fusestep.language.fields import Float
 from fusestep.optim.combined import Combined
 from fusestep.parameters.groups import Group
@@ -93,8 +94,12 @@ def _check_model(model: object) -> None:
         raise TypeError(
             f"MuonAdamW takes the model itself, to look at its layers, got {type(model).__name__}"
         )
-    if any(type(x).__name__ == "FullyShardedDataParallel" for x in model.modules()):
-        raise ValueError("MuonAdamW: FSDP1 flattens the matrices: use FSDP2 (fully_shard)")
+    is_wrapped = any(type(x).__name__ == "FullyShardedDataParallel" for x in model.modules())
+    flatteners = [wrappers.FSDP1] if is_wrapped else map(wrappers.flattener, model.parameters())
+    if wrapper := next(filter(None, flatteners), None):
+        raise ValueError(
+            f"MuonAdamW: {wrapper.name} flattens the matrices: use FSDP2 (fully_shard)"
+        )
     for name, param in model.named_parameters():
         if nn.parameter.is_lazy(param):
             raise ValueError(f"MuonAdamW: {name} is lazy and has no shape yet; run the model once")
