@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NoReturn
 from fusestep import functional, schedules
 from fusestep.backends.choice import backend
 from fusestep.fusing.fusion import explain, fuse, unfuse
+from fusestep.integrations.lightning import lightning_callback
 from fusestep.integrations.transformers import for_trainer
 from fusestep.language.fields import (
     OPTION,
@@ -118,6 +119,7 @@ __all__ = [
     "for_trainer",
     "functional",
     "fuse",
+    "lightning_callback",
     "load_distributed",
     "matrix_function",
     "optimizers",

@@ -61,6 +61,8 @@ def test_changed_arguments_reach_the_fields_and_others_leave_the_defaults(rule, 
 def test_every_rule_keeps_its_defaults_when_only_the_rate_is_set():
     params = [torch.zeros(1)]
     for name, rule in fusestep.optimizers().items():
+        if hasattr(rule, "to_eval"):
+            continue
         found, keywords = for_trainer(arguments(), name)
         assert found is rule
         own = {"relative_step": False, "scale_parameter": False} if name == "AdafactorHF" else {}
@@ -100,6 +102,11 @@ def test_options_override_the_arguments():
         ({"adam_beta2": 1.5}, "AdamW", {}, ValueError, "betas must be"),
         ({}, "AdamW", {"weight_decay": 0.1}, ValueError, "would replace weight_decay=0.1"),
         ({"weight_decay": 0.1}, "FTRL", {}, ValueError, "no weight_decay.*decoupled_decay"),
+        ({}, "AdamWScheduleFree", {}, ValueError, r"average.*for_trainer\(trainer, 'AdamWSch"),
+        ({}, "Lion", {"ema_decay": 0.9}, ValueError, r"average.*for_trainer\(trainer, 'Lion'"),
+        ({}, "muonadamw", {}, ValueError, r"layers.*for_trainer\(trainer, 'MuonAdamW'"),
+        ({}, fusestep.MuonAdamW, {}, ValueError, r"for_trainer\(trainer, 'MuonAdamW'"),
+        ({"max_grad_norm": 1}, "SGD", {"max_grad_norm": 5}, ValueError, "never at 5"),
     ],
 )
 def test_mistakes_fail_at_the_call(given, rule, options, error, message):

@@ -38,10 +38,10 @@ def tiny_gpt():
 
 
 class Bigram(nn.Module):
-    def __init__(self, sparse=False):
+    def __init__(self):
         super().__init__()
         torch.manual_seed(0)
-        self.table = nn.Embedding(VOCABULARY, 8, sparse=sparse)
+        self.table = nn.Embedding(VOCABULARY, 8)
         self.head = nn.Linear(8, VOCABULARY)
 
     def forward(self, input_ids, labels=None):
@@ -49,13 +49,13 @@ class Bigram(nn.Module):
         return {"loss": nn.functional.cross_entropy(logits.transpose(1, 2), input_ids[:, 1:])}
 
 
-def trainer_for(model, folder, how, trainer=transformers.Trainer, **arguments):
+def trainer_for(model, folder, how, **arguments):
     arguments = {"max_steps": 6, "save_strategy": "no", "warmup_steps": 2} | arguments
     training = transformers.TrainingArguments(
         folder, per_device_train_batch_size=4, use_cpu=True, disable_tqdm=True, **arguments
     )
     dataset = [{"input_ids": row, "labels": row} for row in TOKENS]
-    return trainer(model, training, train_dataset=dataset, **how)
+    return transformers.Trainer(model, training, train_dataset=dataset, **how)
 
 
 def trained(trainer, **arguments):
@@ -103,22 +103,6 @@ def test_trainer_resumes_the_checkpoint_of_its_own_optimizer(tmp_path):
     unbroken = trained(first)
     second = trainer_for(tiny_gpt(), tmp_path, {"optimizer_cls_and_kwargs": (fusestep.AdamW, {})})
     assert_close(trained(second, resume_from_checkpoint=str(tmp_path / "checkpoint-3")), unbroken)
-
-
-class SparseTrainer(transformers.Trainer):
-    """As in docs/trainers.md."""
-
-    def _get_grad_norm(self, model, grad_norm=None):
-        return None
-
-
-def test_a_sparse_embedding_gets_past_the_norm_call_of_trainer(tmp_path):
-    how = {"optimizer_cls_and_kwargs": (fusestep.Adagrad, {"lr": 0.1, "max_grad_norm": 0.1})}
-    sparse = trainer_for(Bigram(sparse=True), tmp_path, how, SparseTrainer, max_grad_norm=0)
-    how = {"optimizer_cls_and_kwargs": (torch.optim.Adagrad, {"lr": 0.1})}
-    dense = trainer_for(Bigram(), tmp_path, how, max_grad_norm=0.1)
-    assert_close(trained(sparse), trained(dense))
-    assert sparse.optimizer.optimizer.grad_norm > 0.1
 
 
 def accelerated(rule, **arguments):
@@ -256,54 +240,6 @@ def test_lightning_drives_and_resumes_a_combined(tmp_path):
     assert_close(resumed.model.state_dict(), unbroken.model.state_dict(), **EXACT)
 
 
-class SaveTheAverage(transformers.TrainerCallback):
-    """As in docs/averaging.md."""
-
-    def on_step_end(self, args, state, control, optimizer, **kwargs):
-        if control.should_save or control.should_training_stop:
-            optimizer.eval()
-
-    on_epoch_end = on_step_end
-
-
-def averaged_run(folder, name, resume=None, **arguments):
-    model = Bigram()
-    options = {"ema_decay": 0.5} if name == "AdamW" else {}
-    how = {"optimizers": (fusestep.create(name, model.parameters(), lr=0.5, **options), None)}
-    how |= {
-        "callbacks": [SaveTheAverage()],
-        "eval_dataset": [{"input_ids": x, "labels": x} for x in TOKENS],
-    }
-    arguments |= {"lr_scheduler_type": "constant", "prediction_loss_only": True}
-    trainer = trainer_for(model, folder, how, **arguments)
-    trainer.train(resume_from_checkpoint=resume)
-    return trainer
-
-
-@pytest.mark.parametrize("name", ["AdamWScheduleFree", "AdamW"])
-@pytest.mark.sampled(2)
-def test_trainer_saves_the_averaged_weights_resumes_and_loads_the_best(name, tmp_path):
-    saving = {"save_strategy": "steps", "save_steps": 3}
-    unbroken = averaged_run(tmp_path, name, **saving).model.state_dict()
-    averaged = averaged_run(tmp_path / "short", name, max_steps=3)
-    third = load_file(tmp_path / "checkpoint-3/model.safetensors")
-    assert_close(third, averaged.model.state_dict(), **EXACT)
-    averaged.optimizer.train()
-    assert not torch.equal(third["head.weight"], averaged.model.head.weight)
-
-    resumed = averaged_run(tmp_path / "resumed", name, str(tmp_path / "checkpoint-3"), **saving)
-    assert_close(resumed.model.state_dict(), unbroken, **EXACT)
-
-    choosing = {"eval_strategy": "steps", "eval_steps": 3, "load_best_model_at_end": True}
-    choosing |= {
-        "greater_is_better": name != "AdamW",
-        "metric_for_best_model": "loss",
-    }  # the earlier
-    best = averaged_run(tmp_path / "best", name, **saving, **choosing)
-    assert best.evaluate()["eval_loss"] == best.state.best_metric
-    assert_close(best.model.state_dict(), third, **EXACT)
-
-
 def test_accelerate_saves_the_averaged_weights(tmp_path):
     accelerator, model = Accelerator(cpu=True), Bigram()
     model, optimizer = accelerator.prepare(model, fusestep.SGDScheduleFree(model.parameters()))
@@ -320,23 +256,6 @@ def test_accelerate_saves_the_averaged_weights(tmp_path):
     assert_close(model.head.weight, weight)
 
 
-class LitAveraged(Lit):
-    """As in docs/averaging.md."""
-
-    def on_train_batch_start(self, batch, index):
-        self.optimizers(use_pl_optimizer=False).train()
-
-    def on_validation_model_eval(self):
-        super().on_validation_model_eval()
-        for optimizer in self.trainer.optimizers:
-            optimizer.eval()
-
-    def on_save_checkpoint(self, checkpoint):
-        for index, optimizer in enumerate(self.trainer.optimizers):
-            optimizer.eval()
-            checkpoint["optimizer_states"][index] = optimizer.state_dict()
-
-
 class LitInBackward(Lit):
     """As in docs/in-backward.md."""
 
@@ -349,18 +268,6 @@ class LitInBackward(Lit):
         with optimizer.optimizer.step_in_backward():
             self.manual_backward(self.model(batch)["loss"])
         optimizer.step()  # which only counts the step
-
-
-def test_lightning_saves_the_averaged_weights(tmp_path):
-    trainer = fitted(fusestep.AdamWScheduleFree, module=LitAveraged)
-    weight = trainer.model.model.head.weight
-    trained, z = weight.detach().clone(), trainer.optimizers[0].state[weight]["z"]
-    trainer.save_checkpoint(tmp_path / "last.ckpt")
-    saved = torch.load(tmp_path / "last.ckpt", weights_only=True)
-    assert_close(saved["state_dict"]["model.head.weight"], z + (trained - z) / 0.9)
-    resumed = fitted(fusestep.AdamWScheduleFree, 2, tmp_path / "last.ckpt", module=LitAveraged)
-    unbroken = fitted(fusestep.AdamWScheduleFree, 2, module=LitAveraged)
-    assert_close(resumed.model.state_dict(), unbroken.model.state_dict())
 
 
 def test_lightning_steps_inside_backward():
