@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from fusestep.compiler.compiled import CompiledRule
-from fusestep.host import torch_private
+from fusestep.host import wrappers
 from fusestep.parameters.members import Member
 
 _ELSEWHERE = "give it to AdamW, as MuonAdamW does"
@@ -13,10 +13,10 @@ _ELSEWHERE = "give it to AdamW, as MuonAdamW does"
 
 def check_is_matrix(member: Member, least_rank: int = 2) -> None:
     param = member.param
-    if torch_private.is_fsdp1_shard(param):
+    if wrapper := wrappers.flattener(param):
         raise ValueError(
-            f"{member.title}: FSDP1 has flattened and cut it, and a matrix function needs the "
-            "whole matrix: use FSDP2 (fully_shard)"
+            f"{member.title}: {wrapper.name} has flattened and cut it, and a matrix function needs "
+            "the whole matrix: use FSDP2 (fully_shard)"
         )
     if not torch.nn.parameter.is_lazy(param) and (param.dim() < least_rank or param.is_complex()):
         raise ValueError(
