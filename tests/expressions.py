@@ -11,7 +11,17 @@ import fusestep
 from fusestep import State
 
 # Of two zeros, PyTorch picks one in its vector loop and the other in its tail.
-PICK_EITHER_ZERO = ("maximum", "minimum", "clamp", "clip", "clamp_min", "clamp_max")
+PICK_EITHER_ZERO = (
+    "maximum",
+    "minimum",
+    "clamp",
+    "clip",
+    "clamp_min",
+    "clamp_max",
+    "fmax",
+    "fmin",
+    "relu",
+)
 
 
 def special_values(dtype):

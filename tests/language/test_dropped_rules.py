@@ -10,7 +10,7 @@ import torch
 import fusestep
 from fusestep.backends.cpu import jit
 from fusestep.compiler import cache
-from fusestep.optim import matrices
+from fusestep.language import matrices
 
 
 def stepped_rule(gain, device="cpu"):
@@ -40,7 +40,7 @@ def programs_of(rule):
 
 
 def collect():
-    for bounded in (matrices._try, jit.kernel):
+    for bounded in (matrices._tried, jit.kernel):
         bounded.cache_clear()
     gc.collect()
 

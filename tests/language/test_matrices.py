@@ -11,8 +11,7 @@ from torch import Tensor
 import fusestep
 from fusestep import RuleError, State
 from fusestep.backends.launcher import Matrix
-from fusestep.compiler.passes import passes_of
-from fusestep.language.graph import Extent
+from fusestep.compiler.passes import ELEMENTS, passes_of
 
 STATES = {"rows": State(per="row"), "columns": State(per="column", start=1)}
 
@@ -93,7 +92,7 @@ def test_any_matrix_fills_the_device_and_leaves_few_partial_results(rule, shape,
     )
     if not backend.takes_addresses:
         pytest.skip("has no chunks")
-    program = passes_of(bucket.program, backend.tiled_walks).programs[Extent.ELEMENT]
+    program = passes_of(bucket.program, backend.tiled_walks).programs[ELEMENTS]
     tiles = backend(program, device, [Matrix(*shape)], scratch)
     assert tiles.chunks >= (512 if backend.name == "gpu" else min(shape[0], 32))
     # At most two reductions over columns share a pass, each with 1/16 byte for an element.

@@ -136,9 +136,9 @@ def test_autocast_does_not_reach_the_function():
 @pytest.mark.parametrize(
     ("direction", "message"),
     [
-        (lambda self, m: matrix_function(lambda x: x.mT)(m), r"parameter 1: .* \(2, 3, 5\), but"),
-        (lambda self, m: matrix_function(lambda x: x[0])(m), "in the shape that it is given"),
-        (lambda self, m: matrix_function(lambda x: x.squeeze())(m), r"given, \(1, 4, 4\)"),
+        (lambda self, m: matrix_function(lambda x: x.mT)(m), r"(?s)do not match.* parameter 1, of"),
+        (lambda self, m: matrix_function(lambda x: x[0])(m), "for each of its 2 matrices"),
+        (lambda self, m: matrix_function(lambda x: x.squeeze())(m), "for each of its 1 matrices"),
         (lambda self, m: matrix_function(lambda x: None)(m), "returned <class 'NoneType'>"),
         (lambda self, m: matrix_function(lambda x: x / x.max().item())(m), "on meta tensors"),
         (lambda self, m: cubed(m, m.norm()), "only constants, fields"),

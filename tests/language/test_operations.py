@@ -36,6 +36,7 @@ ARGUMENTS = {
     "device": ["y.device"],
     "memory_format": ["torch.preserve_format"],
     "non_blocking": ["True"],
+    "inplace": ["False"],
     "rounding_mode": ["None"],
     "beta": ["2", "-0.5"],
     "threshold": ["1.5"],
@@ -45,9 +46,11 @@ ARGUMENTS = {
 }
 OPERATORS = {
     **{name: name for name in ("add", "sub", "mul", "pow", "lt", "le", "gt", "ge", "eq", "ne")},
+    **{"floor_divide": "floordiv"},
     **{"div": "truediv", "remainder": "mod", "neg": "neg", "abs": "abs", "detach": "pos"},
     **{"bitwise_and": "and_", "bitwise_or": "or_", "bitwise_xor": "xor", "bitwise_not": "invert"},
 }
+NAMES = sorted(ELEMENTWISE.keys() - {"rand_like", "randn_like"})
 # Where it can, PyTorch does not round the product that these add to x.
 FUSED = ("addcmul", "lerp")
 
@@ -129,7 +132,7 @@ def check(name, texts, columns, device="cpu", per="element"):
         assert not len(lanes), f"{text}: x, y, z, result, PyTorch's\n{lanes[:5]}"
 
 
-@pytest.mark.parametrize("name", sorted(ELEMENTWISE))
+@pytest.mark.parametrize("name", NAMES)
 @pytest.mark.sampled(3)
 def test_every_spelling_means_what_it_does_in_pytorch(name):
     columns = special_columns(torch.float32, triples=True)

@@ -30,6 +30,8 @@ def swallowed(ask):
 
 SCOPE = globals() | {"copy": copy, "numbers": numbers}
 ANSWERED = [
+    "p.shape == (3, 4), p.shape == g.shape, p.shape in {(3, 4)}, str(p.shape), len(p)",
+    "bool(p.numel() > 12), int(p.numel() // 5), max(1.0, float(p.shape[0] / 2))",
     "p.dtype, g.dtype, m.dtype, step.dtype",
     "(g * k).dtype, (g * step).dtype, (g > 0).dtype, g.float().dtype, g.to(step.dtype).dtype",
     "g.sum().dtype, (g > 0).sum().dtype, ((g > 0) * 0.5).dtype, ((g > 0) / 2).dtype",
@@ -64,8 +66,6 @@ REFUSED = [
     "f'{k:.2f}'",
     "'%s' % step",
     "repr([p])",
-    "p.shape == (3, 4)",
-    "p.shape in {(3, 4)}",
     "isinstance(p, torch.nn.Parameter)",
     "getattr(self, 'param_groups', [])[0]",
     "bool(getattr(self, 'state', None))",
@@ -75,7 +75,6 @@ REFUSED = [
     "swallowed(lambda: g.erf())",
     "swallowed(lambda: torch.erf(g))",
     "swallowed(lambda: step.add_(g))",
-    "swallowed(lambda: len(p))",
 ]
 
 

@@ -72,6 +72,18 @@ def test_it_resumes_as_it_ran(saved, given, save):
     assert_go_on_alike(run, pickle.loads(pickle.dumps((model, optimizer))))
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize("saved", ["swapped", "no Muon", "split"])
+def test_load_distributed_adopts_the_choice(saved, tmp_path):
+    models.advance(*(run := started(saved)), range(2))
+    dcp.save(
+        dict(zip(("model", "optimizer"), get_state_dict(*run), strict=True)), checkpoint_id=tmp_path
+    )
+    fusestep.load_distributed(*(resumed := started()), tmp_path)
+    assert rules(resumed[1]) == rules(run[1])
+    assert_go_on_alike(run, resumed)
+
+
 @pytest.mark.parametrize("choice", [{}, {"muon": "2.weight"}, {"adamw": "*"}], ids=str)
 def test_format_1(choice):
     saved, model = torch.load(models.FOLDER / "muon-adamw.pt"), models.new_model()

@@ -413,7 +413,7 @@ def test_an_uneven_split_is_refused_before_anything_changes():
     for param in params:
         param.grad = torch.ones_like(param)
     before = snapshot(optimizer := Muon(params, split=3))
-    with pytest.raises(fusestep.RuleError, match=r"parameter 1: .* 7 by 4 cannot be split"):
+    with pytest.raises(fusestep.RuleError, match=r"(?s)7 by 4 cannot be split.* parameter 1"):
         optimizer.step()
     assert snapshot(optimizer) == before
 

@@ -1,4 +1,4 @@
-"""Compares a contender's steps on a few small tensors with the same steps in float64."""
+"""Compares a contender's steps on a few small tensors with the oracle's."""
 
 import math
 from collections.abc import Sequence
@@ -8,10 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fusestep.backends.choice import backend
-from fusestep.bench.contenders import DEFAULT, Contender, Stepper, Work, with_clipping
+from fusestep.bench.contenders import Contender, Work
 from fusestep.bench.models import sparse_gradient
 from fusestep.bench.sharding import Placer, unsharded
+from fusestep.check.comparison import lazy_rows
+from fusestep.check.oracle import Oracle, wide
 from fusestep.parameters.shards import local
 
 _SHAPES = ((64, 128), (33, 70), (257,))  # one that takes 8-bit state, and two with tails
@@ -47,13 +48,13 @@ def check(
 
     allowed = _tolerance(contender, work)
     for param, before, after in zip(params, start, expected, strict=True):
-        error = _distance(_wide(param), after) / max(_distance(before, after), math.ulp(0))
+        error = _distance(wide(local(param)), after) / max(_distance(before, after), math.ulp(0))
         if not error <= allowed:
             raise WrongResult(
                 f"its update is {error:.2%} off the float64 one; {allowed:.2%} is fair"
             )
     kept = (
-        param.grad is not None and _wide(param.grad).equal(gradient.to_dense())
+        param.grad is not None and wide(local(param.grad)).equal(gradient.to_dense())
         for param, gradient in zip(params, steps[-1], strict=True)
     )
     return Habits(spoils_gradients=not all(kept))
@@ -92,27 +93,12 @@ def _with_visible_rate(work: Work, start: list[Tensor], steps: list[list[Tensor]
 
 def _reference(work: Work, start: list[Tensor], steps: list[list[Tensor]]) -> list[Tensor]:
     params = [x.clone() for x in start]
-    step = _reference_stepper(work, params).step
-    with backend("eager"):
-        for gradients in steps:
-            for param, gradient in zip(params, gradients, strict=True):
-                param.grad = gradient.clone()
-            step()
-    return params
-
-
-def _reference_stepper(work: Work, params: list[Tensor]) -> Stepper:
-    """The plain loop of `torch.optim` where it has the rule, or else our eager back end."""
-    is_shipped = work.rule.__module__.startswith("fusestep.")
-    namesake = getattr(torch.optim, work.rule.__name__, None)
-    refuses_gradients = namesake is torch.optim.SparseAdam and not work.model.ids
-    if is_shipped and namesake and not refuses_gradients:
-        return DEFAULT.build(work, params)
-    return with_clipping(work, params, work.rule(params, **work.arguments))
-
-
-def _wide(tensor: Tensor) -> Tensor:
-    return local(tensor).detach().to("cpu", torch.float64).to_dense()
+    oracle = Oracle(optimizer := work.rule(params, **work.options))
+    for gradients in steps:
+        for param, gradient in zip(params, gradients, strict=True):
+            param.grad = gradient
+        oracle.step(lazy_rows(optimizer))
+    return [oracle[param] for param in params]
 
 
 def _distance(a: Tensor, b: Tensor) -> float:

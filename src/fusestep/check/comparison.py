@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusestep.backends.choice import backend
-from fusestep.check.oracle import Oracle, widened
+from fusestep.check.oracle import Oracle, wide
+from fusestep.compiler.cache import compile_rule
+from fusestep.compiler.compiled import CompiledRule
 from fusestep.optim.optimizer import Optimizer
-from fusestep.runtime.plan import BucketKey
+from fusestep.parameters.layout import layout_of
 
 Shape = tuple[int, ...]
 
@@ -39,7 +41,7 @@ class Comparison:
         drawn = [torch.randn(x, generator=generator) * _WEIGHT_SIZE for x in self.shapes]
         params = [x.to(self.dtype).to(device).requires_grad_() for x in drawn]
         optimizer = self.rule(params, **self.options)
-        oracle, start = Oracle(optimizer), list(map(widened, params))
+        oracle, start = Oracle(optimizer), list(map(wide, params))
         step: Callable[[], object] = optimizer.step
         with backend("cpu" if device.type == "cpu" else "gpu"):
             for count, size in enumerate(_GRADIENT_SIZES):
@@ -48,10 +50,11 @@ class Comparison:
                     _give(param, grad)
                 if self.captured and count == 1:
                     step = _captured(step)
+                oracle.step(lazy_rows(optimizer))
                 step()
-                oracle.step(grads, self.sparse and _bucket(optimizer).is_lazy)
         tolerance = self.tolerance or _usual_tolerance(optimizer, device)
-        each = zip(start, map(widened, optimizer.master_weights()), oracle.weights, strict=True)
+        actual, expected = map(wide, optimizer.master_weights()), oracle.params.values()
+        each = zip(start, actual, expected, strict=True)
         return float(torch.stack([self._share(*x, tolerance) for x in each]).max())  # keeps a NaN
 
     def _gradient(
@@ -94,11 +97,20 @@ def _captured(step: Callable[[], object]) -> Callable[[], object]:
 
 def _usual_tolerance(optimizer: Optimizer, device: torch.device) -> float:
     """Chains of matrix products magnify rounding, and on a GPU they are in bfloat16 by default."""
-    if not _bucket(optimizer).program.matrix_stages:
+    if not _compiled(optimizer).has_matrices:
         return 1e-4
     return 0.1 if device.type == "cuda" else 1e-3
 
 
-def _bucket(optimizer: Optimizer) -> BucketKey:
-    assert optimizer._engine.plan
-    return optimizer._engine.plan.buckets[0].key
+def lazy_rows(optimizer: Optimizer) -> dict[Tensor, Tensor]:
+    """Those that the sparse gradients list, if the rule leaves the others alone."""
+    grads = ((x.param, x.param.grad) for x in optimizer._members())
+    sparse = {param: grad for param, grad in grads if grad is not None and grad.is_sparse}
+    is_lazy = sparse and _compiled(optimizer, sparse=True).lazy
+    return {param: grad.coalesce().indices()[0] for param, grad in sparse.items() if is_lazy}
+
+
+def _compiled(optimizer: Optimizer, sparse: bool = False) -> CompiledRule:
+    member = optimizer._members()[0]
+    key = layout_of(member.param, member.settings, {}).key
+    return compile_rule(member.settings, replace(key, sparse=sparse))

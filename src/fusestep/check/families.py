@@ -17,6 +17,7 @@ from fusestep.rules.adam import AdamW, SparseAdam
 from fusestep.rules.factored import Adafactor
 from fusestep.rules.layerwise import Lamb
 from fusestep.rules.muon import Muon
+from fusestep.rules.projected import SOAP, GaLoreAdamW
 from fusestep.rules.yellowfin import GlobalYellowFin
 
 Families = dict[str, list[Comparison]]
@@ -34,6 +35,13 @@ def host_support() -> list[str]:
     guard = "compiled" if inspection.compiled_loops() else "in Python, so many tensors take longer"
     threads = f"PyTorch's own pool of {pool.team()}" if pool.is_in_use() else "one, without a pool"
     return [f"guard: {guard}", f"threads: {threads}"]
+
+
+class Langevin(Optimizer):
+    """No shipped rule draws random numbers."""
+
+    def update(self, p: torch.Tensor, g: torch.Tensor) -> None:
+        p -= 0.01 * (g * torch.rand_like(g) + torch.randn_like(g))
 
 
 def shipped(device: torch.device) -> Families:
@@ -58,13 +66,24 @@ def shipped(device: torch.device) -> Families:
             Comparison(Muon, shapes=matrices),
             Comparison(Muon, {"ns_dtype": torch.float32}, matrices, tolerance=1e-3),
         ],
+        "matrix state": [
+            Comparison(
+                SOAP,
+                {"lr": 0.1, "precondition_frequency": 2},
+                ((6, 6), (6, 6), VECTOR),
+                tolerance=0.01,
+            ),
+            Comparison(
+                GaLoreAdamW, {"lr": 0.1, "rank": 3}, ((96, 64), (45, 130), STACK), tolerance=0.01
+            ),
+        ],
+        "random numbers": [Comparison(Langevin)],
         _GRAPH: [Comparison(AdamW, {"max_grad_norm": 1.0}, captured=True)],
     }
     return _for_device(families, device)
 
 
 def of_rule(rule: type[Optimizer], options: Mapping[str, Any], device: torch.device) -> Families:
-    """One tensor at a time, since the oracle has no totals over several."""
     matrix = Comparison(rule, options, (MATRIX,))
     split = {**options, "master_bits": 32, "state_dtype": torch.float32}
     families = {

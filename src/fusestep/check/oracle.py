@@ -6,67 +6,94 @@ It knows nothing of graphs or kernels, so the options are written out again here
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from itertools import count
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
+from fusestep.check.semantics import AsInARule, UnknownTotal
 from fusestep.language.states import State
 from fusestep.optim.optimizer import Optimizer
 
-_ABOUT_THE_SHAPE = (
-    *(vars(Tensor.__base__)[name].__get__ for name in ("ndim", "shape")),
-    *(Tensor.dim, Tensor.ndimension, Tensor.size),
-)
+
+def wide(tensor: Tensor) -> Tensor:
+    """A copy in float64, in which a complex number is two."""
+    tensor = tensor.detach().cpu()
+    tensor = tensor.to_dense() if tensor.is_sparse else tensor.resolve_conj().resolve_neg()
+    real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return real.to(torch.float64, memory_format=torch.contiguous_format, copy=True)
 
 
-def widened(tensor: Tensor) -> Tensor:
-    return tensor.detach().cpu().to(torch.float64, copy=True).to_dense()
+class _Work(NamedTuple):
+    param: Tensor
+    ordinal: int
+    values: dict[str, Any]  # of its group's fields
+    grad: Tensor
 
 
 class Oracle:
-    """Follows an optimizer of one group. `fusestep.total` sees one tensor at a time."""
+    """Follows an optimizer: call `step()` beside each of its steps. `oracle[param]` is a weight."""
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self._rule, (self._group,) = type(optimizer), optimizer.param_groups
-        self.weights = list(map(widened, self._group["params"]))
-        self._states: list[dict[str, Tensor]] = [{} for _ in self.weights]
+        self.optimizer, self.rule = optimizer, type(optimizer)
+        self.params: dict[Tensor, Tensor] = {}
+        self.states: dict[Tensor, dict[str, Tensor]] = {}
+        self.grad_norm: float | None = None
+        self._counts: dict[Tensor, int] = {}
 
-    def step(self, grads: Sequence[Tensor], lazy: bool) -> None:
-        """If `lazy`, only the rows that a sparse gradient lists are changed."""
-        names = self._rule._fields
-        values = {name: _number(self._group[name]) for name in names}
-        scale = values["rescale_grad"] * (-1 if values["maximize"] else 1)
-        scaled = [widened(grad) * scale for grad in grads]
-        norms = [float(grad.norm()) for grad in scaled]
-        if values["norm_scope"] == "global":
-            norms = [math.hypot(*norms)] * len(norms)
-        for i, (weight, states) in enumerate(zip(self.weights, self._states, strict=True)):
-            p = weight.view(self._matrix_shape(weight, values))
-            for name, marker in self._rule._states.items():
-                states.setdefault(name, _start(marker, p, values))
-            by_row = [x for x in (p, *states.values()) if x.dim() == p.dim() and len(x) == len(p)]
-            before = [x.clone() for x in by_row]
-            clipping = min((values["max_grad_norm"] or math.inf) / (norms[i] + 1e-6), 1)
-            g = scaled[i].view(p.shape) * clipping
-            with _RealShape(p, weight):
-                self._update(values, p, g, states)
-            if lazy:
-                unlisted = torch.ones(len(p), dtype=torch.bool)
-                unlisted[grads[i].coalesce().indices()[0]] = False
-                for new, old in zip(by_row, before, strict=True):
-                    new[unlisted] = old[unlisted]
+    def __getitem__(self, param: Tensor) -> Tensor:
+        if param not in self.params:
+            self.params[param] = wide(param)
+        return self.params[param]
 
-    def _matrix_shape(self, weight: Tensor, values: Mapping[str, Any]) -> tuple[int, ...]:
-        if getattr(self._rule._bind(values), "matrix_view", None) == "stack":
-            return weight.shape
-        return len(weight), weight.numel() // len(weight)
+    def step(self, lazy_rows: Mapping[Tensor, Tensor] | None = None) -> None:
+        """Before the optimizer's. `lazy_rows` maps a parameter to the only rows that change."""
+        work, ordinals, groups = [], count(), self.optimizer.param_groups
+        for group in groups:
+            values = {name: _number(group[name]) for name in self.rule._fields}
+            scale = values["rescale_grad"] * (-1 if values["maximize"] else 1)
+            for param, ordinal in zip(group["params"], ordinals, strict=False):
+                self[param]
+                if param.grad is not None:
+                    work.append(_Work(param, ordinal, values, wide(param.grad) * scale))
+        is_watched = any(group["skip_nonfinite"] for group in groups)
+        if is_watched and not all(x.grad.isfinite().all() for x in work):
+            return
+        clipped = (x for x in work if x.values["max_grad_norm"])
+        squares = (x.grad.square().sum() for x in clipped if x.values["norm_scope"] == "global")
+        self.grad_norm = math.sqrt(sum(squares))
+        for each, (weight, states) in zip(work, self._with_totals(work), strict=True):
+            self._keep(each, weight, states, (lazy_rows or {}).get(each.param))
 
-    def _update(
-        self, values: dict[str, Any], p: Tensor, g: Tensor, states: dict[str, Tensor]
-    ) -> None:
+    def _with_totals(self, work: Sequence[_Work]) -> list[tuple[Tensor, dict[str, Tensor]]]:
+        """Runs every update up to its first unknown total, and again once that is known."""
+        totals: list[Any] = []
+        while True:
+            results, terms = [], []
+            for each in work:
+                try:
+                    results.append(self._updated(each, totals))
+                except UnknownTotal as unknown:
+                    terms.append(unknown.term)
+            if not terms:
+                return results
+            totals.append(sum(terms))
+
+    def _updated(self, work: _Work, totals: Sequence[Any]) -> tuple[Tensor, dict[str, Tensor]]:
+        param, ordinal, values, g = work
+        is_stack = getattr(self.rule._bind(values), "matrix_view", None) == "stack"
+        rows = param.shape[:-1] if is_stack else (math.prod(param.shape[:1]),)
+        width = math.prod(param.shape[len(rows) :]) * (1 + param.is_complex())
+        p, g = self[param].clone().view(*rows, width), g.view(*rows, width)
+        markers = self.rule._states
+        starts = {name: self._start(marker, p, param, values) for name, marker in markers.items()}
+        old = self.states.get(param, starts)
+        states = {name: old[name].clone().view(x.shape) for name, x in starts.items()}
+        if limit := values["max_grad_norm"]:
+            norm = self.grad_norm if values["norm_scope"] == "global" else g.norm()
+            g = g * torch.as_tensor(limit / (norm + 1e-6), dtype=g.dtype).clamp(max=1)  # type: ignore[operator]
         g = _clamped(g, values["grad_bounds"]) + values["l1_penalty"] * p.sign()
         if values.get("lr") is not None:
             values = values | {"lr": values["lr"] * values["lr_factor"]}
@@ -74,33 +101,60 @@ class Oracle:
             p *= 1 - decay * (values["lr"] if values["decay_with_lr"] else 1)
         if "step" in states:
             states["step"] += 1
-        rule: Any = self._rule._bind(values)
-        rule.update(p, g, **states)
-        p.copy_(_clamped(p, values["param_bounds"]))
+        shaped = [states[name] for name, marker in markers.items() if marker.shape]
+        key = values["seed"], ordinal, self._counts.get(param, 0) + 1
+        rule: Any = self.rule._bind(values)
+        with AsInARule(p, param, shaped, totals, key):
+            rule.update(p, g, **states)
+        return _clamped(p, values["param_bounds"]), states
 
+    def _keep(
+        self, work: _Work, weight: Tensor, states: dict[str, Tensor], rows: Tensor | None
+    ) -> None:
+        param, _, values, _ = work
+        self._counts[param] = self._counts.get(param, 0) + 1
+        own = self[param].view(weight.shape)
+        if rows is not None:
+            resting = torch.ones(len(own), dtype=torch.bool).index_fill(0, rows.cpu(), False)
+            weight[resting] = own[resting]
+            for name, state in states.items():
+                start = self._start(self.rule._states[name], own, param, values)
+                if state.dim() == 2:
+                    state[resting] = (
+                        self.states.get(param, {}).get(name, start).view_as(state)[resting]
+                    )
+        own.copy_(weight)
+        for name, marker in self.rule._states.items():
+            if not marker.keepdim:
+                states[name] = states[name].squeeze(
+                    -1 if marker.per == "row" else max(-2, -own.dim())
+                )
+        self.states.setdefault(param, {}).update(states)
 
-class _RealShape(TorchFunctionMode):
-    """A rule computes on a tensor flattened to a matrix, but is told its real dimensions."""
+    def _start(self, marker: State, p: Tensor, param: Tensor, values: Mapping[str, Any]) -> Tensor:
+        """As `update` sees it."""
+        if marker.weights:
+            return p.clone()
+        rows, columns = (1, *p.shape)[-2:]
+        named = {**values, "rows": rows, "columns": columns}
 
-    def __init__(self, matrix: Tensor, real: Tensor) -> None:
-        self._shape, self._real = matrix.shape, real
+        def resolved(reference: Any) -> Any:
+            return _number(named[reference]) if isinstance(reference, str) else reference
 
-    def __torch_function__(
-        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        if function in _ABOUT_THE_SHAPE and args[0].shape == self._shape:
-            args = (self._real, *args[1:])
-        return function(*args, **(kwargs or {}))
-
-
-def _start(marker: State, p: Tensor, values: Mapping[str, Any]) -> Tensor:
-    if marker.weights:
-        return p.clone()
-    window = values[marker.window] if isinstance(marker.window, str) else marker.window
-    start = values[marker.start] if isinstance(marker.start, str) else marker.start
-    column = (*p.shape[:-2], 1, p.shape[-1])[-p.dim() :]
-    shapes = {"element": p.shape, "row": (*p.shape[:-1], 1), "column": column}
-    return p.new_full((window,) if window else shapes.get(marker.per, ()), start)
+        column = (*p.shape[:-2], 1, columns)[-p.dim() :]
+        shapes = {"element": p.shape, "row": (*p.shape[:-1], 1), "column": column}
+        shape = (resolved(marker.window),) if marker.window else shapes.get(marker.per, ())
+        if given := marker.shape:
+            sides: Any = given(self.rule._bind(values), rows, columns) if callable(given) else given
+            sides = tuple(resolved(x) or 0 for x in sides)
+            shape = p.shape if sides == param.shape else (*p.shape[:-2], *sides)
+        if marker.is_identity:
+            return (
+                torch.eye(*(*sides, 1)[:2], dtype=p.dtype)
+                .expand(*p.shape[:-2], -1, -1)
+                .reshape(shape)
+            )
+        return p.new_full(shape, resolved(marker.start))
 
 
 def _number(value: Any) -> Any:

@@ -110,20 +110,20 @@ def _like(returned: Any, results: Sequence[Any]) -> Any:
 
 
 def _on_tensors(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
-    if (first := next((x for x in tensors if x.dim() >= 2), None)) is None:
+    given = (x[None] for x in (*args, *kwargs.values()) if isinstance(x, Tensor))
+    if (first := next((x for x in given if x.dim() >= 3), None)) is None:
         refuse(f"{MatrixCall(function, (), ()).name} needs a matrix or a stack of matrices")
     outer, stacks = first.shape[:-2], list[Tensor]()
 
     def stacked(x: Any) -> Any:
-        if not (isinstance(x, Tensor) and x.dim() > len(outer) and x.shape[: len(outer)] == outer):
+        if not isinstance(x, Tensor) or x[None].shape[:-1][: len(outer)] != outer:
             return x
-        stacks.append(x[None].flatten(0, len(outer)).clone())
+        stacks.append(x[None].flatten(0, len(outer) - 1).clone())
         return _Stack(len(stacks) - 1)
 
     named = tuple((name, stacked(x)) for name, x in kwargs.items())
     returned = MatrixCall(function, tuple(map(stacked, args)), named)(*stacks)
-    results = [x.to(first.dtype).reshape((*outer, *x.shape[1:])) for x in listed(returned)]
+    results = [x.to(first.dtype).unflatten(0, outer)[0] for x in listed(returned)]
     return _like(returned, results)
 
 

@@ -84,6 +84,13 @@ def _floor(x: Node) -> Node:
     return select(nearest > x, nearest - 1, nearest)
 
 
+def _floor_divide(x: Node, y: Node) -> Node:
+    rest = x.apply("fmod", y)
+    whole = _nearest_integer((x - rest) / y)
+    whole = select(rest.ne(0) & ((rest < 0) ^ (y < 0)), whole - 1, whole)
+    return select(y.eq(0), x / y, select(whole.eq(0), whole.copysign(x / y), whole))
+
+
 _unary("neg negative", Node.__neg__)
 _unary("abs absolute", Node.__abs__)
 _unary("sqrt", Node.sqrt)
@@ -96,7 +103,6 @@ _unary("tan", lambda x: x.apply("sin") / x.apply("cos"))
 _unary("atan arctan", lambda x: x.apply("atan2", 1))
 _unary("log2", lambda x: x.apply("log") * (1 / math.log(2)))
 _unary("log10", lambda x: x.apply("log") * (1 / math.log(10)))
-_unary("relu", lambda x: x.maximum(0))
 _unary("round", _nearest_integer)
 _unary("floor", _floor)
 _unary("ceil", lambda x: -_floor(-x))
@@ -106,7 +112,7 @@ _unary("isnan", Node.is_nan)
 _unary("isfinite", Node.is_finite)
 _binary("mul multiply", Node.__mul__, on_masks="logical_and")
 _binary("remainder", _remainder)
-_binary("floor_divide", lambda x, y: _nearest_integer((x - _remainder(x, y)) / y))
+_binary("floor_divide", _floor_divide)
 _binary("atan2 arctan2", lambda y, x: y.apply("atan2", x))
 _binary("copysign", Node.copysign)
 _binary("maximum", Node.maximum, on_masks="logical_or")
@@ -139,6 +145,11 @@ _logic("xor", Node.__xor__)
 _logic("not", Node.__invert__)
 
 
+@operation("relu")
+def _relu(x: Any, inplace: bool = False) -> Any:
+    return call("clamp_min_" if inplace else "clamp_min", x, 0)
+
+
 @operation("sign sgn")
 def _sign(x: Any) -> Any:
     if _are_masks(x):
@@ -163,7 +174,7 @@ def _sub(x: Any, other: Any, *, alpha: Any = 1) -> Any:
 @operation("div divide true_divide")
 def _div(x: Any, other: Any, *, rounding_mode: None = None) -> Any:
     if rounding_mode is not None:
-        raise TypeError("div takes no rounding_mode in a rule: write (a - a % b) / b")
+        raise TypeError("div takes no rounding_mode in a rule: write a // b, or (a / b).trunc()")
     return _apply(Node.__truediv__, x, other)
 
 

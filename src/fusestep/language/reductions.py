@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
+from torch.overrides import handle_torch_function, has_torch_function
 
 from fusestep.language import shapes
 from fusestep.language.graph import F32, F64, I64, Extent, Node, Sides, const, node, reduce
@@ -34,7 +35,8 @@ def total(x: T) -> T:
     On a real tensor this is the identity, so a rule still runs as plain PyTorch on one tensor.
     """
     if not is_tracing():
-        return x
+        itself: Callable[..., T] = total  # the oracle, which knows the other tensors, sees the call
+        return handle_torch_function(itself, [x], x) if has_torch_function([x]) else x
     value = lift(x)
     if value.extent > Extent.TENSOR:
         refuse("total needs one value per tensor: write total(x.sum())")

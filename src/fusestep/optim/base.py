@@ -63,7 +63,7 @@ class _Phase(Enum):
 class BaseOptimizer(torch.optim.Optimizer):
     display_name: ClassVar[str] = "Optimizer"
     _given_keys: constructor.GivenKeys
-    _can_regroup: ClassVar[bool] = False  # whether loading adopts the checkpoint's groups
+    _chosen: Sequence[Any] = ()  # the parts among which loading adopts the checkpoint's groups
 
     def _start(self, parts: Sequence[Part], process_group: Any | None) -> None:
         self._engine, self._pitfalls = Engine(parts, process_group), Pitfalls()

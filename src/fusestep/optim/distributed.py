@@ -53,7 +53,7 @@ def load_distributed(
         )
     groups = [_like(group, values) for group in own]
     if strict and (mixed := [x for x in own if len(_as_saved(x["params"], values)) > 1]):
-        if not optimizer._can_regroup:
+        if not optimizer._chosen:
             raise ValueError(
                 f"the parameters in the group of {mixed[0]['params'][0]} were saved in groups with "
                 "different values: build the groups as they were, or pass strict=False"

@@ -1,0 +1,84 @@
+"""Gives real tensors the few meanings that they have only in a rule."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from fusestep.language.reductions import total
+
+_ABOUT_THE_SHAPE = (
+    *(vars(Tensor.__base__)[name].__get__ for name in ("ndim", "shape")),
+    *(Tensor.dim, Tensor.ndimension, Tensor.size),
+)
+_VIEWS = (Tensor.view, Tensor.reshape, Tensor.flatten, torch.reshape, torch.flatten)
+
+
+class UnknownTotal(BaseException):  # which no `except Exception` of the rule's may swallow
+    def __init__(self, term: Any) -> None:
+        self.term = term
+
+
+class AsInARule(TorchFunctionMode):
+    """A rule computes on `p`, which is the parameter as a matrix, but is told its real shape."""
+
+    def __init__(
+        self,
+        p: Tensor,
+        param: Tensor,
+        matrices: Sequence[Tensor],
+        totals: Sequence[Any],
+        key: tuple[int, int, int],
+    ) -> None:
+        """The `matrices` have their own shape. `key` is the seed, the ordinal and the count."""
+        self._seen, self._param, self._matrices = p.shape, param, list(matrices)
+        self._totals, self._key, self._draws = iter(totals), key, 0
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is total:
+            if (known := next(self._totals, None)) is None:
+                raise UnknownTotal(torch.as_tensor(args[0], dtype=torch.float64))
+            return known.clone()
+        if function in (torch.rand_like, torch.randn_like):
+            return self._random(args[0].shape, function is torch.randn_like)
+        if function in _ABOUT_THE_SHAPE and self._stands_for_param(args[0]):
+            args = (self._param, *args[1:])
+        result = function(*args, **(kwargs or {}))
+        if function in _VIEWS and result.shape == self._param.shape != self._seen:
+            return result.view(self._seen)
+        self._matrices += [result] if function in _VIEWS else []
+        return result
+
+    def _stands_for_param(self, x: Tensor) -> bool:
+        is_flattened = x.shape == self._seen and x.dim() != self._param.dim()
+        return is_flattened and not any(x is matrix for matrix in self._matrices)
+
+    def _random(self, shape: torch.Size, is_normal: bool) -> Tensor:
+        radius = np.sqrt(-2 * np.log(((self._bits(shape) >> 1) + 0.5) / 2**31)) if is_normal else 1
+        uniform = (self._bits(shape) >> 8) / 2**24
+        return torch.as_tensor(radius * np.cos(math.tau * uniform) if is_normal else uniform)
+
+    def _bits(self, shape: torch.Size) -> Any:
+        self._draws += 1
+        seed, ordinal, count = self._key
+        key = _mixed(
+            _mixed((ordinal * 0x9E3779B1 + 0x7F4A7C15) ^ seed % 2**32) ^ (seed >> 32) % 2**32
+        )
+        first = _mixed(_mixed(key + count) + self._draws * 0x9E3779B1)
+        places = np.arange(shape.numel(), dtype=np.uint64) + np.uint64(first)
+        return _mixed(_mixed(places) ^ np.uint64(_mixed(first))).reshape(shape)
+
+
+def _mixed(x: Any) -> Any:
+    x %= 2**32
+    x = (x ^ x >> 16) * 0x7FEB352D % 2**32
+    x = (x ^ x >> 15) * 0x846CA68B % 2**32
+    return x ^ x >> 16
