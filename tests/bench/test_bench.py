@@ -320,11 +320,12 @@ def test_held_memory_counts_each_storage_once():
     assert memory.held_bytes({"a": [tensor, tensor[:10]], "b": (torch.zeros(5), None)}) == 420
 
 
-def test_contenders_take_turns():
+def test_contenders_take_turns_at_going_first():
     order = []
     timed = {x: timing.Timed(lambda x=x: order.append(x)) for x in contenders.BY_NAME}
     timing.take_turns(timed, 3, CPU)
-    assert [x for i, x in enumerate(order) if order[i - 1] != x] == list(timed) * 3
+    turns, names = order[:: timing._MOST_STEPS_IN_A_TURN], list(timed)
+    assert turns == [x for shift in (0, -1, -2) for x in names[shift:] + names[:shift]]
 
 
 @pytest.mark.parametrize(("renews", "turn"), [(False, "|ssssssssss|"), (True, "|s|r")])

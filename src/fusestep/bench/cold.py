@@ -2,6 +2,7 @@
 
 import sys
 from pathlib import Path
+from typing import Any, cast
 
 import torch
 
@@ -13,7 +14,7 @@ from fusestep.optim.registry import find_or_import
 
 def main(contender: str, rule: str, device_name: str, scale: str, answer: str) -> None:
     device = torch.device(device_name)
-    work = contenders.Work(find_or_import(rule), models.gpt("small", float(scale)))
+    work = contenders.Work(cast(Any, find_or_import(rule)), models.gpt("small", float(scale)))
     tensors = models.Tensors(work.model, work.dtype, device)
     tensors.reset_weights()
     entry = Entry(contenders.BY_NAME[contender], work)

@@ -101,7 +101,7 @@ def _adamw(name: str, path: str, **traits: bool) -> Contender:
     return Contender(name, build, module.partition(".")[0], **traits)
 
 
-def _reference(package: str, path: str) -> Contender:
+def reference(package: str, path: str) -> Contender:
     module, _, class_name = path.rpartition(".")
 
     def build(work: Work, params: list[Tensor]) -> Stepper:
@@ -138,12 +138,12 @@ PYTORCH_OPTIMIZER = _adamw("pytorch-optimizer", "pytorch_optimizer.AdamC")
 
 REFERENCES = {
     "Adafactor": DEFAULT,
-    "AdafactorHF": _reference("Transformers", "transformers.optimization.Adafactor"),
-    "CAME": _reference("came-pytorch", "came_pytorch.CAME"),
-    "AdamWScheduleFree": _reference("schedulefree", "schedulefree.AdamWScheduleFree"),
-    "SGDScheduleFree": _reference("schedulefree", "schedulefree.SGDScheduleFree"),
-    "Prodigy": _reference("prodigyopt", "prodigyopt.Prodigy"),
-    "Adopt": _reference("timm", "timm.optim.adopt.Adopt"),
-    "Adan": _reference("timm", "timm.optim.adan.Adan"),
+    "AdafactorHF": reference("Transformers", "transformers.optimization.Adafactor"),
+    "CAME": reference("came-pytorch", "came_pytorch.CAME"),
+    "AdamWScheduleFree": reference("schedulefree", "schedulefree.AdamWScheduleFree"),
+    "SGDScheduleFree": reference("schedulefree", "schedulefree.SGDScheduleFree"),
+    "Prodigy": reference("prodigyopt", "prodigyopt.Prodigy"),
+    "Adopt": reference("timm", "timm.optim.adopt.Adopt"),
+    "Adan": reference("timm", "timm.optim.adan.Adan"),
 }
 BY_NAME = {x.name: x for x in list(globals().values()) if isinstance(x, Contender)}

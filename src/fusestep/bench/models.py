@@ -105,3 +105,13 @@ def _repeat(pattern: Tensor, tensors: list[Tensor]) -> None:
     for tensor in tensors:
         for piece in tensor.view(-1).split(len(pattern)):
             piece.copy_(pattern[: len(piece)])
+
+
+def hidden_matrices(layers: int, width: int, scale: float) -> Model:
+    """A transformer's, without its embeddings and vectors."""
+    w = scaled(width, math.sqrt(scale))
+    shapes = ((3 * w, w), (w, w), (4 * w, w), (w, 4 * w)) * layers
+    return Model(f"{len(shapes)} matrices of width {w}", shapes)
+
+
+TINY = Model("tiny", ((48, 32), (48,), (48, 48), (48,), (22, 48), (22,)))  # an MLP of 5,000 values

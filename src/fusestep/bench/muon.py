@@ -83,9 +83,7 @@ def _moved(
 
 
 def _work(setup: Setup, layers: int, width: int) -> Work:
-    w = models.scaled(width, math.sqrt(setup.session.scale))
-    shapes = ((3 * w, w), (w, w), (4 * w, w), (w, 4 * w)) * layers
-    return Work(Muon, models.Model(f"{len(shapes)} matrices of width {w}", shapes))
+    return Work(Muon, models.hidden_matrices(layers, width, setup.session.scale))
 
 
 def _race(work: Work, bounds: dict[Contender, float | None]) -> Race:
@@ -105,11 +103,12 @@ def suite(setup: Setup) -> Iterator[Trial]:
         yield _race(_work(setup, 12, 768), {TORCH: 2, LOOP: None})
     else:
         # Without bfloat16 hardware, torch.optim.Muon would take minutes on the wider ones.
-        yield _race(_work(setup, 4, 128), {LOOP: 1.8, TORCH: 1 if _has_bfloat16_hardware() else 20})
-        yield _race(_work(setup, 1, 512), {LOOP: 1.4})
-        yield _race(_work(setup, 1, 768), {LOOP: 1.4})
+        yield _race(_work(setup, 4, 128), {LOOP: 1.8, TORCH: 2 if _has_bfloat16_hardware() else 20})
+        for width in (512, 768):
+            rivals = {TORCH: 1.15} if _has_bfloat16_hardware() else {LOOP: 1.6}
+            yield _race(_work(setup, 1, width), {**rivals})
 
-    layers, width = setup.by_device((96, 64), (12, 768))  # which already fill a wave
+    layers, width = setup.by_device((96, 64), (12, 768))  # which already fill a batch
     works = [_work(setup, setup.scaled(layers) * times, width) for times in (1, 10)]
     entries = {work.model.name: _OnMatrices(FUSESTEP, work) for work in works}
     (before, after), budget = entries, budget_on(setup.session.device)

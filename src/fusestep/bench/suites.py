@@ -7,7 +7,17 @@ from typing import Any
 
 import torch
 
-from fusestep.bench import arithmetic, contenders, goals, in_backward, models, muon, tables
+from fusestep.bench import (
+    arithmetic,
+    contenders,
+    foreign,
+    goals,
+    in_backward,
+    models,
+    muon,
+    soap,
+    tables,
+)
 from fusestep.bench.contenders import DEFAULT, FOREACH, FUSED, FUSESTEP, Contender, Work
 from fusestep.bench.entrant import Entry
 from fusestep.bench.repeated_update import RepeatedUpdate
@@ -15,11 +25,13 @@ from fusestep.bench.results import OURS
 from fusestep.bench.session import Session
 from fusestep.bench.setup import Setup
 from fusestep.bench.trials import ColdStart, LongRun, Race, Trial
+from fusestep.check.foreign_classes import Class
 from fusestep.optim.optimizer import Optimizer
 from fusestep.optim.registry import optimizers
 from fusestep.optim.reports import dtype_name
 from fusestep.rules.adam import AdamW, SparseAdam
 from fusestep.rules.muon import Muon
+from fusestep.rules.projected import SOAP
 from fusestep.rules.rmsprop import RMSprop
 
 HEADLINE = ("adamw", "rmsprop", "clipping", "bfloat16", "sparse", "memory", "first-step")
@@ -140,13 +152,14 @@ def _int8(setup: Setup) -> Iterator[Trial]:
     targets = [goals.speedup(contenders.FLASHOPTIM.name, at_least=3)]
     if not setup.session.on_gpu:
         entries[wide] = Entry(FUSESTEP, Work(AdamW, setup.largest))
-        targets = [goals.speedup(wide, at_least=0.6)]
+        targets = [goals.speedup(wide, at_least=1.0)]
     yield Race(f"AdamW with int8 state, {work.model.name}", entries, targets)
 
 
 def _training(setup: Setup) -> Iterator[Trial]:
     """AdamW as in training: new gradients and a new rate at every step, and some missing"""
-    for model, bound in ((setup.large, None), (setup.gpt("small"), 2), (setup.many, 4)):
+    small = (models.TINY, 2.5), (setup.gpt("small"), 2), (setup.many, 6)
+    for model, bound in ((setup.large, None), *small):
         entries = _beside(Work(AdamW, model, churn=True), FUSED)
         title = f"AdamW with new gradients and rates, {model.name}"
         yield Race(
@@ -259,7 +272,9 @@ SUITES: dict[str, Callable[[Setup], Iterable[Trial]]] = {
     "sharded": _sharded,
     "in-backward": in_backward.suite,
     "muon": muon.suite,
+    "soap": soap.suite,
     "tables": tables.suite,
+    "foreign": foreign.suite,
     "peers": _peers,
     "references": _references,
     "compiled": _compiled,
@@ -283,14 +298,18 @@ def named(names: Iterable[str]) -> list[str]:
 
 
 def trials(
-    names: Sequence[str], session: Session, rules: Mapping[str, type[Optimizer]]
+    names: Sequence[str], session: Session, classes: Mapping[str, Class]
 ) -> list[tuple[str, Trial]]:
     """Each with its suite's name. Nothing is allocated before a trial runs."""
-    by_rule = ("rules", "first-step")
-    if rules and names and not set(names) & {*by_rule, "arithmetic"}:
-        raise ValueError(f"--rule applies only to the suites {', '.join(by_rule)} and arithmetic")
-    # Matrix products bound the others, not memory: they have the `muon` suite.
-    shipped = {name: x for name, x in optimizers().items() if not issubclass(x, Muon)}
-    setup = Setup(session, rules or (shipped if names else {"AdamW": AdamW}))
-    names = names or (by_rule if rules else HEADLINE)
+    rules = {name: x for name, x in classes.items() if issubclass(x, Optimizer)}
+    others = {name: x for name, x in classes.items() if name not in rules}
+    by_rule = ["rules", "first-step"] * bool(rules) + ["foreign"] * bool(others)
+    if rules and names and not set(names) & {"rules", "first-step", "arithmetic"}:
+        raise ValueError("--rule applies only to the suites rules, first-step and arithmetic")
+    if others and names and "foreign" not in names:
+        raise ValueError(f"{min(others)} is another library's, so its suite is foreign")
+    # Matrix products bound the others, not memory: they have suites of their own.
+    shipped = {name: x for name, x in optimizers().items() if not issubclass(x, Muon | SOAP)}
+    setup = Setup(session, rules or (shipped if names else {"AdamW": AdamW}), others)
+    names = names or by_rule or HEADLINE
     return [(name, trial) for name in names for trial in SUITES[name](setup)]

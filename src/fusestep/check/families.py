@@ -10,6 +10,8 @@ import torch
 
 from fusestep.backends.cpu import inspection
 from fusestep.check.comparison import MATRIX, STACK, VECTOR, Comparison
+from fusestep.check.foreign import ForeignComparison
+from fusestep.check.foreign_classes import Class
 from fusestep.host import pool
 from fusestep.optim.optimizer import Optimizer
 from fusestep.rules.adagrad import RowwiseAdagrad
@@ -20,7 +22,7 @@ from fusestep.rules.muon import Muon
 from fusestep.rules.projected import SOAP, GaLoreAdamW
 from fusestep.rules.yellowfin import GlobalYellowFin
 
-Families = dict[str, list[Comparison]]
+Families = Mapping[str, Sequence[Comparison | ForeignComparison]]
 
 _GRAPH = "captured graph"
 
@@ -83,7 +85,14 @@ def shipped(device: torch.device) -> Families:
     return _for_device(families, device)
 
 
-def of_rule(rule: type[Optimizer], options: Mapping[str, Any], device: torch.device) -> Families:
+def of_rule(rule: Class, options: Mapping[str, Any], device: torch.device) -> Families:
+    if not issubclass(rule, Optimizer):
+        fused = ForeignComparison(rule, options)
+        return {
+            "fused": [fused, replace(fused, dtype=torch.float64)],
+            "fused matrices": [replace(fused, shapes=(MATRIX, (45, 130)))],
+            "fused in bfloat16": [replace(fused, dtype=torch.bfloat16)],
+        }
     matrix = Comparison(rule, options, (MATRIX,))
     split = {**options, "master_bits": 32, "state_dtype": torch.float32}
     families = {
@@ -101,7 +110,9 @@ def _for_device(families: Families, device: torch.device) -> Families:
     return {name: x for name, x in families.items() if name != _GRAPH or device.type == "cuda"}
 
 
-def examine(family: Sequence[Comparison], device: torch.device, may_refuse: bool) -> Finding:
+def examine(
+    family: Sequence[Comparison | ForeignComparison], device: torch.device, may_refuse: bool
+) -> Finding:
     """A user's rule `may_refuse` tensors that it is not meant for, with a `ValueError`."""
     errors = []
     for comparison in family:

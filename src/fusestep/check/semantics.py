@@ -17,7 +17,8 @@ _ABOUT_THE_SHAPE = (
     *(vars(Tensor.__base__)[name].__get__ for name in ("ndim", "shape")),
     *(Tensor.dim, Tensor.ndimension, Tensor.size),
 )
-_VIEWS = (Tensor.view, Tensor.reshape, Tensor.flatten, torch.reshape, torch.flatten)
+_RESHAPES = (Tensor.view, Tensor.reshape, torch.reshape)
+_VIEWS = (*_RESHAPES, Tensor.flatten, torch.flatten)
 
 
 class UnknownTotal(BaseException):  # which no `except Exception` of the rule's may swallow
@@ -52,7 +53,8 @@ class AsInARule(TorchFunctionMode):
         if function in _ABOUT_THE_SHAPE and self._stands_for_param(args[0]):
             args = (self._param, *args[1:])
         result = function(*args, **(kwargs or {}))
-        if function in _VIEWS and result.shape == self._param.shape != self._seen:
+        is_reshaped = function in _RESHAPES and args[1:] != (-1,)
+        if is_reshaped and result.shape == self._param.shape != self._seen:
             return result.view(self._seen)
         self._matrices += [result] if function in _VIEWS else []
         return result
@@ -72,9 +74,11 @@ class AsInARule(TorchFunctionMode):
         key = _mixed(
             _mixed((ordinal * 0x9E3779B1 + 0x7F4A7C15) ^ seed % 2**32) ^ (seed >> 32) % 2**32
         )
-        first = _mixed(_mixed(key + count) + self._draws * 0x9E3779B1)
+        first, second = (
+            _mixed(_mixed(key + count) + x * self._draws * 0x9E3779B1) for x in (1, -1)
+        )
         places = np.arange(shape.numel(), dtype=np.uint64) + np.uint64(first)
-        return _mixed(_mixed(places) ^ np.uint64(_mixed(first))).reshape(shape)
+        return _mixed(_mixed(places) ^ np.uint64(_mixed(second))).reshape(shape)
 
 
 def _mixed(x: Any) -> Any:

@@ -58,13 +58,13 @@ def device(text: str | None) -> torch.device:
     return torch.device("cuda", index)
 
 
-def settings(rule: type[Optimizer], assignments: Iterable[str]) -> dict[str, Any]:
+def settings(rule: type[torch.optim.Optimizer], assignments: Iterable[str]) -> dict[str, Any]:
     given = {}
     for assignment in assignments:
         key, equals, text = (part.strip() for part in assignment.partition("="))
         if not (key and equals):
             raise ValueError(f"--set takes key=value, got {assignment!r}")
-        field = rule._fields.get(key)
+        field = rule._fields.get(key) if issubclass(rule, Optimizer) else None
         is_dtype = field is not None and field.parts[0].kind is torch.dtype
         given[key] = (_dtype_called(text) if is_dtype else None) or _value(text)
     return given

@@ -1,9 +1,11 @@
-"""A report as a picture: bars for each race, and dots for the rules against the roof."""
+"""A report as a picture: bars for each race, and dots for many rules or classes."""
 
 from __future__ import annotations
 
 import importlib.util
+import statistics
 import textwrap
+from itertools import cycle
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -35,13 +37,15 @@ def draw(report: Report, file: Path) -> None:
 
     rules = [x for x in report["results"] if x["suite"] == "rules" and _timed(x)]
     races = [x for x in report["results"] if len(_timed(x)) > 1]
-    if not (rules or races):
+    fused = [x for x in races if x["suite"] == "foreign"]
+    races = [x for x in races if x not in fused]
+    if not (rules or races or fused):
         raise ValueError("there is nothing to chart: no trial has timed a step beside another")
     pairs = [races[i : i + 2] for i in range(0, len(races), 2)]
     bars = [max(len(_timed(race)) for race in pair) for pair in pairs]
-    heights = [count * _BAR_INCHES + _TITLE_INCHES for count in bars] + [_RULES_INCHES] * bool(
-        rules
-    )
+    heights = [count * _BAR_INCHES + _TITLE_INCHES for count in bars]
+    overviews = [(draw, x) for draw, x in ((_draw_rules, rules), (_draw_gains, fused)) if x]
+    heights += [_RULES_INCHES] * len(overviews)
 
     figure = Figure(figsize=(11, sum(heights) + 0.8), layout="constrained")
     strips = figure.subfigures(len(heights), squeeze=False, height_ratios=heights)[:, 0]
@@ -52,12 +56,13 @@ def draw(report: Report, file: Path) -> None:
             height = count * _BAR_INCHES + _TITLE_INCHES
             area = (0.36, 0.15 / height, 0.62, count * _BAR_INCHES / height)
             _draw_race(half.add_axes(area), race, count)
-    if rules:
-        _draw_rules(strips[-1].subplots(), rules)
+    for strip, (draw_overview, results) in zip(strips[len(pairs) :], overviews, strict=True):
+        draw_overview(strip.subplots(), results)
     heading = "Time of one optimizer step (shorter is better)" if races else "One optimizer step"
     figure.suptitle(heading + "\n", size=13, weight="bold", linespacing=1.1)
     version = report["machine"]["versions"]["torch"]
-    footer = f"{hardware(report)}; PyTorch {version}. Roof: the time to move the step's bytes."
+    footer = f"{hardware(report)}; PyTorch {version}."
+    footer += " Roof: the time to move the step's bytes." * bool(races or rules)
     figure.supxlabel(footer, size=8.5, color=_FAINT)
     figure.savefig(file, dpi=150, facecolor="white")
 
@@ -118,4 +123,28 @@ def _draw_rules(axes: Axes, results: list[Result]) -> None:
     axes.tick_params(length=0, labelsize=9)
     axes.grid(axis="y", color="#e6e8eb")
     axes.legend(ncols=4, loc="lower left", bbox_to_anchor=(0, 0.97), frameon=False, fontsize=9)
+    axes.spines[:].set_visible(False)
+
+
+def _draw_gains(axes: Axes, results: list[Result]) -> None:
+    """For each model, the classes in the order of their gains."""
+    series: dict[str, list[tuple[float, str]]] = {}
+    for result in results:
+        (fused, plain), (name, _, model) = _timed(result), result["title"].rpartition(", ")
+        series.setdefault(model, []).append((plain["seconds"] / fused["seconds"], name))
+    for (model, gains), colour in zip(series.items(), cycle([_BLUE, _ORANGE])):
+        gains.sort(reverse=True)
+        median = statistics.median(gain for gain, _ in gains)
+        label = f"{model}: {len(gains)} classes, median {median:.1f}×"
+        axes.scatter(range(len(gains)), [x for x, _ in gains], s=12, color=colour, label=label)
+    for place, (gain, name) in list(enumerate(next(iter(series.values()))))[::8]:
+        offset = {"xytext": (3, 4), "textcoords": "offset points"}
+        axes.annotate(name.rpartition(".")[2], (place, gain), size=7.5, rotation=30, **offset)  # type: ignore[arg-type]
+    axes.axhline(1, color=_INK, linewidth=0.9, linestyle=(0, (3, 2)))
+    title = "Speed-up of each class after fuse, over its plain step (higher is better)"
+    axes.set_title(title, loc="left", size=10.5, weight="bold", color=_INK)
+    axes.set(xticks=[], ylim=(0, axes.get_ylim()[1] * 1.15))
+    axes.yaxis.set_major_formatter("{x:g}×")
+    axes.grid(axis="y", color="#e6e8eb")
+    axes.legend(frameon=False, fontsize=9)
     axes.spines[:].set_visible(False)

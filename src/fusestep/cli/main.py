@@ -19,6 +19,7 @@ from fusestep.bench.session import Session
 from fusestep.check import families
 from fusestep.cli import arguments, chart, encoding, tables
 from fusestep.cli.describe import Sketch, state_table
+from fusestep.optim.optimizer import Optimizer
 from fusestep.optim.registry import find_or_import, optimizers
 
 app = typer.Typer(
@@ -94,7 +95,10 @@ def explain(
     with _errors_in_one_line():
         if backend.lower() not in _BACKENDS:
             raise ValueError(f"the back end must be {', '.join(_BACKENDS)}, got {backend!r}")
-        rule = find_or_import(name)
+        if not issubclass(rule := find_or_import(name), Optimizer):
+            raise ValueError(
+                f"{name} is no rule of fusestep: after a step, call fusestep.explain(optimizer)"
+            )
         options = arguments.settings(rule, assignments or ())
         sketch = Sketch(rule, arguments.shape(shape), arguments.dtype(dtype), options, sparse)
         program = sketch.program(_BACKENDS[backend.lower()], code)
@@ -109,7 +113,7 @@ def explain(
 def check(
     device: Device = None,
     name: Annotated[
-        str | None, typer.Option("--rule", help="Check this one, or your own as module:Class.")
+        str | None, typer.Option("--rule", help="Check this one, or any as module:Class.")
     ] = None,
     assignments: Assignments = None,
 ) -> None:

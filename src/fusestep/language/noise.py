@@ -48,8 +48,9 @@ def _bits(like: Symbolic) -> Node:
     if Extent.TENSOR < like.extent < Extent.ELEMENT:
         raise TypeError("random numbers come one for each element, or one for the tensor")
     trace.draws += 1
-    first = mix(key_of(trace.seed, trace.step) + trace.draws * _GOLDEN)
-    second = mix(first ^ low_bits(fact(Fact.RANK)))
+    key = key_of(trace.seed, trace.step)
+    first = mix(key + trace.draws * _GOLDEN)
+    second = mix(mix(key - trace.draws * _GOLDEN) + low_bits(fact(Fact.RANK)))
     place = _place(like.sides) + first if like.extent == Extent.ELEMENT else first
     return mix(mix(place) ^ second)
 

@@ -128,8 +128,8 @@ class Shape:
             return tuple(self[i] for i in range(len(self))[key])
         return call("size", self._tensor, key)
 
-    def __iter__(self) -> Iterator[Symbolic]:
-        yield from self[:]
+    def __iter__(self) -> Iterator[Symbolic | int]:
+        yield from self[:] if len(self) <= 2 else self.known()
 
     def numel(self) -> Any:
         return self._tensor.numel()

@@ -190,6 +190,9 @@ class Symbolic(Traced):
         is_alike = (self.sides, self.rank == 1) == (other.sides, other.rank == 1)
         return is_alike or min(self.extent, other.extent) <= Extent.TENSOR
 
+    def fits_into(self, other: Symbolic) -> bool:
+        return self.lines_up_with(other) and broadcast(self.extent, other.extent) == other.extent
+
     def _real_type(self) -> type:
         if not self.is_number or current_trace().is_tensor(self.node):
             return torch.Tensor
@@ -204,9 +207,11 @@ class Symbolic(Traced):
         value = lift(value)
         if self.is_number:
             refuse("a hyper-parameter cannot be changed in place")
-        if not value.lines_up_with(self) or (value.sides and self.extent <= Extent.TENSOR):
+        # Where shapes are known, a side of 1 needs no reduction.
+        has_shapes = value.extent > Extent.TENSOR and "shape" in current_trace().asked
+        if not value.lines_up_with(self) or (has_shapes and not value.fits_into(self)):
             value = call("expand_as", value, self)
-        if broadcast(value.extent, self.extent) != self.extent:
+        if not value.fits_into(self):
             refuse(
                 f"cannot store {_EXTENT_WORDS[value.extent]} in something that holds "
                 f"{_EXTENT_WORDS[self.extent]}: reduce it first, with sum, mean, norm, amax, "

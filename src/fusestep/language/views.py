@@ -170,18 +170,16 @@ def _moved(x: Symbolic, like: Symbolic) -> Symbolic:
     if like.rank == 1 and matrix_of(x)[1] > 1:
         raise TypeError(advice.NO_SHAPES)
     x = View(x, 2) if like.rank == 1 else _as_matrix(x)
-    if x.sides != like.sides:
-        x = _expanded(x, like.sides)
-        lacks = [(-2, Axes.ROWS), (-1, Axes.COLUMNS)]
-        dims = [dim for dim, axis in lacks if axis not in AXES[like.extent]]
-        x = call("amax", View(x, 2), dims, keepdim=True).to(x.dtype) if dims else x
-    return View(x, like.rank)
+    x = x if x.sides == like.sides else _expanded(x, like.sides)
+    spare = AXES[x.extent] & ~AXES[like.extent]
+    dims = [dim for dim, axis in ((-2, Axes.ROWS), (-1, Axes.COLUMNS)) if axis in spare]
+    return View(call("amax", View(x, 2), dims, keepdim=True).to(x.dtype) if dims else x, like.rank)
 
 
 @operation("expand_as", WHOLE)
 def _expand_as(x: Any, other: Any) -> Symbolic:
     x, other = lift(x), lift(other)
-    if x.extent > Extent.TENSOR and (x.sides or not x.lines_up_with(other)):
+    if x.extent > Extent.TENSOR and not x.fits_into(other):
         mine = matrix_or_vector(x) if other.rank == 1 else matrix_of(_as_matrix(x))
         theirs = matrix_or_vector(other)
         if len(mine) != len(theirs) or any(

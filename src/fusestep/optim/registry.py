@@ -10,6 +10,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim.optimizer import ParamsT
 
@@ -81,8 +82,8 @@ def create(name: str, params: ParamsT | nn.Module, **options: Any) -> BaseOptimi
     return find(name)(params.parameters() if isinstance(params, nn.Module) else params, **options)
 
 
-def find_or_import(name: str) -> type[Optimizer]:
-    """A shipped rule in any letter case, or the user's own as `module:Class` or `file.py:Class`."""
+def find_or_import(name: str) -> type[torch.optim.Optimizer]:
+    """A shipped rule in any letter case, or any class as `module:Class` or `file.py:Class`."""
     source, colon, class_name = name.rpartition(":")
     if not colon:
         return find(name)
@@ -97,6 +98,8 @@ def find_or_import(name: str) -> type[Optimizer]:
     finally:
         sys.path.remove(folder)
     found = getattr(module, class_name, None)
-    if not (isinstance(found, type) and issubclass(found, Optimizer)):
-        raise ValueError(f"{source!r} has no subclass of fusestep.Optimizer called {class_name!r}")
+    if not (isinstance(found, type) and issubclass(found, torch.optim.Optimizer)):
+        raise ValueError(
+            f"{source!r} has no subclass of torch.optim.Optimizer called {class_name!r}"
+        )
     return found
