@@ -33,6 +33,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "BoundedAdagrad": {"lr": 3e-2, "initial_accumulator": 1e-4},
     "CAME": {"lr": 5e-4},
     "FTRL": {"lr": 1e-2, "initial_accumulator": 1e-12},
+    "GaLoreAdamW": {"lr": 1e-2, "rank": 32, "update_proj_gap": 50},
     "GlobalYellowFin": {"lr": 1.0},
     "Lamb": {"lr": 2e-2},
     "Lars": {"lr": 10.0, "weight_decay": 1e-5},
@@ -55,6 +56,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "Rprop": {"lr": 1e-3, "step_sizes": (1e-4, 2e-3)},
     "SGD": {"lr": 0.2, "momentum": 0.9},
     "SGDScheduleFree": {"lr": 1.0, "warmup_steps": 50},
+    "SOAP": {"lr": 3e-3},
     "SparseAdam": {"lr": 5e-3},
     "YellowFin": {"lr": 1.0, "eps": 1e-2},
 }
@@ -96,14 +98,14 @@ def torch_counterpart(rule: str) -> str:
 def fusestep_optimizer(
     name: str, params: Iterable[nn.Parameter], **settings: Any
 ) -> torch.optim.Optimizer:
-    return fusestep.create(name, params, max_grad_norm=MAX_GRAD_NORM, **settings)
+    return fusestep.create(name, params, **{"max_grad_norm": MAX_GRAD_NORM} | settings)
 
 
 def for_model(name: str, model: nn.Module, **settings: Any) -> torch.optim.Optimizer:
     if name not in MATRIX_RULES:
         return fusestep_optimizer(name, model.parameters(), **settings)
     rule = getattr(fusestep, MATRIX_RULES[name])
-    return fusestep.MuonAdamW(model, rule=rule, max_grad_norm=MAX_GRAD_NORM, **settings)
+    return fusestep.MuonAdamW(model, rule=rule, **{"max_grad_norm": MAX_GRAD_NORM} | settings)
 
 
 def torch_optimizer(

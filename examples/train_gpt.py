@@ -13,6 +13,7 @@ import torch.distributed as dist
 import training
 import tuning
 import typer
+import watching
 from corpus import TextOption
 from matplotlib.figure import Figure
 from rich.console import Console
@@ -83,10 +84,16 @@ def main(
     tune: Annotated[
         bool, typer.Option("--tune", help="Compare with AdamW instead, at several rates.")
     ] = False,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Draw each layer's updates and a bad batch instead.")
+    ] = False,
 ) -> None:
     """Train a small GPT with fusestep, and again with torch.optim."""
-    if tune and fsdp:
-        raise typer.BadParameter("it runs in one process, without --fsdp", param_hint="--tune")
+    if fsdp and (tune or watch):
+        raise typer.BadParameter("--tune and --watch run in one process", param_hint="--fsdp")
+    if watch:
+        plots.save(watching.draw(optimizer, steps, gpt.byte_corpus(text, device)), plot, Console())
+        return
     if tune:
         Console().print(tuning.beside_adamw(optimizer, steps, gpt.byte_corpus(text, device)))
         return

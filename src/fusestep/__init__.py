@@ -25,6 +25,7 @@ from fusestep.language.fields import (
 from fusestep.language.matrices import matrix_function
 from fusestep.language.positions import positions
 from fusestep.language.reductions import total
+from fusestep.language.reports import report
 from fusestep.language.states import MAX_WINDOW, State
 from fusestep.language.trace import RuleError
 from fusestep.optim.combined import Combined
@@ -129,6 +130,7 @@ __all__ = [
     "orthogonalize",
     "param_groups",
     "positions",
+    "report",
     "schedules",
     "shard_table",
     "total",

@@ -26,8 +26,10 @@ ALL_STATES = {
     "YellowFin": {"keep_g2_avg": True},
 }
 
+RULES = [x for x in fusestep.optimizers() if x not in ("SOAP", "GaLoreAdamW")]  # of format 1
+
 # File name: the rule, the parameters' dtype and shapes, and the storage options.
-CASES = {name: (name, torch.float32, SHAPES, {}) for name in fusestep.optimizers()} | {
+CASES = {name: (name, torch.float32, SHAPES, {}) for name in RULES} | {
     **{name: (name, torch.float32, MATRICES, {}) for name in ("Muon", "NorMuon")},
     "AdamW-int8": ("AdamW", torch.float32, BLOCKED, {"state_dtype": torch.int8}),
     "AdamW-bfloat16": ("AdamW", torch.bfloat16, SHAPES, {}),

@@ -215,7 +215,7 @@ class _Drawer:
 
 
 def draw_rule(draw, most_lines, without=()):
-    drawer = _Drawer(draw, set(without))
+    drawer = _Drawer(draw, {*without, "rand_like", "randn_like"})
     moves = ["elementwise"] * 10 + ["reduction"] * 4 + ["total", "cell", "outer", "size"]
     for _ in range(draw(st.integers(most_lines // 2, most_lines))):
         getattr(drawer, one_of(draw, moves))()

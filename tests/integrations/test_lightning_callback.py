@@ -147,6 +147,24 @@ def test_the_norm_is_logged_and_other_optimizers_are_left_alone(tmp_path):
     assert norm > 0.1
 
 
+def test_statistics_and_skips_are_logged(tmp_path):
+    trainer = new_trainer(logger=CSVLogger(tmp_path), log_every_n_steps=1)
+    trainer.fit(module := Lit(partial(fusestep.SGD, statistics=True, skip_spikes=6)), DATA)
+    logged = trainer.logged_metrics
+    assert_close(logged["optimizer/weight_norm/layer.weight"], module.layer.weight.norm())
+    assert logged["optimizer/skipped_steps"] == 0
+
+
+def test_a_fused_optimizer_trains_as_the_plain_one():
+    modules = (
+        Lit(torch.optim.Adamax),
+        Lit(lambda *x, **y: fusestep.fuse(torch.optim.Adamax(*x, **y), always=True)),
+    )
+    for module in modules:
+        new_trainer(gradient_clip_val=0.5).fit(module, DATA)
+    assert_close(*(module.layer.weight for module in modules))
+
+
 @pytest.mark.slow
 def test_it_serves_the_package_under_its_other_name_and_pickles():
     import pytorch_lightning

@@ -241,3 +241,25 @@ def test_mistakes_fail_with_their_cause(tmp_path):
         for_trainer(new_trainer(tmp_path, how={"optimizers": (optimizer, None)}), "AdamW")
     with pytest.raises(ValueError, match=r"its own create_optimizer\(\)"):
         for_trainer(new_trainer(tmp_path, kind=BuildsItsOwn), "AdamW").train()
+
+
+def test_statistics_and_skips_are_logged(tmp_path):
+    trainer = new_trainer(tmp_path)
+    fusestep.for_trainer(trainer, "AdamW", statistics=True, skip_spikes=6)
+    for name, weight in trained(trainer).items():
+        assert logged(trainer, f"weight_norm/{name}")[-1] == pytest.approx(weight.norm(), 1e-5)
+    assert logged(trainer, "skipped_steps").tolist() == [0] * 6
+
+
+def test_a_fused_optimizer_trains_and_resumes_as_the_plain_one(tmp_path):
+    def run(wrap, resume=None):
+        model = Model()
+        how = {"optimizers": (wrap(torch.optim.Adamax(model.parameters(), lr=0.1)), None)}
+        return trained(
+            new_trainer(tmp_path, model, how, save_strategy="steps", save_steps=3), resume
+        )
+
+    plain = run(lambda x: x)
+    torch.testing.assert_close(
+        run(lambda x: fusestep.fuse(x, always=True), tmp_path / "checkpoint-3"), plain
+    )

@@ -148,7 +148,7 @@ def test_every_spelling_means_what_it_does_in_pytorch(name):
     ("per", "dtype"),
     [("element", torch.float32), ("element", torch.float64), ("tensor", torch.float64)],
 )
-@pytest.mark.parametrize("name", sorted({f: name for name, f in ELEMENTWISE.items()}.values()))
+@pytest.mark.parametrize("name", sorted({ELEMENTWISE[x]: x for x in NAMES}.values()))
 @pytest.mark.sampled(4)
 def test_every_back_end_agrees_on_special_values(name, per, dtype, device):
     columns = special_columns(dtype, triples=False)

@@ -146,7 +146,7 @@ STATES = {
 }
 MISTAKES = [
     (lambda self, p, g, **_: p.sub_(g if g.norm() > 1 else 0), "torch.where"),
-    (lambda self, p, g, step, **_: p.sub_(g if step == 1 else 0), "torch.where"),
+    (lambda self, p, g, step, **_: p.sub_(g if step == self.k else 0), "torch.where"),
     (lambda self, p, g, **_: p.sub_(g if self.k > 0 else 0), r"Range\(ge=0\)"),
     (lambda self, p, g, **_: p.sub_(g if self.k * self.k == 0.75 else 0), "torch.where"),
     (lambda self, p, g, **_: p.sub_(g * max(self.k, 0.5)), "torch.maximum"),

@@ -83,6 +83,20 @@ def _torch(**mode: bool) -> Callable[[Work, list[Tensor]], Stepper]:
     return build
 
 
+def _with_norms(work: Work, params: list[Tensor]) -> Stepper:
+    optimizer, before = FUSED.build(work, params)[0], [torch.empty_like(x) for x in params]
+
+    @torch.no_grad()
+    def step() -> object:
+        for copy, param in zip(before, params, strict=True):
+            copy.copy_(param)
+        optimizer.step()
+        pairs = zip(before, params, strict=True)
+        return [(p.grad.norm(), p.norm(), old.sub_(p).norm()) for old, p in pairs]  # type: ignore[union-attr]
+
+    return Stepper(optimizer, step)
+
+
 def _compiled(work: Work, params: list[Tensor]) -> Stepper:
     optimizer, step = _torch()(work, params)
     return Stepper(optimizer, torch.compile(step))
@@ -127,6 +141,7 @@ FUSESTEP = Contender(OURS, _ours)
 DEFAULT = Contender("torch.optim default", _torch())
 FOREACH = Contender("torch.optim foreach", _torch(foreach=True))
 FUSED = Contender("torch.optim fused", _torch(fused=True))
+WITH_NORMS = Contender("torch.optim fused, and norms by hand", _with_norms)
 COMPILED = Contender("torch.compile", _compiled, compiles=True)
 HEAVYBALL = _adamw("HeavyBall", "heavyball.AdamW", compiles=True)
 OPTIMI = _adamw("optimi", "optimi.AdamW")

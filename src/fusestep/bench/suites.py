@@ -156,6 +156,18 @@ def _int8(setup: Setup) -> Iterator[Trial]:
     yield Race(f"AdamW with int8 state, {work.model.name}", entries, targets)
 
 
+def _statistics(setup: Setup) -> Iterator[Trial]:
+    """AdamW with statistics against without, and against fused AdamW with norms by hand"""
+    work, plain = Work(AdamW, setup.large), f"{OURS} without statistics"
+    entries = _beside(replace(work, storage={"statistics": True}), contenders.WITH_NORMS)
+    entries[plain] = Entry(FUSESTEP, work)
+    targets = [
+        goals.speedup(plain, at_least=0.95),
+        goals.speedup(contenders.WITH_NORMS.name, at_least=setup.by_device(2.5, None)),
+    ]
+    yield Race(f"AdamW with statistics, {setup.large.name}", entries, targets)
+
+
 def _training(setup: Setup) -> Iterator[Trial]:
     """AdamW as in training: new gradients and a new rate at every step, and some missing"""
     small = (models.TINY, 2.5), (setup.gpt("small"), 2), (setup.many, 6)
@@ -267,6 +279,7 @@ SUITES: dict[str, Callable[[Setup], Iterable[Trial]]] = {
     "rules": _rules,
     "arithmetic": _arithmetic,
     "int8": _int8,
+    "statistics": _statistics,
     "training": _training,
     "growth": _growth,
     "sharded": _sharded,

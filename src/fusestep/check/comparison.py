@@ -41,7 +41,8 @@ class Comparison:
         drawn = [torch.randn(x, generator=generator) * _WEIGHT_SIZE for x in self.shapes]
         params = [x.to(self.dtype).to(device).requires_grad_() for x in drawn]
         optimizer = self.rule(params, **self.options)
-        oracle, start = Oracle(optimizer), list(map(wide, params))
+        oracle = Oracle(optimizer)
+        start = [oracle[param].clone() for param in params]
         step: Callable[[], object] = optimizer.step
         with backend("cpu" if device.type == "cpu" else "gpu"):
             for count, size in enumerate(_GRADIENT_SIZES):
@@ -50,8 +51,8 @@ class Comparison:
                     _give(param, grad)
                 if self.captured and count == 1:
                     step = _captured(step)
-                oracle.step(lazy_rows(optimizer))
                 step()
+                oracle.step(lazy_rows(optimizer))
         tolerance = self.tolerance or _usual_tolerance(optimizer, device)
         actual, expected = map(wide, optimizer.master_weights()), oracle.params.values()
         each = zip(start, actual, expected, strict=True)

@@ -119,7 +119,7 @@ class Oracle:
             weight[resting] = own[resting]
             for name, state in states.items():
                 start = self._start(self.rule._states[name], own, param, values)
-                if state.dim() == 2:
+                if state.dim() == 2 and len(state) == len(own):
                     state[resting] = (
                         self.states.get(param, {}).get(name, start).view_as(state)[resting]
                     )

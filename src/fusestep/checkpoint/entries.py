@@ -21,6 +21,7 @@ from fusestep.checkpoint.format import (
 )
 from fusestep.checkpoint.matching import Matching, Place
 from fusestep.compiler.modes import AVERAGE, AVERAGE_STATES, DECAY, FOLDS
+from fusestep.compiler.options import RECENT_NORMS
 from fusestep.compiler.storage import LOW_BITS, Split
 from fusestep.language.graph import Extent
 from fusestep.parameters.conversion import Converter
@@ -115,6 +116,7 @@ class EntryReader:
             needed = [x for x in needed if x not in shown]
         if (lacks := [x for x in needed if x not in found]) and found.keys() - {
             LOW_BITS,
+            RECENT_NORMS,
             *AVERAGE_STATES,
         }:
             if self._strict:
@@ -197,6 +199,6 @@ def _is_ready(member: Member) -> bool:
 def _is_state(member: Member, key: Any) -> bool:
     """False for what the user's own code keeps in an entry."""
     return (
-        key in ("step", LOW_BITS, *AVERAGE_STATES)
+        key in ("step", LOW_BITS, RECENT_NORMS, *AVERAGE_STATES)
         or str(key).partition(":")[0] in member.settings.rule._states
     )

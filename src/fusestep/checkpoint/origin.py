@@ -15,13 +15,13 @@ from fusestep.checkpoint import references
 from fusestep.checkpoint.format import HEADER, number_in, plain
 from fusestep.compiler.cache import compile_rule
 from fusestep.compiler.compiled import CacheKey
-from fusestep.compiler.options import STORAGE_OPTIONS, SWITCHES, Options
+from fusestep.compiler.options import STATISTICS, STORAGE_OPTIONS, SWITCHES, Options
 from fusestep.compiler.settings import Part, Settings
 from fusestep.language.rule import descendants
 from fusestep.language.states import shown_keys, start_values
 from fusestep.parameters.groups import PART
 
-_NOT_LOADED = (*STORAGE_OPTIONS, *SWITCHES, "params", "param_names", PART)
+_NOT_LOADED = (*STORAGE_OPTIONS, *SWITCHES, STATISTICS, "params", "param_names", PART)
 _NEWER_THAN_SOME_CHECKPOINTS = {"decoupled_weight_decay"}
 
 

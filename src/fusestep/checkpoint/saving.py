@@ -18,6 +18,7 @@ from fusestep.checkpoint.format import (
     plain,
 )
 from fusestep.compiler.modes import TRAIN_MODE, has_modes
+from fusestep.compiler.options import STATISTICS
 from fusestep.compiler.settings import Part, Settings
 from fusestep.compiler.storage import LOW_BITS
 from fusestep.host import torch_private
@@ -77,6 +78,9 @@ def state_keys(member: Member) -> list[str]:
 
 def _saved_group(settings: Settings, group: Mapping[str, Any]) -> dict[str, Any]:
     kept = {key: _detached(plain(settings.values.get(key, x))) for key, x in group.items()}
+    # A flat distributed checkpoint needs every key of the live group.
+    if STATISTICS in kept and not torch_private.is_in_distributed_checkpoint():
+        del kept[STATISTICS]
     # Neither JSON nor a distributed checkpoint takes a dtype.
     return kept | {x: str(kept[x]) for x in settings.fields if isinstance(kept.get(x), torch.dtype)}
 

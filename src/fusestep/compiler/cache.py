@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from fusestep.compiler.compilation import Compilation, Findings
 from fusestep.compiler.compiled import CacheKey, CompiledRule
+from fusestep.compiler.influence import reduction_reaches_weights
 from fusestep.compiler.sensitivity import Sensitivity
 from fusestep.compiler.settings import Settings
 from fusestep.language import advice
@@ -125,9 +126,11 @@ def _agreed(compilations: list[Compilation], branches: list[CompiledRule]) -> li
     used = _union(x.states for x in branches)
     flags = (x.name for x in fields(CompiledRule) if x.default is False)
     common: dict[str, Any] = {name: any(getattr(x, name) for x in branches) for name in flags}
+    states = tuple(x for x in dict.fromkeys([*first.states, first.step]) if x in used)
+    needs_all_rows = reduction_reaches_weights([x.graph for x in compilations])
     common |= {
-        "states": tuple(x for x in dict.fromkeys([*first.states, first.step]) if x in used),
-        "lazy": all(x.lazy for x in branches),
+        "states": states,
+        "lazy": min(x.is_lazy(states, needs_all_rows) for x in compilations),
         "guards": {question: answer for x in branches for question, answer in x.guards.items()},
         "limits": _union(x.limits for x in branches),
         "branches": tuple(x.key.count for x in compilations),

@@ -10,7 +10,8 @@ import torch
 
 from fusestep.compiler import modes, options, storage
 from fusestep.compiler.compiled import CacheKey, CompiledRule, StoredState
-from fusestep.compiler.options import Surroundings
+from fusestep.compiler.influence import Graph, reduces_tensor
+from fusestep.compiler.options import Prepared, Surroundings
 from fusestep.compiler.program import Program, Store, Walk
 from fusestep.compiler.rounding import Noise
 from fusestep.compiler.sensitivity import Sensitivity, sensitivity
@@ -30,6 +31,7 @@ from fusestep.language.graph import (
     load,
     select,
 )
+from fusestep.language.reports import NORMS
 from fusestep.language.states import MAX_WINDOW, STEP, State, check_sides
 from fusestep.language.symbolic import Given, Symbolic, Window
 from fusestep.language.trace import Input, RuleError, Trace, tracing
@@ -76,6 +78,8 @@ class Compilation:
         markers = dict(settings.rule._states)
         if settings["ema_decay"] is not None or key.has_average:
             markers |= modes.AVERAGE_STATES
+        if settings["skip_spikes"] is not None:
+            markers |= options.SPIKE_STATES
         self._shapes = {name: self._shape(name, x) for name, x in markers.items() if x.shape}
         self.states = [self._stored(name, marker) for name, marker in markers.items()]
         self.step = self._stored("step", STEP)
@@ -142,7 +146,7 @@ class Compilation:
         first_p = p.node
 
         noise = Noise(_SEED, count)
-        skip, rule = self._run(p, g, values)
+        prepared, rule = self._run(p, g, values)
         if modes.AVERAGE in values:
             with tracing(self.trace, self.name):
                 modes.fold(self.param, first_p, values, _SEED, rule.ema_decay)
@@ -176,17 +180,21 @@ class Compilation:
         states = self._touched(stores)
         if self.step in states:
             stores.append(Store(self.step.format.buffer, count))
+        trace, skip = self.trace, prepared.skip
+        own_totals = {x: its for x, its in trace.totals.items() if x.name not in options.OUTPUTS}
+        own_stores = [x for x in stores if x.buffer.name != options.RECENT_NORMS]
+        self.graph = Graph(own_stores, own_totals, trace.reports.values(), [prepared.scale])
+        reports = self._statistics(prepared, first_p, p.node, stores) if rule.statistics else {}
         if skip is not None:
-            stores = [_unless(skip, store) for store in stores]
+            stores = [_unless(skip, x, bool(reports)) if x in own_stores else x for x in stores]
 
-        trace = self.trace
         with tracing(trace, self.name):
-            program = split(stores, trace.totals, skip)
-        lazy = self._is_lazy(rule, states)
+            program = split(stores, trace.totals, skip, reports)
         # A rule's own sums are promised in float64. Those of the options are not.
-        program = replace(program, has_rough_norms=not trace.reduces_tensor)
+        own = self.graph.needed_by([*(x.value for x in own_stores), *own_totals.values()])
+        program = replace(program, has_rough_norms=not reduces_tensor(set(own) - {prepared.scale}))
         outputs = frozenset(x.name for x in program.terms) & options.OUTPUTS
-        program = replace(program, outputs=outputs, vetoes=outputs & {options.NONFINITE})
+        program = replace(program, outputs=outputs, vetoes=outputs.intersection(options.VETOES))
         for_all = {x.format.buffer for x in states if x.marker.per == "all"}
         program = replace(program, walk=self._walk(program, states))
         has_rows = any(x.marker.per in ("row", "column") or x.marker.shape for x in states)
@@ -197,19 +205,32 @@ class Compilation:
             self.param,
             grad,
             states,
-            lazy,
+            False,
             trace.guards,
             shared_stores=tuple(x for x in stores if x.buffer in for_all),
             stacked=trace.stacked,
             needs_logical_order=has_rows or has_blocks or bool(program.stacks) or not is_flat,
             has_matrices=bool(program.stacks or program.sides[1:]),
-            has_totals=any(x.name not in outputs for x in program.terms),
+            has_totals=bool(own_totals),
             needs_matrix=trace.needs_matrix and bool(program.stacks),
             reads_positions=trace.reads_positions,
             draws=bool(trace.draws),
             limits=frozenset(trace.limits),
             answers=trace.answers,
         )
+
+    def _statistics(
+        self, prepared: Prepared, old: Node, new: Node, stores: list[Store]
+    ) -> dict[str, Node]:
+        """A weight counts as it is stored, since rounding may be most of its change."""
+        stored = next((x.value for x in stores if x.buffer == self.param.buffer), old)
+        if stored is not old and isinstance(self.param, Plain):
+            new = self.param.decoded(stored)
+        new = new if prepared.skip is None else select(prepared.skip, old, new)
+        with tracing(self.trace, self.name):
+            weight, update = (Symbolic(x, Extent.ELEMENT).norm().node for x in (new, new - old))
+        norms = dict(zip(NORMS, (prepared.norm, weight, update), strict=True))
+        return norms | self.trace.reports
 
     def compiled_method(self, update: CompiledRule) -> CompiledRule:
         """What takes no gradient, counts no step and rounds to nearest."""
@@ -278,28 +299,30 @@ class Compilation:
             values[name] = field.joined(members)
         return values
 
-    def _run(self, p: Symbolic, g: Symbolic, values: dict[str, Any]) -> tuple[Node | None, Any]:
-        """Traces the step. Returns the condition for skipping it, and the rule's `self`."""
+    def _run(self, p: Symbolic, g: Symbolic, values: dict[str, Any]) -> tuple[Prepared, Any]:
+        """Traces the step. Also returns the rule's `self`."""
         key, trace = self.key, self.trace
         rule = self.settings.rule._bind(self._symbolic_fields())
         around = Surroundings(
             _input(GRAD_SCALE) if key.scaled else None,
             _input(SKIP) if key.skippable else None,
             key.checks_finite,
+            key.checks_spikes,
         )
-        own = {name: value for name, value in values.items() if name not in modes.AVERAGE_STATES}
+        own = {name: values[name] for name in self.settings.rule._states}
         with tracing(trace, self.name):
-            g, skip = options.prepare_gradient(rule, p, g, around)
-            trace.reduces_tensor = False  # the options' norms are right for lazy rows too
-            options.run_update(rule, p, lambda rule: call_update(rule, p, g, own))
-        return None if skip is None else skip.node, rule
+            recent = values.get(options.RECENT_NORMS)
+            prepared = options.prepare_gradient(rule, p, g, around, recent)
+            options.run_update(rule, p, lambda rule: call_update(rule, p, prepared.gradient, own))
+        return prepared, rule
 
-    def _is_lazy(self, rule: Any, states: tuple[StoredState, ...]) -> bool:
+    def is_lazy(self, states: tuple[StoredState, ...], needs_all_rows: bool) -> bool:
         """Whether rows that a sparse gradient does not name are left alone."""
         key, trace = self.key, self.trace
+        rule: Any = self.settings.rule._bind(self._symbolic_fields())
         copies_weights = any(state.marker.weights for state in states)
         lazy: bool | None = rule.lazy
-        if key.masked and (trace.reduces_tensor or copies_weights):
+        if key.masked and (needs_all_rows or copies_weights):
             raise ValueError(
                 f"{self.name}: rows= cannot go with a rule that reduces over a whole tensor, or "
                 "with a state that holds weights, such as ema_decay's, since these need every row"
@@ -307,9 +330,9 @@ class Compilation:
         if lazy is None:
             with tracing(trace, self.name):
                 own_weights = any(x.marker.weights and x.name != modes.AVERAGE for x in states)
-                needs_all_rows = trace.reduces_tensor or own_weights
-                lazy = key.sparse and not needs_all_rows and bool(rule.lazy_by_default())
-        if lazy and trace.reduces_tensor:
+                is_possible = key.sparse and not (needs_all_rows or own_weights)
+                lazy = is_possible and bool(rule.lazy_by_default())
+        if lazy and needs_all_rows:
             raise ValueError(
                 f"{self.name}: lazy=True cannot go with a rule that reduces over a whole tensor, "
                 "since the reduction needs every row"
@@ -319,9 +342,9 @@ class Compilation:
                 f"{self.name}: lazy=True and sum_duplicates=False cannot go with a state that "
                 "holds weights, such as ema_decay's, since every row has to follow: pass lazy=False"
             )
-        if not rule.sum_duplicates and (
-            trace.reduces_tensor or trace.reduces_rows or key.checks_finite
-        ):
+        reduces = reduces_tensor(self.graph.needed_by(x.value for x in self.graph.stores))
+        checks = key.checks_finite or key.checks_spikes
+        if not rule.sum_duplicates and (needs_all_rows or reduces or trace.reduces_rows or checks):
             raise ValueError(
                 f"{self.name}: sum_duplicates=False cannot go with a reduction, which needs the "
                 "summed gradient"
@@ -362,8 +385,8 @@ def _input(slot: int) -> Symbolic:
     return Symbolic(load(INPUTS, slot), Extent.SHARED, F32, is_number=True)
 
 
-def _unless(skip: Node, store: Store) -> Store:
-    """A pass is skipped as a whole, but a scalar stage has other work: it keeps the old value."""
-    if store.buffer.extent > Extent.TENSOR:
+def _unless(skip: Node, store: Store, has_reports: bool = False) -> Store:
+    """A pass is skipped as a whole. A stage that has other work keeps the old value."""
+    if store.buffer.extent > Extent.TENSOR and not has_reports:
         return store
     return replace(store, value=select(skip, load(store.buffer, store.slot), store.value))

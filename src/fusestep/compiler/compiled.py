@@ -38,6 +38,7 @@ class CacheKey:
     scaled: bool = False  # GradScaler has left its scale to the step
     skippable: bool = False  # the runtime may find a reason to skip that the host cannot see
     checks_finite: bool = False  # some group has skip_nonfinite
+    checks_spikes: bool = False  # likewise
     method: str = "update"  # or to_eval, to_train or average, which take no gradient
     has_average: bool = False  # from steps before ema_decay became None
     # Only a rule that asks for these depends on them.
@@ -74,7 +75,7 @@ class CompiledRule:
     param: Format
     grad: Buffer
     states: tuple[StoredState, ...]
-    lazy: bool
+    lazy: bool  # for a sparse gradient
     guards: Mapping[tuple[int, float], bool]
     shared_stores: tuple[Store, ...]
     stacked: bool = False  # it sees a stack of matrices over the last two dimensions

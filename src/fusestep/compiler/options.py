@@ -1,17 +1,20 @@
 """The options of every optimizer, written in the rule language around its `update`."""
 
+import functools
 import math
+import operator
 from collections import ChainMap
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
 
-from fusestep.language.fields import ORDERED, Decay, Float, NonNegative, Range
-from fusestep.language.graph import F64, Extent
+from fusestep.language.fields import ORDERED, Decay, Float, NonNegative, Positive, Range
+from fusestep.language.graph import F64, Extent, Node
 from fusestep.language.reductions import rescaled
 from fusestep.language.rule import Rule
+from fusestep.language.states import MAX_WINDOW, State
 from fusestep.language.symbolic import Symbolic, lift
 from fusestep.language.trace import current_trace
 
@@ -22,9 +25,13 @@ STORAGE_OPTIONS = ("state_dtype", "master_bits")
 SWITCHES = ("foreach", "fused", "capturable", "differentiable")
 
 # The totals that a step reports. The first norm that a step has is `grad_norm`.
-SQUARED_NORMS = ("global", "tensor", "unclipped")
-NONFINITE = "nonfinite"
-OUTPUTS = frozenset([*SQUARED_NORMS, NONFINITE])
+SQUARED_NORMS = ("global", "tensor", "unclipped", "watched")
+VETOES = NONFINITE, SPIKE = "nonfinite", "spike"
+OUTPUTS = frozenset([*SQUARED_NORMS, *VETOES])
+
+STATISTICS = "statistics"  # which is no part of a checkpoint
+RECENT_NORMS = "param:recent_norms"  # newest first, and negative where there is none yet
+SPIKE_STATES = {RECENT_NORMS: State(per="all", window="spike_window", start=-1)}
 
 
 class Options(Rule):
@@ -32,6 +39,9 @@ class Options(Rule):
     maximize: bool = False
     rescale_grad: Float = 1.0
     skip_nonfinite: bool = False
+    skip_spikes: Positive | None = None
+    spike_window: Annotated[int, Range(ge=2, le=MAX_WINDOW)] = 128
+    statistics: bool = False
     max_grad_norm: Annotated[Float, Range(ge=0, finite=False)] | None = None
     norm_scope: Literal["global", "tensor"] = "global"
     grad_bounds: Bounds = None
@@ -62,10 +72,11 @@ def check_options(self: Options) -> None:
     uses_lr = self.lr_factor != 1 or (self.decoupled_decay and self.decay_with_lr)
     if uses_lr and vars(self)["_values"].get("lr") is None:
         raise ValueError("lr_factor and decay_with_lr need a field named lr, and there is none")
-    if not self.sum_duplicates and (self.max_grad_norm or self.skip_nonfinite):
+    takes_norm = self.max_grad_norm or self.skip_nonfinite or self.skip_spikes or self.statistics
+    if takes_norm and not self.sum_duplicates:
         raise ValueError(
-            "sum_duplicates=False cannot go with max_grad_norm or skip_nonfinite, "
-            "which look at the summed gradient"
+            "sum_duplicates=False cannot go with max_grad_norm, skip_nonfinite, skip_spikes or "
+            "statistics, which look at the summed gradient"
         )
 
 
@@ -76,12 +87,18 @@ class Surroundings:
     grad_scale: Any  # GradScaler's, still to be divided out
     skip: Any  # non-zero: the runtime has found a reason to skip
     checks_finite: bool  # some group has skip_nonfinite
+    checks_spikes: bool  # likewise
 
 
-def prepare_gradient(
-    self: Options, p: Any, g: Any, around: Surroundings
-) -> tuple[Symbolic, Symbolic | None]:
-    """The gradient as the rule sees it, and the condition on which the step is skipped."""
+class Prepared(NamedTuple):
+    gradient: Symbolic  # as the rule sees it
+    norm: Node  # unscaled, before clipping
+    scale: Node  # that the gradient was multiplied by
+    skip: Node | None  # the condition on which the step is skipped
+
+
+def prepare_gradient(self: Options, p: Any, g: Any, around: Surroundings, recent: Any) -> Prepared:
+    """`recent` is the window of norms, if this group has skip_spikes."""
     factors: list[Any] = [-1.0] if self.maximize else []
     if around.grad_scale is not None:
         factors.append(1 / around.grad_scale)
@@ -91,17 +108,21 @@ def prepare_gradient(
     for factor in factors:
         scale = scale * factor
 
-    skip: Any = None if around.skip is None else around.skip != 0
+    own_norm = g.norm() * abs(scale)
+    reasons = [] if around.skip is None else [around.skip != 0]
     if around.checks_finite:
         # Squares are summed in float64, where only those of float64 elements can overflow.
         probe = (g * 0).sum() if g.dtype == F64 else g.norm()
-        nonfinite = _total(~probe.isfinite(), NONFINITE) != 0
-        skip = nonfinite if skip is None else skip | nonfinite
+        reasons.append(_total(~probe.isfinite(), NONFINITE) != 0)
+    if around.checks_spikes or recent is not None:
+        overall = _total(own_norm.square(), "watched").sqrt()
+        # A group without the option has no spikes, but must say so at the same stage as the others.
+        is_spike = overall < 0 if recent is None else _is_spike(overall, recent, self.skip_spikes)
+        reasons.append(_total(is_spike, SPIKE) != 0)
 
     if limit := self.max_grad_norm:
-        norm = g.norm() * abs(scale)
-        overall = _total(norm.square(), self.norm_scope).sqrt()
-        norm = overall if self.norm_scope == "global" else norm
+        overall = _total(own_norm.square(), self.norm_scope).sqrt()
+        norm = overall if self.norm_scope == "global" else own_norm
         clips: Any = (limit > 0) & (limit < math.inf)  # a tensor may hold zero, too
         scale = scale * torch.where(clips, (limit / (norm + 1e-6)).clamp(max=1.0), 1.0)
     elif around.checks_finite:
@@ -112,7 +133,21 @@ def prepare_gradient(
     g = _clamped(g, self.grad_bounds)
     if self.l1_penalty:
         g = g + self.l1_penalty * p.sign()
-    return g, skip
+    skip = functools.reduce(operator.or_, reasons).node if reasons else None
+    return Prepared(g, own_norm.node, scale.node, skip)
+
+
+def _is_spike(norm: Any, recent: Any, deviations: Any) -> Any:
+    """Also enters the norm into the window, so that a lasting rise soon stops being a spike."""
+    is_there = recent >= 0
+    count = is_there.sum()
+    mean = torch.where(is_there, recent, 0).sum() / count
+    spread = (torch.where(is_there, recent - mean, 0).square().sum() / (count - 1)).sqrt()
+    is_spike = (2 * count >= len(recent)) & (norm - mean > deviations * spread)
+    shifted = recent.clone()
+    shifted[1:], shifted[0] = recent[:-1], norm
+    recent.copy_(torch.where(norm.isfinite(), shifted, recent))
+    return is_spike | ~norm.isfinite()
 
 
 def run_update(self: Options, p: Any, update: Callable[[Options], None]) -> None:

@@ -133,6 +133,7 @@ class Program:
     scratch_slots: int = 0
     # For each total: the stage that leaves this tensor's term, and the term's scratch slot.
     terms: Mapping[Buffer, tuple[int, int]] = field(default_factory=dict)
+    reports: Mapping[str, int] = field(default_factory=dict)  # each statistic's scratch slot
     has_rough_norms: bool = False  # its sums of squares need only the precision of float32
     outputs: frozenset[str] = frozenset()  # the totals that a step reports, over all its programs
     vetoes: frozenset[str] = frozenset()  # those of them that skip the step, unless they are zero

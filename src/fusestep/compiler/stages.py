@@ -37,9 +37,17 @@ from fusestep.language.views import Product
 MAX_CHAIN = 32  # each link is another launch, and a pass repeats the work of all before it
 
 
-def split(stores: Sequence[Store], totals: Mapping[Buffer, Node], skip: Node | None) -> Program:
-    """The program walks flat memory, until the caller has chosen a walk from what it uses."""
-    return _Splitter(stores, totals, skip).program()
+def split(
+    stores: Sequence[Store],
+    totals: Mapping[Buffer, Node],
+    skip: Node | None,
+    reports: Mapping[str, Node] | None = None,
+) -> Program:
+    """The program walks flat memory, until the caller has chosen a walk from what it uses.
+
+    A program with reports leaves out no pass, so its stores have to heed `skip` themselves.
+    """
+    return _Splitter(stores, totals, skip, reports or {}).program()
 
 
 def _is_cut(node: Node) -> bool:
@@ -49,9 +57,15 @@ def _is_cut(node: Node) -> bool:
 
 class _Splitter:
     def __init__(
-        self, stores: Sequence[Store], totals: Mapping[Buffer, Node], skip: Node | None
+        self,
+        stores: Sequence[Store],
+        totals: Mapping[Buffer, Node],
+        skip: Node | None,
+        reports: Mapping[str, Node],
     ) -> None:
-        self.stores, self.totals, self.skip = list(stores), dict(totals), skip
+        self.reports = {name: slot for slot, name in enumerate(reports)}
+        stores = [*stores, *(Store(SCRATCH, x, self.reports[name]) for name, x in reports.items())]
+        self.stores, self.totals, self.skip = stores, dict(totals), skip
         roots = [*(store.value for store in stores), *totals.values(), *([skip] if skip else [])]
         self.nodes = in_order(roots)
         self.uncalled = [x for x in self.nodes if x.op == "matrix"]
@@ -62,7 +76,7 @@ class _Splitter:
         self.domains: list[Domain] = []  # of each stage
         self.matrix_stages: dict[int, MatrixStage] = {}
         self.skippable: set[int] = set()
-        self.slots = 0
+        self.slots = len(reports)
         self.terms: dict[Buffer, tuple[int, int]] = {}
         self.ready: set[Node] = set()
         self.home: dict[Node, int] = {}  # the stage that computes a scalar, or a column's value
@@ -92,7 +106,7 @@ class _Splitter:
         built |= self.matrix_stages
         used = [i for i in sorted(built) if built[i].stores]
         terms = {total: (used.index(i), slot) for total, (i, slot) in self.terms.items()}
-        return Program(tuple(built[i] for i in used), Walk.FLAT, self.slots, terms)
+        return Program(tuple(built[i] for i in used), Walk.FLAT, self.slots, terms, self.reports)
 
     def _add(self, extent: Extent, stores: list[Store], sides: Sides = None) -> int:
         self.stages.append(stores)
@@ -231,7 +245,8 @@ class _Splitter:
         return self.slots - 1
 
     def _finish(self, index: int) -> Stage:
-        skip = self.skip if index in self.skippable and self.stages[index] else None
+        is_skippable = index in self.skippable and self.stages[index] and not self.reports
+        skip = self.skip if is_skippable else None
         extent, sides = self.domains[index]
         stage = Stage(extent, tuple(self.stages[index]), skip, sides)
 

@@ -49,6 +49,12 @@ class Plain:
         value = load(self.buffer, slot)
         return rounding.from_bfloat16(value) if self.buffer.dtype == torch.bfloat16 else value
 
+    def decoded(self, stored: Node) -> Node:
+        """What a load will give after a store of this."""
+        if self.buffer.dtype == torch.float16:
+            return rounding.to_nearest_half(stored)
+        return rounding.from_bfloat16(stored) if self.buffer.dtype == torch.bfloat16 else stored
+
     def store(self, value: Node, noise: Noise | None, slot: int = 0) -> list[Store]:
         value = rounding.rounded(value, self.buffer.dtype, noise)
         if self.buffer.role == Role.STATE and self.flushes:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from fusestep.compiler.modes import has_methods
 from fusestep.optim.base import BaseOptimizer
@@ -37,7 +37,11 @@ def saving_averages(optimizers: Sequence[BaseOptimizer], is_in_step: bool) -> It
             optimizer.train()
 
 
-def step_values(optimizer: BaseOptimizer) -> dict[str, Tensor]:
-    """What the last step has measured, for a trainer's log. Nothing here waits for the device."""
-    values = {"grad_norm": optimizer.grad_norm}
-    return {name: value for name, value in values.items() if value is not None}
+def step_values(optimizer: BaseOptimizer, model: nn.Module) -> dict[str, Tensor | float]:
+    """What the last step has measured, for a trainer's log. Only statistics wait for the device."""
+    outcome, values = optimizer._engine.outcome, dict[str, Tensor | float]()
+    if outcome.has_norm:
+        values["grad_norm"] = outcome.norm.float()
+    if outcome.could_skip:
+        values["skipped_steps"] = outcome.skipped_steps.float()
+    return values | outcome.statistics(optimizer._members()).by_name(model)

@@ -21,7 +21,7 @@ def lightning_callback() -> Any:
 
         lightning.Trainer(callbacks=[fusestep.lightning_callback()])
 
-    `fit` leaves the average in the model. A norm that the step measures goes into the log.
+    `fit` leaves the average in the model. What the step measures goes into the log.
     """
     # Each package has a `Callback` of its own, and the user's is among those that are imported.
     names = [x for x in _PACKAGES if x in sys.modules]
@@ -67,8 +67,8 @@ class _Hooks:
         self._is_in_step = False
         for index, optimizer in _optimizers(trainer).items():
             prefix = f"optimizer{index}" if len(trainer.optimizers) > 1 else "optimizer"
-            for name, value in step_values(optimizer).items() if trainer.loggers else ():
-                pl_module.log(f"{prefix}/{name}", value.float(), batch_size=1)
+            for name, value in step_values(optimizer, pl_module).items() if trainer.loggers else ():
+                pl_module.log(f"{prefix}/{name}", value, batch_size=1)
 
     def _eval(self, trainer: Any, *_: Any) -> None:
         self._is_in_step = False

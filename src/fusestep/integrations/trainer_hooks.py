@@ -117,7 +117,10 @@ class _Hooks:
         self, log: Callable[..., Any], /, logs: dict[str, float], *args: Any, **kwargs: Any
     ) -> Any:
         for optimizer in self._optimizers() if "loss" in logs else ():
-            logs |= {name: value.item() for name, value in step_values(optimizer).items()}
+            logs |= {
+                name: float(value)
+                for name, value in step_values(optimizer, self._trainer.model).items()
+            }
         return log(logs, *args, **kwargs)
 
 

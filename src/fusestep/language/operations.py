@@ -88,7 +88,8 @@ def _floor_divide(x: Node, y: Node) -> Node:
     rest = x.apply("fmod", y)
     whole = _nearest_integer((x - rest) / y)
     whole = select(rest.ne(0) & ((rest < 0) ^ (y < 0)), whole - 1, whole)
-    return select(y.eq(0), x / y, select(whole.eq(0), whole.copysign(x / y), whole))
+    overflows = y.eq(0) | (x.is_finite() & ~(x / y).is_finite())
+    return select(overflows, x / y, select(whole.eq(0), whole.copysign(x / y), whole))
 
 
 _unary("neg negative", Node.__neg__)

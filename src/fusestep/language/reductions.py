@@ -42,7 +42,6 @@ def total(x: T) -> T:
         refuse("total needs one value per tensor: write total(x.sum())")
     trace = current_trace()
     trace.count(1)
-    trace.reduces_tensor = True
     term = trace.total(value.node.cast(F64), trace.call_site())
     summed: Any = Temporary(term, Extent.SHARED, F64 if value.is_mask else value.dtype)
     return summed  # type: ignore[no-any-return]
@@ -145,7 +144,6 @@ def _span(x: Any, dim: Any, keepdim: bool) -> _Span:
             f"write dim={dim}, keepdim=True"
         )
     trace.reduces_rows |= extent == Extent.ROW and not x.sides
-    trace.reduces_tensor |= extent not in (Extent.ROW, x.extent)
     return _Span([x.node], extent, x.extent, x.dtype, x.sides, x.rank)
 
 

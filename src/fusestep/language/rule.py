@@ -93,7 +93,7 @@ class Rule:
         slot, cls._fields = 0, {}
         for name, field in fields.items():
             cls._fields[name], slot = dataclasses.replace(field, slot=slot), slot + len(field.parts)
-            setattr(cls, name, _FieldAccess(field, _users_method(cls, name)))
+            setattr(cls, name, _FieldAccess(field, _method_called(cls, name)))
 
     @classmethod
     def _declare_states(cls) -> None:
@@ -192,11 +192,11 @@ def descendants(rule: type[R]) -> Iterator[type[R]]:
         yield from descendants(child)
 
 
-def _users_method(rule: type[Rule], name: str) -> Any:
-    """The method or property of the user's that has a field's name, if there is one."""
+def _method_called(rule: type[Rule], name: str) -> Any:
+    """The method or property that has a field's name, if there is one."""
     for ancestor in rule.__mro__:
         found = vars(ancestor).get(name)
         found = found.method if isinstance(found, _FieldAccess) else found
-        if is_method(found) and not ancestor.__module__.startswith(("fusestep.", "torch.")):
+        if is_method(found) and not ancestor.__module__.startswith("torch."):
             return found
     return None

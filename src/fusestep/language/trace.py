@@ -61,7 +61,7 @@ class Trace:
     # A field that is given as a tensor also equals None.
     guards: dict[tuple[int, Any], bool] = field(default_factory=dict)
     totals: dict[Buffer, Node] = field(default_factory=dict)
-    reduces_tensor: bool = False
+    reports: dict[str, Node] = field(default_factory=dict)
     reduces_rows: bool = False
     needs_matrix: bool = False  # a matrix function takes nothing but a value like p
     reads_positions: bool = False

@@ -100,7 +100,6 @@ def results_of(
 ) -> list[Symbolic]:
     trace = current_trace()
     trace.count(1)
-    trace.reduces_tensor = True
     called = node("matrix", tuple(map(_argument, operands)), trace.dtype, function, Extent.ELEMENT)
     dtype = next((x.dtype for x in operands if x.dtype.is_floating_point), None)
     has_p = any(x.rank is None for x in operands)

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from enum import Enum, auto
 from typing import Any, ClassVar, Generic, Literal, TypeVar, cast, overload
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +20,7 @@ from fusestep.compiler.compiled import CacheKey
 from fusestep.compiler.modes import TRAIN_MODE, has_modes
 from fusestep.compiler.settings import Part, Settings
 from fusestep.host import torch_private, wrappers
+from fusestep.language.quoting import quoted
 from fusestep.language.states import start_values
 from fusestep.optim import (
     constructor,
@@ -36,12 +38,16 @@ from fusestep.optim.in_backward.preflight import Preflight, refuse_options
 from fusestep.optim.optimizer_state import OptimizerState
 from fusestep.optim.pitfalls import Pitfalls
 from fusestep.optim.row_selection import Masks
+from fusestep.optim.statistics import Statistics
+from fusestep.parameters import ranks
 from fusestep.parameters.groups import PART, as_group
 from fusestep.parameters.members import Members
+from fusestep.parameters.shards import local
 from fusestep.runtime.atomic import run_atomically
 from fusestep.tables.lookups import FusedLookups
 
 T = TypeVar("T")
+Flag = bool | Tensor | None
 
 
 class _Reading(Generic[T]):
@@ -58,6 +64,13 @@ class _Phase(Enum):
     BETWEEN_STEPS = auto()
     IN_CLOSURE = auto()
     STEPPED_IN_BACKWARD = auto()  # so a `step()` without gradients is that same step
+
+
+def _as_flag(skip: Any) -> Tensor:
+    flag = local(skip) if isinstance(skip, Tensor) else skip
+    if not isinstance(flag, bool | np.bool_ | Tensor) or torch.as_tensor(flag).numel() != 1:
+        raise ValueError(f"skip= takes a boolean or a tensor of one element, got {quoted(skip)}")
+    return torch.as_tensor(flag, device=getattr(flag, "device", "cpu")).detach().reshape(()) != 0
 
 
 class BaseOptimizer(torch.optim.Optimizer):
@@ -119,35 +132,49 @@ class BaseOptimizer(torch.optim.Optimizer):
         self._shown.note(count, {key: x for key, x in values.items() if key not in keys})
 
     @overload
-    def step(self, closure: None = None, *, rows: Masks | None = None) -> None: ...
-    @overload
-    def step(self, closure: Callable[[], float], *, rows: Masks | None = None) -> float: ...
     def step(
-        self, closure: Callable[[], float] | None = None, *, rows: Masks | None = None
+        self, closure: None = None, *, rows: Masks | None = None, skip: Flag = None
+    ) -> None: ...
+    @overload
+    def step(
+        self, closure: Callable[[], float], *, rows: Masks | None = None, skip: Flag = None
+    ) -> float: ...
+    def step(
+        self,
+        closure: Callable[[], float] | None = None,
+        *,
+        rows: Masks | None = None,
+        skip: Flag = None,
     ) -> float | None:
         """Update every parameter that has a gradient. A step that is refused has changed nothing.
 
         With `rows`, a boolean mask or a dict of one for each parameter, other rows are left alone.
+        Where `skip`, a boolean or a tensor of one element, is true on any rank, nothing changes.
         """
         self._refuse_inside_block("step()")
         loss = None if closure is None else self._evaluate(closure)
         try:
             if self._phase is _Phase.BETWEEN_STEPS or not self._is_already_taken():
+                flag = None if skip is None else ranks.on_any(_as_flag(skip))
                 self._engine = self._engine.for_call(self.param_groups)
-                self._engine.run(self.param_groups, functools.partial(self._step_calls, rows))
+                self._engine.run(self.param_groups, functools.partial(self._step_calls, rows, flag))
         except BaseException:
             for name in Scaling._fields:  # GradScaler would leave them for the next step
                 vars(self).pop(name, None)
             raise
         return loss
 
-    def _step_calls(self, rows: Masks | None) -> list[Call]:
+    def _step_calls(self, rows: Masks | None, skip: Tensor | None) -> list[Call]:
         if self.param_groups and wrappers.only_wants_state(self.param_groups[0].get("lr")):
             return self._engine.state_calls(self._members(), self.state)
         members = self._members_to_step()
         grads = members.gradients()
         grads = grads if rows is None else row_selection.masked(members, grads, rows)
         scaling = Scaling._make(map(vars(self).get, Scaling._fields))
+        if skip is not None:
+            found = scaling.found_inf
+            either = skip if found is None else torch.as_tensor(found).reshape(()) + skip
+            scaling = scaling._replace(found_inf=either)
         calls = self._engine.step_calls(members, grads, self.state, scaling)
         return [*calls, functools.partial(self._show, members)] if self._shown.is_used else calls
 
@@ -308,10 +335,16 @@ class BaseOptimizer(torch.optim.Optimizer):
     def grad_norm(self) -> Tensor | None:
         """The last step's gradient norm before clipping, on the device.
 
-        None unless `max_grad_norm` or `skip_nonfinite` made the step measure it.
+        None unless `max_grad_norm`, `skip_nonfinite` or `skip_spikes` made the step measure it.
         """
         outcome = self._engine.outcome
         return outcome.norm.clone() if outcome.has_norm else None
+
+    @_Reading
+    def statistics(self) -> Statistics:
+        """What the last step has measured for each parameter, under `statistics=True`."""
+        with self._engine.lock, torch.inference_mode(False):
+            return self._engine.outcome.statistics(self._members())
 
     @_Reading
     def skipped_steps(self) -> Tensor:
@@ -373,7 +406,7 @@ class BaseOptimizer(torch.optim.Optimizer):
         install()
         self._engine.look_for_wrapper()
         self._engine.outcome.skipped_steps.fill_(skipped_steps)
-        for each in (self._engine, self._modes, self._pitfalls):
+        for each in (self._engine, self._engine.outcome, self._modes, self._pitfalls):
             each.forget()
         self._show(self._engine.members(self.param_groups))
 

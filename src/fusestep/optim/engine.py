@@ -41,11 +41,11 @@ from fusestep.runtime.runner import Runner
 from fusestep.runtime.schedule import Schedule
 
 _part, _structure = operator.attrgetter("part"), operator.attrgetter("structure")
-_has_folds = operator.attrgetter("has_folds")
+_has_folds, _watches_spikes = map(operator.attrgetter, ("has_folds", "watches_spikes"))
 
 
 class Scaling(NamedTuple):
-    """What `GradScaler` leaves to the step."""
+    """What `GradScaler` leaves to the step. `found_inf` also carries the caller's `skip`."""
 
     grad_scale: Tensor | None = None
     found_inf: Tensor | None = None
@@ -86,7 +86,9 @@ class Engine:
         self._loaded: list[Runner] = []  # those of the step that is being prepared
         self._step: Any = None
         self._placeholders: list[Tensor] = []
-        self._has_remote_ids = False
+        extents = {x.extent for part in parts for x in part.rule._states.values()}
+        self._shares = process_group is not None or Extent.SHARED in extents
+        self._takes_flags = False  # once it has, so that steps with and without share their plans
         self.forget()
 
     def forget(self) -> None:
@@ -130,17 +132,16 @@ class Engine:
                     "add_param_group(group, part=...)"
                 )
             self.planner, self._settings = None, []
-            self._placeholders = self._new_placeholders(groups)
             pairs = zip(parts, groups, strict=True)
             self._settings = [Settings(self.parts[i], group, i) for i, group in pairs]
         for settings, group in zip(self._settings, groups, strict=True):
             settings.refresh(group)
+        shares = self._shares or any(map(_watches_spikes, self._settings))
+        if len(self._placeholders) != len(groups) * shares:
+            self.planner, self._placeholders = None, self._new_placeholders(groups) * shares
         return Members(groups, self._settings, self._placeholders)
 
     def _new_placeholders(self, groups: Groups) -> list[Tensor]:
-        markers = (x for part in self.parts for x in part.rule._states.values())
-        if self.process_group is None and all(x.extent != Extent.SHARED for x in markers):
-            return []
         first = next((x for group in groups for x in group["params"] if not x.is_meta), None)
         usual = "cpu" if self.process_group is None else shards.usual_device(self.process_group)
         device, kept = usual if first is None else first.device, self._placeholders[: len(groups)]
@@ -152,9 +153,9 @@ class Engine:
     def planner_for(self, members: Members, scaling: Scaling = Scaling()) -> Planner:  # noqa: B008
         """Starts afresh if the groups have changed in anything but their floats."""
         settings, planner = members.settings, self.planner
-        has_skip_flags = scaling.found_inf is not None or self._has_remote_ids
+        self._takes_flags |= scaling.found_inf is not None
         structures, is_scaled = list(map(_structure, settings)), scaling.grad_scale is not None
-        conditions = requested.get(), members.ends, structures, is_scaled, has_skip_flags
+        conditions = requested.get(), members.ends, structures, is_scaled, self._takes_flags
         is_alike = planner is not None and conditions == planner.conditions
         if planner and is_alike and all(map(Settings.satisfies, settings, planner.guards)):
             return planner
@@ -240,7 +241,8 @@ class Engine:
         """A rank without gradients joins the collectives, and a group without any still counts."""
         if self.process_group is not None:
             return list(range(members.count, len(members.params)))
-        spans = ((i, members.of_group(i)) for i in self.counting_groups)
+        watching = (i for i, x in enumerate(members.settings) if x.watches_spikes and ordinals)
+        spans = ((i, members.of_group(i)) for i in sorted({*self.counting_groups, *watching}))
         return [
             members.count + index
             for index, span in spans
@@ -336,8 +338,8 @@ class Engine:
     ) -> tuple[_Kept, Transaction]:
         """The slow path, which checks each parameter and drafts the state that it needs."""
         method, is_piece, ordinals, _ = work
-        if not self._has_remote_ids and any(map(sparse.has_remote_ids, grads)):
-            self._has_remote_ids = True
+        if not self._takes_flags and any(map(sparse.has_remote_ids, grads)):
+            self._takes_flags = True
             self.planner_for(members, scaling)
         assert self.planner
         draft = self.transaction(members, states)

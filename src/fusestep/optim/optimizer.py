@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch.optim.optimizer import ParamsT
 
-from fusestep.compiler.options import STORAGE_OPTIONS, SWITCHES, Options
+from fusestep.compiler.options import STATISTICS, STORAGE_OPTIONS, SWITCHES, Options
 from fusestep.host import wrappers
 from fusestep.optim import constructor
 from fusestep.optim.base import BaseOptimizer
@@ -17,9 +17,16 @@ from fusestep.optim.optimizer_state import OptimizerState
 from fusestep.optim.rebuilt import AdagradDefaults
 from fusestep.parameters.groups import PART, Group
 
-_METHODS = {x for x in [*vars(BaseOptimizer), "add_param_group"] if x[0] != "_"}
+_METHODS = {x for x in [*vars(BaseOptimizer), "add_param_group"] if x[0] != "_"} - {STATISTICS}
 # These change a step before or after the rule's `update`.
-_APPLIED = Options._fields.keys() - {"seed", "lazy", "rounding", *STORAGE_OPTIONS, *SWITCHES}
+_APPLIED = Options._fields.keys() - {
+    "seed",
+    "lazy",
+    "rounding",
+    STATISTICS,
+    *STORAGE_OPTIONS,
+    *SWITCHES,
+}
 
 
 class Optimizer(Options, BaseOptimizer):
@@ -41,6 +48,7 @@ class Optimizer(Options, BaseOptimizer):
     if TYPE_CHECKING:  # arguments of every constructor that are not hyper-parameters
         params: ParamsT
         process_group: torch.distributed.ProcessGroup | None = field(default=None, kw_only=True)
+        statistics: Any = field(default=False, kw_only=True)  # given as a bool, read as a mapping
         update: ClassVar[Callable[..., None]]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:

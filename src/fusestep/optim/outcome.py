@@ -1,4 +1,4 @@
-"""What steps report: the gradient's norm, and how many were skipped."""
+"""What steps report: the gradient's norm, statistics, and how many were skipped."""
 
 from __future__ import annotations
 
@@ -11,9 +11,12 @@ import torch
 
 from fusestep.backends.launcher import Call
 from fusestep.backends.transfer import is_capturing
-from fusestep.compiler.options import SQUARED_NORMS
+from fusestep.compiler.options import SQUARED_NORMS, STATISTICS
 from fusestep.language.graph import BOOL, F64, I64
+from fusestep.language.reports import NORMS
+from fusestep.optim.statistics import Statistics
 from fusestep.parameters import shards
+from fusestep.parameters.members import Members
 from fusestep.runtime.runner import Runner
 
 
@@ -21,7 +24,9 @@ class Outcome:
     """Its tensors stay in place on the steps' device, for CUDA graphs."""
 
     def __init__(self) -> None:
-        self.has_norm = False
+        self.has_norm = self.could_skip = False
+        self._runners: Sequence[Runner] = ()  # of the last step, whose scratch has its statistics
+        self._names: dict[str, None] = {}
         self.skipped_steps = torch.zeros((), dtype=I64, device="cpu")
         self._move_to(torch.device("cpu"))
 
@@ -42,19 +47,29 @@ class Outcome:
             home = home if runner.home.type == "cpu" else runner.home
             squares += [*filter(_is_given, map(runner.outputs.get, SQUARED_NORMS))][:1]
             skips += runner.skips
+            self._names |= runner.reported
         if home != self._device:
             if is_capturing():
                 raise ValueError("step once before capturing a CUDA graph")
             self._move_to(home)
         if len(runners) > 1 or group is not None:  # they have run by now
             squares, skips = _added(squares, home, group), _added(skips, home, None)
-        calls: list[Call] = [partial(setattr, self, "has_norm", bool(squares))]
+        last = {"has_norm": bool(squares), "could_skip": bool(skips), "_runners": runners}
+        calls: list[Call] = [partial(vars(self).update, last)]
         if squares:
             calls.append(partial(torch.sqrt, squares[0], out=self.norm))
         if skips:
             calls.append(partial(torch.logical_or, skips[0], skips[-1], out=self._is_skipped))
+            calls += [partial(self._is_skipped.logical_or_, x) for x in skips[1:-1]]
             calls.append(partial(self.skipped_steps.add_, self._is_skipped))
         return calls
+
+    def statistics(self, members: Members) -> Statistics:
+        names = dict.fromkeys(NORMS if any(x[STATISTICS] for x in members.settings) else ())
+        return Statistics(names | self._names, self._runners, members, self._device)
+
+    def forget(self) -> None:
+        self._runners = ()
 
 
 _is_given = partial(operator.is_not, None)

@@ -36,7 +36,7 @@ class Conditions(NamedTuple):
     group_ends: list[int]
     structures: list[Any]  # of each group's settings
     scaled: bool = False
-    has_skip_flags: bool = False  # from GradScaler, or from ids that the host cannot check
+    has_skip_flags: bool = False  # from the caller, or from ids that the host cannot check
 
 
 class Planner:
@@ -47,6 +47,7 @@ class Planner:
     ) -> None:
         self.conditions, self._process_group = conditions, process_group
         self._checks_finite = any(one["skip_nonfinite"] for one in settings)
+        self._checks_spikes = any(one.watches_spikes for one in settings)
         self._is_skippable = conditions.has_skip_flags or any(one.remote for one in settings)
         self._layouts: dict[Any, Layout] = {}
         self._forms: dict[Layout, tuple[Form, Form]] = {}  # of its parameters and their gradients
@@ -60,7 +61,7 @@ class Planner:
     def can_skip(self, method: str) -> bool:
         """Whether its programs read the flag among their inputs."""
         if method == "average":  # it is told what the update before it has found
-            return self._is_skippable or self._checks_finite
+            return self._is_skippable or self._checks_finite or self._checks_spikes
         return self._is_skippable and method == "update"
 
     def tasks(
@@ -205,6 +206,7 @@ class Planner:
                 masked=grad.is_masked,
                 scaled=self.conditions.scaled,
                 checks_finite=self._checks_finite,
+                checks_spikes=self._checks_spikes,
             )
         return compile_rule(member.settings, key)
 

@@ -74,7 +74,7 @@ def _check_flattened(
 ) -> None:
     rule, name = member.settings.rule.__name__, wrapper.name
     reads_shape = layout.compiled.reads_positions or _depends_on_rank(member.settings, layout)
-    if reads_shape or _needs_whole_tensors(program):
+    if reads_shape or program.reports or _needs_whole_tensors(program):
         raise ValueError(
             f"{rule}: {name} has flattened and cut {member.label}, so its shape is lost, and a "
             "reduction over the tensor or its rows would cover one piece: use FSDP2 (fully_shard)"

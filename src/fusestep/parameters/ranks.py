@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from fusestep.language.trace import RuleError
 from fusestep.parameters import shards
@@ -56,3 +57,12 @@ _KINDS: dict[str, type[Exception]] = {
         *(ValueError, TypeError, IndexError, RuntimeError, AssertionError, Exception),
     )
 }
+
+
+def on_any(flag: Tensor) -> Tensor:
+    """Whether it is set on any rank of the job, with no sync."""
+    if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
+        return flag
+    values = flag.float()[None]
+    shards.complete([shards.Partial(values, "max", (dist.group.WORLD,))])
+    return values[0] != 0

@@ -66,7 +66,8 @@ class SOAP(Optimizer):
     Vyas et al., "SOAP: Improving and Stabilizing Shampoo using Adam" (2024), as in the authors'
     code: the first step only finds the bases, and a power iteration then refines them every
     `precondition_frequency` steps. A negative `shampoo_beta` means β2. A side that is longer than
-    `max_precond_dim` is not rotated. Unlike theirs, it takes a convolution as one matrix.
+    `max_precond_dim` is not rotated. Unlike theirs, it takes a convolution as one matrix. Use it
+    where a step's quality matters more than its time and memory.
     """
 
     lr: Float = 3e-3
@@ -153,7 +154,7 @@ class GaLoreAdamW(Optimizer):
 
     Zhao et al., "GaLore: Memory-Efficient LLM Training by Gradient Low-Rank Projection" (2024).
     A group without a `rank` is not projected, and neither is a vector. It takes a convolution as
-    one matrix.
+    one matrix. Use it where Adam's state would not fit.
     """
 
     lr: Float = 1e-3

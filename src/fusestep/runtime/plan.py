@@ -34,7 +34,7 @@ class BucketKey(NamedTuple):
     scope: int = 0  # a rule's own totals span the buckets of one scope
     is_sharded: bool = False
     process_groups: tuple[tuple[Axes, Any], ...] = ()  # each with the axis that it splits
-    is_placeholder: bool = False  # it adds nothing to a total
+    is_placeholder: bool = False  # it adds nothing to a total, but it may veto
     is_lazy: bool = False  # rows that a sparse gradient does not name are left alone
 
 

@@ -84,6 +84,7 @@ class Runner:
         self._sums = {item: self._sum_calls(item, process_group) for item in sums}
         self.across_ranks = [x.totals for x in self._sums if process_group is not None]
         programs = [x.bucket.program for x in batches]
+        self.reported = {name: None for x in programs for name in x.reports}
         vetoes = {name: self.outputs[name] for x in programs for name in x.vetoes}
         flags = self.inputs[self.home].skip, *vetoes.values()
         self.skips = [x for x in flags if x is not None]  # a step is skipped if any is not zero
@@ -219,7 +220,7 @@ class Runner:
             for batch, buffer in self.schedule.terms_of(total):
                 launch = self.launches[batch]
                 launch.attach_at(buffer, sums[launch.key.device], np.full(len(batch.rows), i))
-                if not launch.key.is_placeholder:
+                if not launch.key.is_placeholder or buffer.name in launch.key.program.vetoes:
                     terms.append(launch.scratch[:, launch.key.program.terms[buffer][1]])
             calls += _adding(terms, sums[self.home][i])
             self.outputs |= {total[0]: sums[self.home][i]} if total[1] is None else {}

@@ -119,9 +119,11 @@ def _storage_of(param: Tensor) -> int:
 def refuse_options(members: Members) -> None:
     for settings in members.settings:
         name, limit = settings.rule.__name__, settings["max_grad_norm"]
-        if settings["skip_nonfinite"]:
+        for option in (
+            x for x in ("skip_nonfinite", "skip_spikes") if settings[x] not in (None, False)
+        ):
             raise ValueError(
-                f"{name}: skip_nonfinite needs every gradient before the first update. Leave it "
+                f"{name}: {option} needs every gradient before the first update. Leave it "
                 f"out, or {_SEPARATELY}"
             )
         clips = isinstance(limit, torch.Tensor) or limit not in (None, 0, torch.inf)
