@@ -21,7 +21,7 @@ from fusestep.cli.main import app
 CPU = torch.device("cpu")
 ADAMW = Work(fusestep.AdamW, models.alike(3, 5000))
 COMPILING = ["compiled", "compiled-first-step"]
-QUICK = [name for name in suites.SUITES if name not in COMPILING]
+QUICK = [name for name in suites.SUITES if name not in (*COMPILING, "foreign")]
 
 
 def bench(*words, status=0):
@@ -62,6 +62,14 @@ def test_every_suite_runs_and_judges_its_targets(saved):
     for target in (x for result in report["results"] for x in result["targets"]):
         assert target["value"] is not None
         assert (target["met"] is None) == (target["at_least"] is target["at_most"] is None)
+
+
+def test_another_librarys_classes_are_timed_and_drawn(tmp_path):
+    rules = "--rule", "torch.optim:Adamax", "--rule", "torch.optim:Rprop"
+    report = json.loads(bench(*rules, "--json", "--chart", tmp_path / "gains.png").stdout)
+    assert_sound(report, ["foreign"])
+    assert [x["targets"][0]["value"] for x in report["results"] if not x["rows"]] == [2, 2]
+    assert (tmp_path / "gains.png").stat().st_size
 
 
 @pytest.mark.slow

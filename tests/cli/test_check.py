@@ -95,6 +95,13 @@ def test_every_shipped_rule_passes_as_a_users_would(name, fast_device):
     run("check", "--device", fast_device.type, "--rule", name)
 
 
+def test_another_librarys_class_is_compared_with_its_plain_step(plant):
+    status, verdicts = check("--rule", "torch.optim:RMSprop", "--set", "momentum=0.5")
+    assert (status, set(verdicts.values())) == (0, {"ok"})
+    plant("fdiv <", "fmul <")
+    assert check("--rule", "torch.optim:Adagrad")[0] == 1
+
+
 def test_bad_input():
     assert "--set needs --rule" in refusal("check", "--set", "lr=1")
     assert "no device 'cuda:99'" in refusal("check", "--device", "cuda:99")

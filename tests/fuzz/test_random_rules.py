@@ -27,7 +27,7 @@ F64 = torch.float64
 
 ULPS = {"exp": 2, "log": 3, "tanh": 4, "pow": 32, "rsqrt": 2, "sqrt": 1}  # the rest are exact
 ULPS |= {"expm1": 3, "log1p": 4, "sin": 3, "cos": 3, "sigmoid": 4, "softplus": 6}
-ULPS |= dict.fromkeys(("atan2", "arctan2"), 4)
+ULPS |= dict.fromkeys(("atan2", "arctan2", "atan", "arctan", "log2", "log10"), 4) | {"tan": 7}
 COMPOUND = ("addcmul", "addcdiv", "lerp")
 SUMS = ("sum", "mean", "norm 1", "norm 2", "var", "std")
 
@@ -130,6 +130,12 @@ def elementwise_bound(name, operands, unrounded, expected, dtype):
         open_lanes = operands[1].isnan()
     elif name == "sigmoid":  # as in PyTorch, exp overflows before the result is zero
         open_lanes = (-operands[0]).to(dtype).exp().isinf() & operands[0].isfinite()
+    elif name == "floor_divide":  # the quotient is rounded before it is made whole
+        x, y = operands
+        allowance, open_lanes = (
+            2 * ulp(expected, dtype),
+            is_extreme(x, dtype) | is_extreme(y, dtype),
+        )
     elif name == "remainder":
         x, y = operands
         open_lanes = is_extreme(x, dtype) | is_extreme(y, dtype)

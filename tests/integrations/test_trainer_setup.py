@@ -247,7 +247,7 @@ def test_statistics_and_skips_are_logged(tmp_path):
     trainer = new_trainer(tmp_path)
     fusestep.for_trainer(trainer, "AdamW", statistics=True, skip_spikes=6)
     for name, weight in trained(trainer).items():
-        assert logged(trainer, f"weight_norm/{name}")[-1] == pytest.approx(weight.norm(), 1e-5)
+        torch.testing.assert_close(logged(trainer, f"weight_norm/{name}")[-1], weight.norm())
     assert logged(trainer, "skipped_steps").tolist() == [0] * 6
 
 

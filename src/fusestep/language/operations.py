@@ -33,7 +33,7 @@ def _apply(build: Callable[..., Node], *values: Any, dtype: torch.dtype | None =
     extent = broadcast(*(x.extent for x in operands))
     result = build(*(x.node.cast(dtype or dtype_at(extent)) for x in operands))
     is_number, dtype = all(x.is_number for x in operands), _promoted(operands, result)
-    first = min(operands, key=lambda x: (x.extent <= Extent.TENSOR, x.rank or 0))
+    first = max(operands, key=lambda x: (x.extent > Extent.TENSOR, x.extent, x.rank is None))
     return Temporary(result, extent, dtype, is_number=is_number, sides=first.sides, rank=first.rank)
 
 

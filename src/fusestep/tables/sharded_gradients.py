@@ -84,6 +84,14 @@ class ShardedGradient(Deferred, DTensor):
         return value.dense
 
     @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        """PyTorch 2.11 takes any subclass for a plain DTensor, but it lets a mode come first."""
+        with torch_private.without_torch_function(), _ToSubclass():  # type: ignore[no-untyped-call]
+            return function(*args, **(kwargs or {}))
+
+    @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -129,6 +137,15 @@ class ShardedGradient(Deferred, DTensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._dense().__reduce_ex__(protocol)
+
+
+class _ToSubclass(torch_private.DispatchMode):
+    def __torch_dispatch__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if ShardedGradient in types:
+            return ShardedGradient.__torch_dispatch__(function, types, args, kwargs)
+        return function(*args, **(kwargs or {}))
 
 
 _SUMS = (_aten.add, _aten.add_, _aten.sub, _aten.sub_)
