@@ -3,8 +3,8 @@ BIN := .venv/bin
 
 .PHONY: demo test test-slow test-gpu gpu-report needs-gpu test-wine test-arm
 
-demo: .venv/.plot
-	$(BIN)/python examples/train_gpt.py
+demo: .venv/.demo
+	$(BIN)/python examples/demo.py
 
 test: .venv/.test
 	$(BIN)/ruff check .

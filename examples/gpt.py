@@ -16,12 +16,12 @@ def byte_corpus(path: Path | None, device: torch.device) -> Corpus:
 
 
 class Block(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
-        self.attention_in = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH))
-        self.attention_out = nn.Linear(WIDTH, WIDTH)
+        self.attention_in = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.attention_out = nn.Linear(width, width)
         self.feed_forward = nn.Sequential(
-            nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH)
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
         )
 
     def forward(self, x: Tensor) -> Tensor:
@@ -33,14 +33,15 @@ class Block(nn.Module):
 
 
 class GPT(nn.Module):
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, width: int | None = None, layers: int | None = None) -> None:
         super().__init__()
+        width, layers = width or WIDTH, layers or LAYERS
         torch.manual_seed(seed)
-        self.tokens = nn.Embedding(BYTES, WIDTH)
-        self.positions = nn.Parameter(torch.empty(CONTEXT, WIDTH))
-        self.blocks = nn.Sequential(*(Block() for _ in range(LAYERS)))
-        self.norm = nn.LayerNorm(WIDTH)
-        self.head = nn.Linear(WIDTH, BYTES)
+        self.tokens = nn.Embedding(BYTES, width)
+        self.positions = nn.Parameter(torch.empty(CONTEXT, width))
+        self.blocks = nn.Sequential(*(Block(width) for _ in range(layers)))
+        self.norm = nn.LayerNorm(width)
+        self.head = nn.Linear(width, BYTES)
         for table in (self.tokens.weight, self.positions):
             nn.init.normal_(table, std=0.1)
 

@@ -12,6 +12,9 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 import fusestep
+from fusestep.rules import newton_schulz
+
+newton_schulz._CPU_HAS_BFLOAT16 = False  # so that Muon has the same tolerance on every processor
 
 if os.name == "nt":  # PyTorch pickled a path into the distributed checkpoints that Linux recorded
     pathlib.PosixPath = pathlib.PurePosixPath

@@ -207,3 +207,29 @@ def test_a_bad_argument_is_refused(script, argument, complaint):
 
 def test_a_context_longer_than_the_models_is_refused(tiny_model):
     assert "at most 64" in run("finetune_hf", "--model", tiny_model, "--context=65", exit_code=2)
+
+
+@pytest.mark.usefixtures("small_gpt")
+def test_the_demo_reaches_one_loss_in_each_pair():
+    output = run("demo", "--steps", 4, "--width", 32)
+    losses = [row[1] for row in numbers_in(output).values()]
+    assert losses[::2] == pytest.approx(losses[1::2], abs=0.002)
+    assert output.count("the whole step") == 2
+
+
+def test_the_equation_is_solved_by_both(monkeypatch):
+    monkeypatch.setattr(importlib.import_module("pinn"), "RATES", (3e-3,))
+    assert numbers_in(run("pinn", "--seconds", 0.05)).keys() == {"Adam", "SOAP"}
+    assert imread("out/pinn.png").std()
+
+
+def test_the_bad_batches_are_skipped(small_gpt):
+    corpus, watching = small_gpt.byte_corpus(None, "cpu"), importlib.import_module("watching")
+    *_, ratios, names, skipped = watching.watched(
+        "AdamW", 60, corpus, skip_spikes=6, spike_window=16
+    )
+    assert skipped >= 1
+    assert ratios.shape == (60, len(names))
+    assert not ratios[40].any()
+    run("train_gpt", "--watch", "--steps", 3)
+    assert imread("out/train_gpt.png").std()

@@ -14,6 +14,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from fusestep.rules import newton_schulz
+
 TIMEOUT = 120  # seconds without an answer, after which a case counts as hung
 
 # Ranks are forked from one server, so that PyTorch is imported once for them all.
@@ -27,6 +29,7 @@ _launches = {}
 def _serve(pipe, store, rank, size, backend):
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = socket.if_indextoname(1)
     torch.set_num_threads(1)
+    newton_schulz._CPU_HAS_BFLOAT16 = False  # as in conftest.py
     dist.init_process_group(backend, f"file://{store}", rank=rank, world_size=size)
     while True:
         module, name, arguments = pipe.recv()

@@ -19,7 +19,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import fusestep
 from fusestep.backends import stacks
+from fusestep.check.comparison import Comparison
 from fusestep.optim.in_backward import preflight
+from fusestep.rules import newton_schulz
 from fusestep.rules.muon import Muon, NorMuon
 from fusestep.rules.newton_schulz import orthogonalize
 
@@ -448,3 +450,20 @@ def test_a_dtype_is_saved_as_text_and_loaded_as_a_dtype():
     assert saved["param_groups"][0]["ns_dtype"] == "torch.bfloat16"
     reader.load_state_dict(saved)
     assert reader.param_groups[0]["ns_dtype"] == torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    ("has_bfloat16", "dtype"), [(True, torch.bfloat16), (False, torch.float32)]
+)
+def test_the_default_is_the_processors_fastest_dtype(has_bfloat16, dtype, monkeypatch):
+    monkeypatch.setattr(newton_schulz, "_CPU_HAS_BFLOAT16", has_bfloat16)
+    grads = [torch.randn(48, 100) for _ in range(3)]
+    afresh = type("Afresh", (Muon,), {})  # whose programs are its own
+    found, expected = torch.zeros(2, 48, 100)
+    optimizers = afresh([found]), Muon([expected], ns_dtype=dtype)
+    for found.grad in grads:
+        expected.grad = found.grad
+        for optimizer in optimizers:
+            optimizer.step()
+    assert found.equal(expected)
+    assert Comparison(afresh, shapes=((96, 64),)).error(torch.device("cpu")) <= 1

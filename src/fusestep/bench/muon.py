@@ -17,6 +17,7 @@ from fusestep.bench.setup import Setup
 from fusestep.bench.sharding import Placer, unsharded
 from fusestep.bench.trials import Race, Trial
 from fusestep.rules.muon import Muon
+from fusestep.rules.newton_schulz import fastest_dtype
 
 _CHECKED_SHAPES = ((96, 32), (32, 32), (33, 70))
 _FOR_A_THREAD = 6 << 20  # bytes that `orthogonalize` takes beside the scratch, on small matrices
@@ -54,7 +55,7 @@ class _OnMatrices(Entry):
 
     def admit(self, row: Row, device: torch.device, place: Placer = unsharded) -> Habits | None:
         is_narrow = self.contender is TORCH or (
-            self.contender is FUSESTEP and device.type == "cuda"
+            self.contender is FUSESTEP and fastest_dtype(device) == torch.bfloat16
         )
         with failure_noted_in(row):
             expected = _moved(LOOP, self.work, torch.device("cpu"), torch.float64)
@@ -92,20 +93,16 @@ def _race(work: Work, bounds: dict[Contender, float | None]) -> Race:
     return Race(f"Muon, {work.model.name}", entries, targets, with_roof=False)
 
 
-def _has_bfloat16_hardware() -> bool:
-    found: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
-    return any(has for name, has in found.items() if "bf16" in name)
-
-
 def suite(setup: Setup) -> Iterator[Trial]:
     """Muon against a plain loop and torch.optim.Muon, and its scratch at ten times the layers"""
     if setup.session.on_gpu:
         yield _race(_work(setup, 12, 768), {TORCH: 2, LOOP: None})
     else:
+        is_narrow = fastest_dtype(setup.session.device) == torch.bfloat16
         # Without bfloat16 hardware, torch.optim.Muon would take minutes on the wider ones.
-        yield _race(_work(setup, 4, 128), {LOOP: 1.8, TORCH: 2 if _has_bfloat16_hardware() else 20})
+        yield _race(_work(setup, 4, 128), {TORCH: 2} if is_narrow else {LOOP: 1.8, TORCH: 20})
         for width in (512, 768):
-            rivals = {TORCH: 1.15} if _has_bfloat16_hardware() else {LOOP: 1.6}
+            rivals = {TORCH: 1.15} if is_narrow else {LOOP: 1.6}
             yield _race(_work(setup, 1, width), {**rivals})
 
     layers, width = setup.by_device((96, 64), (12, 768))  # which already fill a batch

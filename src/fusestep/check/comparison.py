@@ -15,6 +15,7 @@ from fusestep.compiler.cache import compile_rule
 from fusestep.compiler.compiled import CompiledRule
 from fusestep.optim.optimizer import Optimizer
 from fusestep.parameters.layout import layout_of
+from fusestep.rules.newton_schulz import fastest_dtype
 
 Shape = tuple[int, ...]
 
@@ -97,10 +98,10 @@ def _captured(step: Callable[[], object]) -> Callable[[], object]:
 
 
 def _usual_tolerance(optimizer: Optimizer, device: torch.device) -> float:
-    """Chains of matrix products magnify rounding, and on a GPU they are in bfloat16 by default."""
+    """Chains of matrix products magnify rounding, and by default they may be in bfloat16."""
     if not _compiled(optimizer).has_matrices:
         return 1e-4
-    return 0.1 if device.type == "cuda" else 1e-3
+    return 0.1 if fastest_dtype(device) == torch.bfloat16 else 1e-3
 
 
 def lazy_rows(optimizer: Optimizer) -> dict[Tensor, Tensor]:

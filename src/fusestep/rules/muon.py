@@ -30,9 +30,9 @@ class Muon(Optimizer, torch.optim.Muon):
 
     Jordan et al., "Muon: an optimizer for hidden layers in neural networks" (2024). Use it for
     hidden matrices only; `MuonAdamW` finds them. Unlike `torch.optim`'s, it computes in float32 on
-    a CPU unless `ns_dtype` says otherwise. It takes a convolution as one matrix, and with
-    `matrices="stack"` each expert as its own. `split=3` takes a fused QKV as three matrices, and
-    `transposed` says that the outputs are the columns, as in GPT-2.
+    a CPU without bfloat16, unless `ns_dtype` says otherwise. It takes a convolution as one matrix,
+    and with `matrices="stack"` each expert as its own. `split=3` takes a fused QKV as three
+    matrices, and `transposed` says that the outputs are the columns, as in GPT-2.
     """
 
     _matrices_only: ClassVar[bool] = True

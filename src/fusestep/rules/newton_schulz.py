@@ -17,6 +17,10 @@ Triple = tuple[float, float, float]
 
 _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
+_CPU_HAS_BFLOAT16 = torch.backends.mkldnn.is_available() and any(
+    map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16"))
+)
+
 # Amsel et al., "The Polar Express" (2025). Its steps tend to the classical quintic.
 _POLAR_EXPRESS = (
     (8.28721202, -23.59588652, 17.30038731),
@@ -46,16 +50,15 @@ def orthogonalize(
 
     Args:
         coefficients: One (a, b, c) for all steps, one for each step, or `"polar_express"`.
-        dtype: Of the products. By default bfloat16 on a GPU and float32 elsewhere, and float64 for
-            a float64 tensor.
+        dtype: Of the products. By default bfloat16 where the hardware multiplies it, and float32
+            elsewhere. For a float64 tensor, float64.
         split: Cuts the rows into so many equal pieces, each a matrix of its own. A pair cuts the
             rows and the columns.
     """
     if not is_tensor_like(x):
         raise TypeError(f"orthogonalize takes a tensor, got {type(x).__name__}")
     if dtype is None:
-        usual = torch.bfloat16 if x.device.type == "cuda" else torch.float32
-        dtype = x.dtype if x.dtype == torch.float64 else usual
+        dtype = x.dtype if x.dtype == torch.float64 else fastest_dtype(x.device)
     pieces = tuple(map(operator.index, split if isinstance(split, Sequence) else (split, 1)))
     if dtype not in _DTYPES or not x.dtype.is_floating_point:
         raise ValueError(f"orthogonalize takes real floats, and computes in one of {_DTYPES}")
@@ -63,6 +66,11 @@ def orthogonalize(
         raise ValueError(f"split must be a positive integer or a pair of them, got {split!r:.80}")
     triples, is_in_step = _for_each_step(coefficients, steps), not issubclass(type(x), Tensor)
     return newton_schulz(x, triples, eps, dtype, pieces, is_in_step)
+
+
+def fastest_dtype(device: torch.device) -> torch.dtype:
+    is_native = device.type == "cuda" or (device.type in ("cpu", "meta") and _CPU_HAS_BFLOAT16)
+    return torch.bfloat16 if is_native else torch.float32
 
 
 def _for_each_step(coefficients: Any, steps: int) -> tuple[Triple, ...]:
