@@ -3,7 +3,9 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 from oracle import EVERY_RULE
 
 from fusestep.compiler.options import Options
@@ -34,3 +36,31 @@ def test_links_lead_somewhere(page):
 def test_every_rule_and_option_is_in_its_table():
     assert [x for x in EVERY_RULE if f"| `{x}` |" not in PAGES[ROOT / "docs/rules.md"]] == []
     assert [x for x in Options._fields if f"`{x}`" not in PAGES[ROOT / "docs/options.md"]] == []
+
+
+def test_the_manuals_shampoo_and_sgld_are_what_they_say():
+    names = {"__name__": "__main__"}
+    for example in EXAMPLES[ROOT / "docs/writing-rules.md"]:
+        exec(example, names)
+
+    def inverse_root(x):
+        values, vectors = np.linalg.eigh(x + 1e-4 * np.eye(len(x)))
+        return vectors @ np.diag(values**-0.25) @ vectors.T
+
+    param, weight, left, right = torch.zeros(4, 3, dtype=torch.float64), 0, 0, 0
+    optimizer = names["Shampoo"]([param], every=3)
+    for step, param.grad in enumerate(torch.randn(7, 4, 3, dtype=torch.float64), 1):
+        optimizer.step()
+        g = param.grad.numpy()
+        left, right = left + g @ g.T, right + g.T @ g
+        if step in (1, 3, 6):
+            roots = inverse_root(left), inverse_root(right)
+        weight -= 0.01 * roots[0] @ g @ roots[1]
+    torch.testing.assert_close(param.numpy(), weight)
+
+    chains = torch.zeros(100_000)  # in the potential x² / 2, whose steps have this variance
+    optimizer = names["SGLD"]([chains], lr=0.1)
+    for _ in range(60):
+        chains.grad = chains.clone()
+        optimizer.step()
+    assert chains.var() == pytest.approx(0.2 / (1 - 0.9**2), rel=0.02)
