@@ -9,8 +9,6 @@ from corpus import Corpus
 from matplotlib.figure import Figure
 from torch import Tensor
 
-BAD_BATCHES = 3
-
 
 def watched(
     rule: str, steps: int, corpus: Corpus, **options: object
@@ -21,7 +19,7 @@ def watched(
     optimizer = recipes.for_model(rule, model, **settings)
     scheduler, losses, ratios = recipes.schedule(optimizer, steps), [], []
     for step, batch in enumerate(islice(corpus.training_batches(seed=0), steps)):
-        is_bad = step - steps * 2 // 3 in range(BAD_BATCHES)
+        is_bad = step == steps * 2 // 3
         optimizer.zero_grad()
         loss = model(torch.full_like(batch, 255) if is_bad else batch)  # one rare byte, repeated
         loss.backward()
@@ -40,15 +38,15 @@ def watched(
 def draw(rule: str, steps: int, corpus: Corpus) -> Figure:
     figure = Figure(figsize=(11, 4.5), layout="constrained")
     left, right = figure.subplots(1, 2)
-    for options in ({}, {"skip_spikes": 6, "spike_window": 64}):
-        losses, ratios, names, skipped = watched(rule, steps, corpus, **options)
-        right.plot(
-            losses, linewidth=0.8, label=f"skip_spikes=6: {skipped} skipped" if options else "plain"
-        )
-    left.semilogy(ratios.where(ratios > 0, torch.nan), linewidth=0.7, label=names)
-    left.set(xlabel="step", ylabel="update norm / weight norm")
-    left.legend(fontsize=5, ncols=2)
-    right.axvline(steps * 2 // 3, color="grey", linestyle=":", label=f"{BAD_BATCHES} bad batches")
+    plain, ratios, names, _ = watched(rule, steps, corpus)
+    guarded, _, _, skipped = watched(rule, steps, corpus, skip_spikes=6)
+    left.semilogy(ratios[1:], linewidth=0.7, label=names)  # the first step's rate is zero
+    left.set(xlabel="step", ylabel="update norm / weight norm, without skip_spikes")
+    left.legend(fontsize=6, ncols=2)
+    late = range(steps * 3 // 5, steps)
+    for losses, label in ((plain, "plain"), (guarded, f"skip_spikes=6: {skipped} skipped")):
+        right.plot(late, losses[late.start :], linewidth=0.9, label=label)
+    right.axvline(steps * 2 // 3, color="grey", linestyle=":", label="a bad batch")
     right.set(xlabel="step", ylabel="training loss")
     right.legend()
     return figure

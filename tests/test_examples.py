@@ -223,7 +223,7 @@ def test_the_equation_is_solved_by_both(monkeypatch):
     assert imread("out/pinn.png").std()
 
 
-def test_the_bad_batches_are_skipped(small_gpt):
+def test_the_bad_batch_is_skipped(small_gpt):
     corpus, watching = small_gpt.byte_corpus(None, "cpu"), importlib.import_module("watching")
     *_, ratios, names, skipped = watching.watched(
         "AdamW", 60, corpus, skip_spikes=6, spike_window=16
