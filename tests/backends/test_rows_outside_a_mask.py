@@ -62,3 +62,25 @@ def test_rounding_noise_is_that_of_the_dense_step(share, rule, width, monkeypatc
         param.grad_dtype, param.grad = torch.float32, start.float()
         rule([param]).step(rows=rows)
     assert bits(masked) == bits(torch.where(mask[:, None], whole, start))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a private map may be a snapshot")
+@pytest.mark.parametrize("kind", ["mask", "ids", "pairs of ids"])
+@pytest.mark.parametrize("view", ["sliced", "conjugated", "negated"])
+def test_nor_are_they_when_the_step_goes_through_a_copy(view, kind, device, tmp_path):
+    if device.type != "cpu":
+        pytest.skip("the map is on the host")
+    mapped = [copied_on_write(tmp_path / name, 1) for name in ("param", "state")]
+    param, state = (torch.view_as_complex(x.view(PAGES, -1, 2))[:, :6:2] for _, x, _ in mapped)
+    param = {"sliced": param.real, "conjugated": param.conj(), "negated": param.conj().imag}[view]
+    state, mask = state if param.is_complex() else state.real, torch.arange(PAGES) % 3 == 1
+    optimizer = fusestep.SGD([param], lr=1, momentum=0.5, lazy=None if kind == "mask" else True)
+    grad = torch.randn(param.shape, dtype=param.dtype) * mask[:, None]
+    optimizer.state[param]["momentum_buffer"] = state
+    param.grad = grad if kind == "mask" else grad.to_sparse(1 if kind == "ids" else 2)
+    optimizer.step(rows=mask if kind == "mask" else None)
+    assert torch.equal(state, grad)
+    assert torch.equal(param, -grad)
+    for _, private, shared in mapped:
+        shared.fill_(7)
+        assert torch.equal(private.view(PAGES, -1)[:, -1] != 7, mask)

@@ -24,6 +24,7 @@ LOCAL_SHARD = "_local_tensor"  # the attribute of a DTensor
 SPEC = "_spec"  # and its description, from which `placement` reads
 placement: Callable[[Any], object] = operator.attrgetter("mesh", "placements", "tensor_meta.shape")
 is_zero_tensor: Callable[[Tensor], bool] = Tensor._is_zerotensor
+negated: Callable[[Tensor], Tensor] = Tensor._neg_view
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 without_subclasses = torch._C._DisableTorchDispatch
 DispatchMode = TorchDispatchMode

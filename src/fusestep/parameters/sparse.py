@@ -99,6 +99,27 @@ def entries_of(
     return entries._replace(ids=ids, values=values, places=places, weights=weights), out_of_range
 
 
+def copy_rows(target: Tensor, source: Tensor, entries: Entries, dims: int) -> None:
+    """Writes only the rows that are named, since another process may be writing the others."""
+    if not target.numel():
+        return
+    ids, sizes = entries.ids, target.shape[:dims]
+    if entries.is_mask:
+        is_named, ids = ids, torch.arange(len(ids), device=ids.device)
+    else:
+        is_named = (ids >= 0) & (ids < sizes.numel())
+    if settings.host_can_read(ids):
+        ids = ids[is_named].unique()
+    elif len(ids):  # leaving the others out would sync, so a named row is written in their place
+        ids = torch.where(is_named, ids, (ids * is_named).max())
+    index = tuple(ids // sizes[dim + 1 :].numel() % size for dim, size in enumerate(sizes))
+    rows = source[index].to(target.device, target.dtype)
+    # PyTorch writes to a conjugated or negated view through a copy of all of it.
+    target, rows = (target.conj(), rows.conj()) if target.is_conj() else (target, rows)
+    target, rows = (torch_private.negated(target), -rows) if target.is_neg() else (target, rows)
+    target.index_put_(tuple(x.to(target.device) for x in index), rows)
+
+
 def _plain(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
     """Its memory is its value, which is not so for a negated view or a tensor of zeros."""
     needs_memory = torch_private.is_zero_tensor(tensor)

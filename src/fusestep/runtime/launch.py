@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fusestep.backends.launcher import Call, Launcher
+from fusestep.backends.launcher import Call, Entries, Launcher
 from fusestep.backends.tiling import offsets_for
 from fusestep.backends.transfer import on_device
 from fusestep.compiler.passes import ELEMENTS, passes_of, seen_from, shapes_seen_from
@@ -35,7 +35,8 @@ class Launch:
         self.tensors: list[Any] = []  # this rank's memory, operand by operand
         self.written: list[Any] = []  # whose version counters rise
         self._sparse: Sequence[Any] = ()
-        self._copies: list[tuple[Buffer, Tensor, Tensor]] = []  # each with its original
+        self._entries: Sequence[Entries] = ()
+        self._copies: list[tuple[Buffer, int, Tensor, Tensor]] = []  # with member and original
         self._pick, self._guard = picker(batch.positions), Guard(bucket.expected, rows, addresses)
         self._written_count = len(rows) * sum(x.role != Role.GRAD for x in self.key.operands)
         self.is_plain = not (self.key.is_sharded or program.walk.is_sparse)
@@ -134,7 +135,7 @@ class Launch:
                 own = memory[offset : offset + form.nbytes].view(form.dtype)
                 original, copy = columns[operand][i], own.as_strided(form.shape, form.strides)
                 alike = copy if copy.shape == original.shape else copy.view(original.shape)
-                self._copies.append((self.key.operands[operand], alike, original.detach()))
+                self._copies.append((self.key.operands[operand], i, alike, original.detach()))
                 columns[operand][i], offset = copy, offset + padded_bytes(form)
         for buffer, column in zip(self.key.operands, columns, strict=True):
             for launcher, seen in self._users(buffer):
@@ -152,16 +153,24 @@ class Launch:
                 raise ValueError(f"{title_of(int(ordinal))}: {error}") from None
             gradients.append(entries)
             flags += [] if flag is None else [flag]
+        self._entries = gradients
         counts = self.launchers[ELEMENTS].attach_entries(gradients, not self.key.is_lazy)
         self._make_results(Domain(Extent.ROW), counts)
         return flags
 
     def copy_calls(self, buffers: Sequence[Buffer], is_back: bool) -> list[Call]:
-        pairs = ((copy, its) for buffer, copy, its in self._copies if buffer in buffers)
-        return [partial(its.copy_, x) if is_back else partial(x.copy_, its) for x, its in pairs]
+        calls: list[Call] = []
+        for buffer, i, copy, its in (x for x in self._copies if x[0] in buffers):
+            listed = self.batch.tasks[i].sparse
+            if is_back and listed and self.key.is_lazy and buffer.extent > Extent.TENSOR:
+                calls.append(partial(sparse.copy_rows, its, copy, self._entries[i], listed[1]))
+            else:
+                calls.append(partial(its.copy_, copy) if is_back else partial(copy.copy_, its))
+        return calls
 
     def release(self) -> None:
-        self.tensors, self.written, self._sparse, self._copies = [], [], (), []
+        self.tensors, self.written, self._copies = [], [], []
+        self._sparse = self._entries = ()
         for launcher in self.launchers.values():
             launcher.release()
         if not self.key.launcher_class.takes_addresses:  # it holds the stacks' memory itself
