@@ -20,7 +20,8 @@ from fusestep.checkpoint.format import (
     saved_entries,
 )
 from fusestep.checkpoint.matching import Matching, Place
-from fusestep.compiler.modes import AVERAGE, AVERAGE_STATES, DECAY, FOLDS
+from fusestep.compiler import missed_decay
+from fusestep.compiler.modes import AVERAGE_STATES, DECAY, FOLDS
 from fusestep.compiler.options import RECENT_NORMS
 from fusestep.compiler.storage import LOW_BITS, Split
 from fusestep.language.graph import Extent
@@ -31,6 +32,8 @@ from fusestep.parameters.members import Member, Members
 from fusestep.parameters.memory import check_backed
 from fusestep.parameters.shards import local
 from fusestep.parameters.state import Entry, Scope, StateOwner, States, Transaction, with_count
+
+_OF_OPTIONS = AVERAGE_STATES | missed_decay.STATES
 
 
 class EntryReader:
@@ -83,13 +86,8 @@ class EntryReader:
         if not _is_ready(member) or not (found or (self._is_emptied and given is not None)):
             return
         storage = plain(group.get("state_dtype"))
-        stored = (
-            found
-            if storage in (INT8, INT8_AND_BFLOAT16)
-            else {AVERAGE: None}
-            if AVERAGE in found
-            else {}
-        )
+        of_options = dict.fromkeys(found.keys() & _OF_OPTIONS)
+        stored = found if storage in (INT8, INT8_AND_BFLOAT16) else of_options
         layout = layout_of(member.param, member.settings, stored, keeps_wide=storage == INT8)
         with member.named_in_errors():
             self._check_complete(member, layout, found)
@@ -107,8 +105,9 @@ class EntryReader:
                 "its state is empty, as optimizer.state's entry was: clear that mapping, "
                 "and call get_optimizer_state_dict first"
             )
-        if 0 < len(found.keys() & AVERAGE_STATES.keys()) < len(AVERAGE_STATES):
-            raise ValueError(f"its average needs all of {list(AVERAGE_STATES)}")
+        for what, names in (("average", AVERAGE_STATES), ("missed decay", missed_decay.STATES)):
+            if 0 < len(found.keys() & names.keys()) < len(names):
+                raise ValueError(f"its {what} needs all of {list(names)}")
         # A count that only the rounding needs may start afresh.
         needed = [x.name for x in layout.compiled.states if x.name in member.settings.rule._states]
         shown = {x.name for x in layout.compiled.states if x.marker.shown_as}
@@ -117,7 +116,7 @@ class EntryReader:
         if (lacks := [x for x in needed if x not in found]) and found.keys() - {
             LOW_BITS,
             RECENT_NORMS,
-            *AVERAGE_STATES,
+            *_OF_OPTIONS,
         }:
             if self._strict:
                 raise ValueError(f"the checkpoint has {sorted(found)} for it, but not {lacks}")
@@ -199,6 +198,6 @@ def _is_ready(member: Member) -> bool:
 def _is_state(member: Member, key: Any) -> bool:
     """False for what the user's own code keeps in an entry."""
     return (
-        key in ("step", LOW_BITS, RECENT_NORMS, *AVERAGE_STATES)
+        key in ("step", LOW_BITS, RECENT_NORMS, *_OF_OPTIONS)
         or str(key).partition(":")[0] in member.settings.rule._states
     )

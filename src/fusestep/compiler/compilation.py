@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fusestep.compiler import modes, options, storage
+from fusestep.compiler import missed_decay, modes, options, storage
 from fusestep.compiler.compiled import CacheKey, CompiledRule, StoredState
 from fusestep.compiler.influence import Graph, reduces_tensor
 from fusestep.compiler.options import Prepared, Surroundings
@@ -80,6 +80,8 @@ class Compilation:
             markers |= modes.AVERAGE_STATES
         if settings["skip_spikes"] is not None:
             markers |= options.SPIKE_STATES
+        if settings["lazy"] == missed_decay.CATCH_UP or key.owes_decay:
+            markers |= missed_decay.STATES
         self._shapes = {name: self._shape(name, x) for name, x in markers.items() if x.shape}
         self.states = [self._stored(name, marker) for name, marker in markers.items()]
         self.step = self._stored("step", STEP)
@@ -121,7 +123,7 @@ class Compilation:
     def _dtype(self, name: str, marker: State) -> torch.dtype:
         key = self.key
         wanted: torch.dtype | None = self.settings["state_dtype"]
-        if marker.extent <= Extent.TENSOR:
+        if marker.extent <= Extent.TENSOR or name in missed_decay.STATES:
             return F64
         is_wide = self.settings.resolve(marker.wide) or name in self.found.sensitive.cancelling
         if marker.weights:
@@ -233,7 +235,7 @@ class Compilation:
         return norms | self.trace.reports
 
     def compiled_method(self, update: CompiledRule) -> CompiledRule:
-        """What takes no gradient, counts no step and rounds to nearest."""
+        """What takes no gradient and counts no step. All but decay is rounded to nearest."""
         trace, count, self.trace.step = self.trace, self.step.format.load(), None
         p = Given(self._value(self.param), Extent.ELEMENT, self.key.param_dtype)
         values = {state.name: self._load(state, p.node, count.eq(0)) for state in self.states}
@@ -241,17 +243,21 @@ class Compilation:
         before, trace.totals = [nodes_of(value) for _, value in cells], {}
         with tracing(trace, self.name):
             rule = self.settings.rule._bind(self._symbolic_fields())
-            if self.key.method != "to_train" and modes.AVERAGE in values:
+            noise = None
+            if self.key.method in ("to_eval", "average") and modes.AVERAGE in values:
                 owed = rule.ema_decay if self.key.method == "average" else None
                 modes.fold(self.param, p.node, values, _SEED, owed)
-            if self.key.method != "average":
+            if self.key.method == missed_decay.CATCH_UP:
+                missed_decay.catch_up(rule, p, values, is_step=False)
+                noise = Noise(_SEED, -count - 1) if rule.rounding == "stochastic" else None
+            elif self.key.method != "average":
                 modes.call_method(rule, self.key.method, p, values)
             stores = [
                 store
                 for (format, value), olds in zip(cells, before, strict=True)
                 for slot, (old, new) in enumerate(zip(olds, nodes_of(value), strict=True))
                 if new is not old
-                for store in format.store(new, None, slot)
+                for store in format.store(new, noise, slot)
             ]
             skip = load(INPUTS, SKIP).ne(0) if self.key.skippable else None
             program = split([_unless(skip, x) if skip else x for x in stores], {}, skip)
@@ -268,8 +274,8 @@ class Compilation:
         )
 
     def _value(self, format: Format, slot: int = 0) -> Node:
-        is_scalar = format.buffer.extent <= Extent.TENSOR
-        return format.load(slot).cast(F64 if is_scalar else self.key.compute_dtype)
+        is_f64 = format.buffer.extent <= Extent.TENSOR or format.buffer.name in missed_decay.STATES
+        return format.load(slot).cast(F64 if is_f64 else self.key.compute_dtype)
 
     def _load(self, state: StoredState, p: Node, is_first: Node) -> Symbolic | Window:
         format, marker = state.format, state.marker
@@ -311,6 +317,8 @@ class Compilation:
         )
         own = {name: values[name] for name in self.settings.rule._states}
         with tracing(trace, self.name):
+            if missed_decay.SUM in values:
+                missed_decay.catch_up(rule, p, values, is_step=True)
             recent = values.get(options.RECENT_NORMS)
             prepared = options.prepare_gradient(rule, p, g, around, recent)
             options.run_update(rule, p, lambda rule: call_update(rule, p, prepared.gradient, own))
@@ -321,7 +329,7 @@ class Compilation:
         key, trace = self.key, self.trace
         rule: Any = self.settings.rule._bind(self._symbolic_fields())
         copies_weights = any(state.marker.weights for state in states)
-        lazy: bool | None = rule.lazy
+        lazy = None if rule.lazy is None else bool(rule.lazy)
         if key.masked and (needs_all_rows or copies_weights):
             raise ValueError(
                 f"{self.name}: rows= cannot go with a rule that reduces over a whole tensor, or "
@@ -334,8 +342,8 @@ class Compilation:
                 lazy = is_possible and bool(rule.lazy_by_default())
         if lazy and needs_all_rows:
             raise ValueError(
-                f"{self.name}: lazy=True cannot go with a rule that reduces over a whole tensor, "
-                "since the reduction needs every row"
+                f"{self.name}: lazy={rule.lazy!r} cannot go with a rule that reduces over a whole "
+                "tensor, since the reduction needs every row"
             )
         if copies_weights and (lazy or not rule.sum_duplicates):
             raise ValueError(

@@ -39,8 +39,9 @@ class CacheKey:
     skippable: bool = False  # the runtime may find a reason to skip that the host cannot see
     checks_finite: bool = False  # some group has skip_nonfinite
     checks_spikes: bool = False  # likewise
-    method: str = "update"  # or to_eval, to_train or average, which take no gradient
+    method: str = "update"  # or to_eval, to_train, average or catch_up, which take no gradient
     has_average: bool = False  # from steps before ema_decay became None
+    owes_decay: bool = False  # from steps before lazy ceased to be "catch_up"
     # Only a rule that asks for these depends on them.
     ndim: int = 2
     shape: tuple[int, ...] = (0, 0)  # of the whole

@@ -51,7 +51,7 @@ class Options(Rule):
     decay_with_lr: bool = True
     param_bounds: Bounds = None
     ema_decay: Decay | None = None
-    lazy: bool | None = None
+    lazy: Literal[True, False, "catch_up"] | None = None
     sum_duplicates: bool = True
     state_dtype: torch.dtype | None = None
     master_bits: Literal[24, 32] | None = None
@@ -130,7 +130,7 @@ def prepare_gradient(self: Options, p: Any, g: Any, around: Surroundings, recent
     if factors or self.max_grad_norm:
         g = rescaled(g, scale)
 
-    g = _clamped(g, self.grad_bounds)
+    g = clamped(g, self.grad_bounds)
     if self.l1_penalty:
         g = g + self.l1_penalty * p.sign()
     skip = functools.reduce(operator.or_, reasons).node if reasons else None
@@ -152,16 +152,27 @@ def _is_spike(norm: Any, recent: Any, deviations: Any) -> Any:
 
 def run_update(self: Options, p: Any, update: Callable[[Options], None]) -> None:
     """Runs the rule between the options that act on the rate and on the parameter."""
+    if (decay := decay_of(self)) is not None:
+        p *= 1 - decay
+    update(self._bind(_with_rate(self)))
+    p.copy_(clamped(p, self.param_bounds))
+
+
+def decay_of(self: Options) -> Any:
+    """The share of each weight that this step takes away, or None."""
+    if self.decoupled_decay is True or not self.decoupled_decay:  # True is a rule's own switch
+        return None
+    return self.decoupled_decay * (_with_rate(self)["lr"] if self.decay_with_lr else 1)
+
+
+def _with_rate(self: Options) -> Any:
     values = vars(self)["_values"]
     if self.lr_factor != 1:
-        values = ChainMap({"lr": values["lr"] * self.lr_factor}, values)
-    if self.decoupled_decay is not True and self.decoupled_decay:  # True is a rule's own switch
-        p *= 1 - self.decoupled_decay * (values["lr"] if self.decay_with_lr else 1)
-    update(self._bind(values))
-    p.copy_(_clamped(p, self.param_bounds))
+        return ChainMap({"lr": values["lr"] * self.lr_factor}, values)
+    return values
 
 
-def _clamped(x: Any, bounds: tuple[Any, Any] | None) -> Any:
+def clamped(x: Any, bounds: tuple[Any, Any] | None) -> Any:
     return x if bounds is None else x.clamp(*bounds)
 
 

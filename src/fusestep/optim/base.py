@@ -23,6 +23,7 @@ from fusestep.host import torch_private, wrappers
 from fusestep.language.quoting import quoted
 from fusestep.language.states import start_values
 from fusestep.optim import (
+    catching_up,
     constructor,
     eval_mode,
     master_weights,
@@ -222,6 +223,14 @@ class BaseOptimizer(torch.optim.Optimizer):
             draft = self._engine.transaction(members := self._members(), self.state)
             row_selection.select_rows(members, self.state, draft, param, index, append)
             self._engine.planner, self._engine.state_owner.shapes = None, {}
+
+    def catch_up(self) -> None:
+        """Gives every row the decay that it has missed under `lazy="catch_up"`.
+
+        Call it before the weights are evaluated, exported or replaced. A resume does not need it.
+        """
+        self._refuse_inside_block("catch_up()")
+        catching_up.catch_up(self._engine, self.param_groups, self.state)
 
     def _is_already_taken(self) -> bool:
         if self._phase is not _Phase.STEPPED_IN_BACKWARD:

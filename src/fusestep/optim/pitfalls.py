@@ -44,7 +44,7 @@ class Pitfalls:
             self._say(settings, f"{field.name} has changed. {field.change_warning}")
 
     def _check_lazy(self, settings: Settings, group: Mapping[str, Any]) -> None:
-        grads = [param.grad for param in group["params"]] if settings["lazy"] else []
+        grads = [param.grad for param in group["params"]] if settings["lazy"] is True else []
         if any(grad is not None and not grad.is_sparse for grad in grads):
             self._say(
                 settings,

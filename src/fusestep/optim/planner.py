@@ -12,6 +12,7 @@ import torch
 from fusestep.backends.choice import BackendName, launcher_for
 from fusestep.compiler.cache import compile_rule
 from fusestep.compiler.compiled import CompiledRule
+from fusestep.compiler.missed_decay import ROW_SUMS
 from fusestep.compiler.modes import AVERAGE
 from fusestep.compiler.program import Program
 from fusestep.compiler.settings import Settings
@@ -120,7 +121,7 @@ class Planner:
             Sharding.of(param),
             sparse.sharding_of(grad),
         )
-        key += (AVERAGE in found, grad is None)
+        key += (AVERAGE in found, ROW_SUMS in found, grad is None)
         if settings["state_dtype"] == torch.int8:
             key += (*(getattr(x, "dtype", None) for x in found.values()),)
         if (layout := self._layouts.get(key)) is None:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fusestep.backends.launcher import Call, Entries
+from fusestep.compiler.missed_decay import ROW_SUMS, SUM
 from fusestep.compiler.storage import LOW_BITS, Blocks, Coding, state_format
 from fusestep.host import torch_private
 from fusestep.language.graph import F32, Extent
@@ -180,6 +181,7 @@ def _selected_state(
                 "so give append= the rows themselves"
             )
         starts |= {state.name: rows} if state.marker.weights else {}
+    starts[ROW_SUMS] = entry.get(SUM)  # a new row has missed nothing
     with_rows = _names_with_rows(layout)
     return {x: select(its, starts[x]) if x in with_rows else its for x, its in entry.items()}
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from fusestep.backends.launcher import Matrix
 from fusestep.compiler.cache import compile_rule
 from fusestep.compiler.compiled import CacheKey, CompiledRule
+from fusestep.compiler.missed_decay import CATCH_UP, ROW_SUMS
 from fusestep.compiler.modes import AVERAGE
 from fusestep.compiler.program import ALONG_ROWS, Walk
 from fusestep.compiler.settings import Settings
@@ -212,6 +213,8 @@ def layout_of(
     )
     if AVERAGE in entry and settings["ema_decay"] is None:
         key = replace(key, has_average=True)
+    if ROW_SUMS in entry and settings["lazy"] != CATCH_UP:
+        key = replace(key, owes_decay=True)
     if param.shape[-2:] == (1, 1) and not param.is_complex():
         key = replace(key, unit_matrices=all(dim < param.dim() - 2 for _, dim in splits))
     if settings["state_dtype"] == torch.int8:
