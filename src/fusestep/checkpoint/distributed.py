@@ -12,7 +12,9 @@ from torch import Tensor
 from torch.distributed.checkpoint.filesystem import FileSystemReader
 
 from fusestep.checkpoint.format import FROZEN
+from fusestep.checkpoint.streaming import StreamingReader
 from fusestep.compiler.storage import LOW_BITS, ROOT_SCALE_SUFFIX, SCALE_SUFFIX
+from fusestep.parameters.allocation import Allocator
 from fusestep.parameters.layout import layout_of
 from fusestep.parameters.members import Member, Members
 from fusestep.parameters.shards import Sharding, local
@@ -57,7 +59,7 @@ class Reader:
                 wanted[key] = _room_for(self._stored[key], None, "")
             elif kind == "state" and place[0] in by_name:
                 wanted[key] = _room_for(self._stored[key], by_name[place[0]], place[1])
-        dcp.load(wanted, checkpoint_id=self._path)  # type: ignore[attr-defined]
+        dcp.load(wanted, storage_reader=StreamingReader(self._path))  # type: ignore[attr-defined]
         found: dict[str, dict[Any, Any]] = {"state": {}, "param_groups": {}}
         for key, value in wanted.items():
             _put(found, places[key], value)
@@ -104,10 +106,13 @@ def _room_for(stored: Any, member: Member | None, name: str) -> Tensor | None:
     if not hasattr(stored, "size"):
         return None
     shape, dtype = tuple(stored.size), stored.properties.dtype
-    if not member or not (sharding := _sharding_for(member, name, shape, dtype)):
+    if not member:
         return torch.empty(shape, dtype=dtype, device="cpu")
-    shard = sharding.shard_of(torch.empty(shape, dtype=dtype, device="meta"))
-    return sharding.wrap(local(member.param).new_empty(shard.shape, dtype=dtype), shape)
+    whole, allocator = torch.empty(shape, dtype=dtype, device="meta"), Allocator(member)
+    if not (sharding := _sharding_for(member, name, shape, dtype)):
+        return allocator.empty_like(whole, device=torch.device("cpu"))
+    shard = allocator.empty_like(sharding.shard_of(whole), device=local(member.param).device)
+    return sharding.wrap(shard, shape)
 
 
 def _sharding_for(

@@ -25,12 +25,13 @@ from fusestep.compiler.modes import AVERAGE_STATES, DECAY, FOLDS
 from fusestep.compiler.options import RECENT_NORMS
 from fusestep.compiler.storage import LOW_BITS, Split
 from fusestep.language.graph import Extent
+from fusestep.parameters.allocation import LARGE, Allocator
 from fusestep.parameters.conversion import Converter
 from fusestep.parameters.groups import PART
-from fusestep.parameters.layout import Layout, layout_of
+from fusestep.parameters.layout import Layout, Spec, layout_of
 from fusestep.parameters.members import Member, Members
-from fusestep.parameters.memory import check_backed
-from fusestep.parameters.shards import local
+from fusestep.parameters.memory import Form, check_backed
+from fusestep.parameters.shards import Sharding, local
 from fusestep.parameters.state import Entry, Scope, StateOwner, States, Transaction, with_count
 
 _OF_OPTIONS = AVERAGE_STATES | missed_decay.STATES
@@ -55,6 +56,7 @@ class EntryReader:
         self.entries: dict[Tensor, Entry] = {}
         self.left_out: dict[str | int, str] = {}
         self.loses_low_bits = False
+        self.unfilled: list[tuple[Tensor, Tensor]] = []  # new memory, and the values that it gets
         self._draft = Transaction(StateOwner(), members, self.entries)
         self._unstarted: list[tuple[Member, Layout, Entry]] = []
         self._shared_from: dict[int, int] = {}  # for each part, the saved part that it continues
@@ -152,18 +154,32 @@ class EntryReader:
             copies = found | {key: self._copy(member, key, x) for key, x in new.items()}
         self.entries[member.param] = copies
         self._draft.conform(member, layout)
-        self.entries[member.param] = self._draft.entries[member.param]
+        entry = self.entries[member.param] = self._draft.entries[member.param]
+        specs = {buffer.name: spec for buffer, spec in layout.specs.items()}
+        for key in [
+            key for key, x in new.items() if entry.get(key) is x and _is_large(member, key, x)
+        ]:
+            entry[key] = self._room_for(member, entry[key], specs.get(key))
         low = found.get(LOW_BITS)
         if isinstance(low, Tensor) and not isinstance(layout.compiled.param, Split):
-            self.loses_low_bits |= bool(local(low).any())
+            self.loses_low_bits |= bool(local(low).count_nonzero())
 
     def _copy(self, member: Member, key: str, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return copy.deepcopy(value, self._copied)
         check_backed(local(value), f"state {key!r}")
+        if _is_large(member, key, value):  # it is either converted, or gets `_room_for`
+            return value
         # A wrapper's tensor goes to its parameter, as in torch.optim. Ours follow their layout.
         device = value.device if _is_state(member, key) else member.param.device
         return value.detach().to(device, copy=True)
+
+    def _room_for(self, member: Member, saved: Tensor, spec: Spec | None) -> Tensor:
+        """It is filled once the old state is gone, and takes no memory until then."""
+        allocator, shard, sharding = Allocator(member), local(saved).detach(), Sharding.of(saved)
+        room = allocator.empty(spec.form) if spec else allocator.empty_like(shard)
+        self.unfilled.append((room, shard))
+        return sharding.wrap(room, saved.shape) if sharding else room
 
     def _leave_out(self, member: Member, reason: str) -> None:
         self.left_out[member.ordinal if member.name is None else member.name] = reason
@@ -189,6 +205,13 @@ def _as_entry(member: Member, given: Any, group: Mapping[str, Any]) -> Entry:
     if found and member.param.requires_grad and not _is_ready(member):
         raise ValueError("it has no shape yet: load the model's weights first")
     return found
+
+
+def _is_large(member: Member, key: Any, value: Any) -> bool:
+    if not (isinstance(value, Tensor) and _is_state(member, key)):
+        return False
+    form = Form.of(local(value))
+    return form.is_plain and form.sparse_dims is None and form.nbytes >= LARGE
 
 
 def _is_ready(member: Member) -> bool:

@@ -22,6 +22,7 @@ from fusestep.checkpoint.matching import Matching, match
 from fusestep.compiler.modes import AVERAGE, TRAIN_MODE, has_methods, has_modes
 from fusestep.compiler.options import Options
 from fusestep.compiler.settings import Part, Settings
+from fusestep.parameters import allocation
 from fusestep.parameters.groups import PART
 from fusestep.parameters.members import Groups, Members
 from fusestep.parameters.state import States
@@ -63,8 +64,8 @@ def load(
     def install() -> None:
         installing.assign_groups(groups, merged, settings)
         installing.assign_states(states, reader.entries, reader.others)
-        for target, source in copies:
-            target.copy_(source)
+        for target, source in [*reader.unfilled, *copies]:
+            allocation.fill(target, source)
 
     return install, skipped, reader.left_out
 

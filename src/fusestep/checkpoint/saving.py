@@ -18,14 +18,15 @@ from fusestep.checkpoint.format import (
     plain,
 )
 from fusestep.compiler.modes import TRAIN_MODE, has_modes
-from fusestep.compiler.options import STATISTICS
+from fusestep.compiler.options import UNSAVED
 from fusestep.compiler.settings import Part, Settings
 from fusestep.compiler.storage import LOW_BITS
 from fusestep.host import torch_private
+from fusestep.parameters.allocation import Allocator
 from fusestep.parameters.layout import Layout, layout_of
 from fusestep.parameters.members import Member, Members
-from fusestep.parameters.memory import is_backed
-from fusestep.parameters.shards import is_sharded, local
+from fusestep.parameters.memory import Form, dense_strides, is_backed
+from fusestep.parameters.shards import Sharding, is_sharded, local
 from fusestep.parameters.state import Entry, States, Transaction
 
 
@@ -37,6 +38,7 @@ def save(
     header: dict[str, Any],
     mode_of: Callable[[int, dict[str, Any]], Tensor],
 ) -> dict[str, Any]:
+    draft.is_temporary = True
     groups = [
         _saved_group(settings, group) | {"params": list(members.of_group(index))}
         for index, (group, settings) in enumerate(
@@ -79,8 +81,8 @@ def state_keys(member: Member) -> list[str]:
 def _saved_group(settings: Settings, group: Mapping[str, Any]) -> dict[str, Any]:
     kept = {key: _detached(plain(settings.values.get(key, x))) for key, x in group.items()}
     # A flat distributed checkpoint needs every key of the live group.
-    if STATISTICS in kept and not torch_private.is_in_distributed_checkpoint():
-        del kept[STATISTICS]
+    if kept.keys() & UNSAVED and not torch_private.is_in_distributed_checkpoint():
+        kept = {key: x for key, x in kept.items() if key not in UNSAVED}
     # Neither JSON nor a distributed checkpoint takes a dtype.
     return kept | {x: str(kept[x]) for x in settings.fields if isinstance(kept.get(x), torch.dtype)}
 
@@ -114,7 +116,17 @@ def _with_weights(member: Member, layout: Layout, entry: Entry) -> Entry:
     if not names or number_in(entry["step"]) or not is_backed(local(param)):
         return entry
     fitting = (name for name in names if getattr(entry[name], "shape", None) == param.shape)
-    return entry | {name: param.detach().to(entry[name].dtype, copy=True) for name in fitting}
+    return entry | {name: _copy_of(member, entry[name].dtype) for name in fitting}
+
+
+def _copy_of(member: Member, dtype: torch.dtype) -> Tensor:
+    shard, sharding = local(member.param).detach(), Sharding.of(member.param)
+    form = Form.of(shard)
+    if not form.is_plain:
+        return member.param.detach().to(dtype, copy=True)
+    form = form._replace(dtype=dtype, strides=dense_strides(form.shape, like=form.strides))
+    copy = Allocator(member).empty(form).copy_(shard)
+    return sharding.wrap(copy, member.param.shape) if sharding else copy
 
 
 def _sliced(member: Member, entry: Entry) -> Entry:

@@ -6,6 +6,7 @@ import operator
 from collections import ChainMap
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
+from os import PathLike
 from typing import Annotated, Any, Literal, NamedTuple
 
 import torch
@@ -21,7 +22,7 @@ from fusestep.language.trace import current_trace
 Bounds = Annotated[tuple[Float | None, Float | None] | None, ORDERED, Range(finite=False)]
 
 STATE_DTYPES = (None, torch.float32, torch.bfloat16, torch.int8)
-STORAGE_OPTIONS = ("state_dtype", "master_bits")
+STORAGE_OPTIONS = ("state_dtype", "master_bits", "state_dir")
 SWITCHES = ("foreach", "fused", "capturable", "differentiable")
 
 # The totals that a step reports. The first norm that a step has is `grad_norm`.
@@ -30,6 +31,7 @@ VETOES = NONFINITE, SPIKE = "nonfinite", "spike"
 OUTPUTS = frozenset([*SQUARED_NORMS, *VETOES])
 
 STATISTICS = "statistics"  # which is no part of a checkpoint
+UNSAVED = {STATISTICS, "state_dir"}  # the options that checkpoints leave out
 RECENT_NORMS = "param:recent_norms"  # newest first, and negative where there is none yet
 SPIKE_STATES = {RECENT_NORMS: State(per="all", window="spike_window", start=-1)}
 
@@ -55,6 +57,7 @@ class Options(Rule):
     sum_duplicates: bool = True
     state_dtype: torch.dtype | None = None
     master_bits: Literal[24, 32] | None = None
+    state_dir: str | PathLike[str] | None = None
     rounding: Literal["stochastic", "nearest"] = "stochastic"
     seed: int = 0
     # torch.optim's execution switches, which change no result here.

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fusestep.compiler.options import STATISTICS, Options, check_options
+from fusestep.compiler.options import UNSAVED, Options, check_options
 from fusestep.language.fields import Field
 
 # Inputs of the whole step come first, and then the group's fields.
@@ -46,7 +46,7 @@ class Part:
         # Other classes' steps read `maximize`, and the options that they take by position.
         read = {"maximize", *(x for x in Options._fields if not self.fields[x].keyword_only)}
         read -= {x for x in read if self.fields[x].is_option}  # unless the rule marks them
-        spare = self.options - self.options_set_in(self.defaults) - read | {STATISTICS}
+        spare = self.options - self.options_set_in(self.defaults) - read | UNSAVED
         self.unset = {name: self.defaults[name] for name in spare}
 
     def options_set_in(self, values: Mapping[str, Any]) -> set[str]:

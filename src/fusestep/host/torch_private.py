@@ -67,6 +67,16 @@ def version(tensor: Tensor) -> int:
     return int(tensor._version)
 
 
+def stored_tensor(file: Any, offset: int, length: int) -> tuple[Tensor, int]:
+    """One that `torch.save` has written there, on the meta device, and where its bytes start."""
+    from torch.distributed.checkpoint.utils import _create_file_view
+
+    view: Any = _create_file_view(file, offset, length)
+    tensor = torch.load(view, map_location="meta", weights_only=True)
+    start = tensor.untyped_storage()._checkpoint_offset + tensor.storage_offset() * tensor.itemsize
+    return tensor, offset + start
+
+
 def entries(sparse: Tensor) -> tuple[Tensor, Tensor]:
     """A COO tensor's indices and values. The public accessors need it coalesced, which syncs."""
     return sparse._indices(), sparse._values()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
+import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -131,6 +132,8 @@ class FieldPart:
         elif self.kind is torch.dtype and isinstance(value, str):
             if isinstance(dtype := vars(torch).get(value.removeprefix("torch.")), torch.dtype):
                 return dtype
+        elif self.kind is str and isinstance(value, os.PathLike):
+            return os.fsdecode(value)
         elif isinstance(value, self.kind):
             return value
         raise _Unfit
@@ -249,7 +252,7 @@ def _unwrap(annotation: Any) -> tuple[Any, list[Any], bool]:
         return kind, marks + outer_marks, optional
     if get_origin(annotation) in (Union, UnionType):
         choices = get_args(annotation)
-        kinds = [x for x in choices if x not in (NoneType, Tensor)] or [float]
+        kinds = [x for x in choices if x not in (NoneType, Tensor, os.PathLike[str])] or [float]
         if len(kinds) == 1 or set(kinds) in ({int, float}, {bool, float}):
             kind, marks, optional = _unwrap(kinds[0] if len(kinds) == 1 else float)
             switch = [bool] if kind is float and bool in kinds else []

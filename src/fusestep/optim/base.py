@@ -41,6 +41,7 @@ from fusestep.optim.pitfalls import Pitfalls
 from fusestep.optim.row_selection import Masks
 from fusestep.optim.statistics import Statistics
 from fusestep.parameters import ranks
+from fusestep.parameters.allocation import check_directory
 from fusestep.parameters.groups import PART, as_group
 from fusestep.parameters.members import Members
 from fusestep.parameters.shards import local
@@ -106,6 +107,7 @@ class BaseOptimizer(torch.optim.Optimizer):
         settings = Settings(part, {**group, **values}, index)
         settings.check(part.rule.check)
         eval_mode.check_group(part, values)
+        check_directory(settings)
         if settings["lazy"] or not settings["sum_duplicates"]:
             compile_rule(settings, CacheKey(sparse=True))  # refuses these beside a reduction
         values = {key: x for key, x in values.items() if key in group or key not in part.unset}

@@ -29,7 +29,7 @@ from fusestep.optim.counts import Counts
 from fusestep.optim.outcome import Outcome
 from fusestep.optim.peers import Peers, Waiting
 from fusestep.optim.planner import Conditions, Planner
-from fusestep.parameters import shards, sparse
+from fusestep.parameters import allocation, shards, sparse
 from fusestep.parameters.groups import PART
 from fusestep.parameters.layout import layout_of
 from fusestep.parameters.members import Groups, Members
@@ -278,6 +278,7 @@ class Engine:
         if not ordinals:
             return [], None
         assert self.planner
+        allocation.refuse_inherited_files(members, ordinals, states)
         work, calls = _Work(method, is_piece, ordinals, ()), list[Call]()
         if self.planner.questions:
             work = self._with_branches(work, members, states)

@@ -17,6 +17,7 @@ from fusestep.compiler.missed_decay import ROW_SUMS, SUM
 from fusestep.compiler.storage import LOW_BITS, Blocks, Coding, state_format
 from fusestep.host import torch_private
 from fusestep.language.graph import F32, Extent
+from fusestep.parameters.allocation import Allocator
 from fusestep.parameters.conversion import Converter, transcode
 from fusestep.parameters.layout import Layout, layout_of
 from fusestep.parameters.members import Member, Members
@@ -145,8 +146,11 @@ def _checked_index(index: Any, param: Tensor) -> Tensor:
     return given
 
 
-def _selected(tensor: Tensor, start: Any, index: Tensor, append: int) -> Tensor:
-    result = tensor.new_empty(len(index) + append, *tensor.shape[1:])
+def _selected(
+    tensor: Tensor, start: Any, index: Tensor, append: int, allocator: Allocator | None = None
+) -> Tensor:
+    shape = len(index) + append, *tensor.shape[1:]
+    result = allocator.empty_like(tensor, shape=shape) if allocator else tensor.new_empty(shape)
     torch.index_select(tensor.detach(), 0, index, out=result[: len(index)])
     in_halves = result.is_complex() and not isinstance(start, Tensor)
     (torch.view_as_real(result) if in_halves else result)[len(index) :] = start
@@ -165,13 +169,14 @@ def _selected_state(
     for name, tensor in entry.items():
         if isinstance(tensor, Tensor):
             check_backed(tensor, f"{member.title}: state {name!r}")
+    allocator = Allocator(member)
     starts: dict[str, Any] = {LOW_BITS: 0}
     for state in layout.compiled.states:
         format = state.format
         if isinstance(format, Blocks) and member.param.dim() == 1:  # its blocks span rows
             codes = [entry.pop(x.name).contiguous() for x in format.buffers]
             format = state_format(state.name, Extent.ELEMENT, F32, Coding.LEVELS)
-            entry[state.name] = torch.empty(layout.shape, dtype=F32, device=codes[0].device)
+            entry[state.name] = allocator.empty_like(codes[0], shape=layout.shape, dtype=F32)
             transcode(state.format, codes, format, [entry[state.name]])
         names = [x.name for x in format.buffers]
         starts |= zip(names, converter.start_in(format, state), strict=True)
@@ -182,7 +187,7 @@ def _selected_state(
             )
         starts |= {state.name: rows} if state.marker.weights else {}
     starts[ROW_SUMS] = entry.get(SUM)  # a new row has missed nothing
-    with_rows = _names_with_rows(layout)
+    with_rows, select = _names_with_rows(layout), partial(select, allocator=allocator)
     return {x: select(its, starts[x]) if x in with_rows else its for x, its in entry.items()}
 
 

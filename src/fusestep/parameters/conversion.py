@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -25,10 +25,13 @@ from fusestep.compiler.storage import (
 )
 from fusestep.language.graph import F32, Buffer, Extent
 from fusestep.language.trace import stack_shape
+from fusestep.parameters.allocation import Allocator
 from fusestep.parameters.layout import Layout, Spec, as_matrix
 from fusestep.parameters.members import Member
 from fusestep.parameters.memory import Form, check_backed, is_in_shared_memory
 from fusestep.parameters.shards import Sharding, is_sharded, local
+
+_PIECE = 1 << 22  # elements that are compared at a time
 
 
 def transcode(source: Format, old: Sequence[Tensor], target: Format, new: Sequence[Tensor]) -> None:
@@ -55,8 +58,8 @@ def format_found(state: StoredState, found: Mapping[str, Any]) -> Format:
 class Converter:
     """Changes nothing that it is handed."""
 
-    def __init__(self, member: Member, layout: Layout) -> None:
-        self._member = member
+    def __init__(self, member: Member, layout: Layout, is_temporary: bool = False) -> None:
+        self._member, self._allocator = member, Allocator(member, is_temporary)
         self._settings, self._param, self._layout = member.settings, member.param, layout
 
     def state(self, state: StoredState, found: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -71,7 +74,7 @@ class Converter:
             given = list(map(_wrapped, copies, specs))
         elif given[0] is None:
             given = list(map(_wrapped, self._fresh(state, specs), specs))
-        elif not all(map(_will_do, given, specs)):
+        elif not all(map(_will_do, given, specs)) or self._allocator.would_move(given[0]):
             given = list(map(_wrapped, self._converted(state, specs, found), specs))
         return {buffer.name: x for buffer, x in zip(buffers, given, strict=True)}  # type: ignore[misc]
 
@@ -83,7 +86,7 @@ class Converter:
         every = self._settings.resolve(state.marker.saved_every)
         if is_sharded(given) or given.shape not in ((), (-(-math.prod(shape) // every),)):
             return found
-        whole = given.new_zeros(shape)
+        whole = self._allocator.empty_like(given, shape=shape).zero_()
         if state.marker.weights and every > 1 and not self._layout.sharding:
             whole.copy_(self._param.detach())  # `select_rows` may yet move others into the slice
         whole.view(-1)[::every] = given
@@ -91,15 +94,16 @@ class Converter:
 
     def low_bits(self, buffer: Buffer, given: Any) -> Any:
         spec = self._layout.spec(buffer)
-        if _will_do(given, spec):
+        if _will_do(given, spec) and not self._allocator.would_move(given):
             return given
-        low = spec.form.zeros()
+        low = self._allocator.filled(spec.form)
         if given is not None:
             old = self._shard(given, buffer)
-            old = old.short() if old.dtype == torch.int32 else old  # as they are gathered
-            if old.dtype not in (torch.int8, torch.int16):
+            if old.dtype not in (torch.int8, torch.int16, torch.int32):  # the last, if gathered
                 raise ValueError(f"state {LOW_BITS!r} must be int8 or int16, got {old.dtype}")
-            low.copy_((old.int() << 8 * low.itemsize >> 8 * old.itemsize).reshape(low.shape))
+            for new, its in _in_pieces(low, old.reshape(low.shape)):
+                its = its.short() if its.dtype == torch.int32 else its
+                new.copy_(its.int() << 8 * low.itemsize >> 8 * its.itemsize)
         return _wrapped(low, spec)
 
     def is_outgrown(self, found: Mapping[str, Any]) -> bool:
@@ -133,11 +137,8 @@ class Converter:
         return True
 
     def _fresh(self, state: StoredState, specs: Sequence[Spec]) -> list[Tensor]:
-        tensors = [spec.form.zeros() for spec in specs]
-        if state.marker.start != 0:
-            for tensor, value in zip(tensors, self.start_in(state.format, state), strict=True):
-                (torch.view_as_real(tensor) if tensor.is_complex() else tensor)[...] = value
-        return tensors
+        pairs = zip(specs, self.start_in(state.format, state), strict=True)
+        return [self._allocator.filled(spec.form, value) for spec, value in pairs]
 
     def start_in(self, format: Format, state: StoredState) -> list[Any]:
         """The number that each of the format's tensors starts with."""
@@ -178,7 +179,7 @@ class Converter:
     def _converted(
         self, state: StoredState, specs: Sequence[Spec], found: Mapping[str, Any]
     ) -> list[Tensor]:
-        target, new = state.format, [spec.form.zeros() for spec in specs]
+        target, new = state.format, [self._allocator.empty(spec.form) for spec in specs]
         source = format_found(state, found)
         if isinstance(source, Blocks) and self._layout.cuts_blocks:
             whole = Converter(self._member, replace(self._layout, sharding=None))
@@ -195,12 +196,16 @@ class Converter:
         old = [self._decoded(source, found)] if isinstance(source, Blocks) else old
         if not isinstance(target, Blocks):
             return [new[0].copy_(old[0])]
-        transcode(_wide(target), [old[0].to(new[0].device, F32).contiguous()], target, new)
+        if (old[0].dtype, old[0].device) != (F32, new[0].device) or not old[0].is_contiguous():
+            old = [
+                self._allocator.empty_like(old[0], dtype=F32, device=new[0].device).copy_(old[0])
+            ]
+        transcode(_wide(target), old, target, new)
         return new
 
     def _decoded(self, source: Blocks, found: Mapping[str, Any]) -> Tensor:
         codes, scales = (self._shard(found.get(x.name), x).contiguous() for x in source.buffers)
-        wide = codes.new_empty(codes.shape[:-1], dtype=F32)
+        wide = self._allocator.empty_like(codes, shape=codes.shape[:-1], dtype=F32)
         transcode(source, [codes, scales.to(codes.device, torch.bfloat16)], _wide(source), [wide])
         return wide
 
@@ -250,7 +255,17 @@ def _differs(given: Any, value: Any) -> bool:
     check_backed(given, "its state")
     given = torch.view_as_real(given.resolve_conj()) if given.is_complex() else given
     value = torch.as_tensor(value, dtype=given.dtype, device=given.device)
-    return value.shape not in ((), given.shape) or bool((given != value).any())
+    if value.shape not in ((), given.shape):
+        return True
+    return any((x != y).any() for x, y in _in_pieces(given, value.expand_as(given)))
+
+
+def _in_pieces(a: Tensor, b: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
+    """Of two tensors of one shape, for work that would otherwise make a temporary of that size."""
+    if (count := a.numel() // _PIECE) < 2:
+        return [(a, b)]
+    dim = a.shape.index(max(a.shape))
+    return zip(a.chunk(count, dim), b.chunk(count, dim), strict=True)
 
 
 def _wide(format: Format) -> Format:

@@ -65,6 +65,11 @@ class Member(NamedTuple):
                 "params must be dense floating-point or complex tensors with memory behind them, "
                 f"got a {param.dtype} tensor with layout {param.layout} on {param.device}"
             )
+        if self.settings["state_dir"] is not None and not local(param).is_cpu:
+            raise ValueError(
+                f"state_dir is for parameters on the CPU, and it is on {param.device}: set that "
+                "option in their groups alone"
+            )
         if sharding := Sharding.of(param):
             sharding.check()
 

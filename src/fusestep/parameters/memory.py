@@ -74,10 +74,6 @@ class Form(NamedTuple):
         steps = zip(self.shape, self.strides, other.strides, strict=True)
         return not all(self.shape) or all(size < 2 or a == b for size, a, b in steps)
 
-    def zeros(self) -> Tensor:
-        tensor = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
-        return tensor.zero_()
-
 
 def dense_strides(shape: Sequence[int], like: Sequence[int] | None = None) -> tuple[int, ...]:
     """Strides without gaps, in the order of these strides or else in the logical order."""

@@ -54,7 +54,7 @@ _KINDS: dict[str, type[Exception]] = {
     x.__name__: x
     for x in (
         *(RuleError, vars(torch.linalg)["LinAlgError"], torch.OutOfMemoryError, ArithmeticError),
-        *(ValueError, TypeError, IndexError, RuntimeError, AssertionError, Exception),
+        *(ValueError, TypeError, IndexError, RuntimeError, AssertionError, OSError, Exception),
     )
 }
 

@@ -95,6 +95,7 @@ class Transaction:
         self.changed: list[Member] = []
         self._shapes: dict[int, tuple[int, torch.Size]] = {}
         self._has_room = False
+        self.is_temporary = False  # its entries only fill in a checkpoint
         self._fresh: dict[Layout, Entry] = {}  # small ones, which are quicker to copy than to make
 
     def found(self, member: Member) -> Mapping[str, Any]:
@@ -114,7 +115,9 @@ class Transaction:
         entry = self._drafted(member, layout, found)
         if found or self.shared:
             return tuple(Form.of(local(entry[buffer.name])) for buffer in layout.specs)
-        if 0 < layout.form.nbytes <= _SMALL and not layout.sharding:
+        if 0 < layout.form.nbytes <= _SMALL and not (
+            layout.sharding or member.settings["state_dir"]
+        ):
             self._fresh[layout] = dict(entry)
         return layout.state_forms
 
@@ -126,7 +129,11 @@ class Transaction:
             for x in trained
             if not self.found(x) and any(y.shape for y in x.settings.rule._states.values())
         )
-        check_room((x, layout_of(x.param, x.settings, {})) for x in unstarted)
+        check_room(
+            (x, layout_of(x.param, x.settings, {}))
+            for x in unstarted
+            if not x.settings["state_dir"]
+        )
         self._has_room = True
 
     def _check_weights(self, member: Member, layout: Layout, found: Mapping[str, Any]) -> None:
@@ -151,7 +158,7 @@ class Transaction:
         compiled = layout.compiled
         if any(state.name == "step" for state in compiled.states):
             found = with_count(found)
-        entry, converter = dict(found), Converter(member, layout)
+        entry, converter = dict(found), Converter(member, layout, self.is_temporary)
         with member.named_in_errors():
             if found and converter.is_outgrown(found):
                 found = {}
