@@ -53,6 +53,7 @@ from fusestep.rules.schedule_free import AdamWScheduleFree, SGDScheduleFree
 from fusestep.rules.signs import Lion, Rprop
 from fusestep.rules.yellowfin import GlobalYellowFin, YellowFin
 from fusestep.schedules.scheduler import Scheduler
+from fusestep.tables.embedding_bags import EmbeddingBags
 from fusestep.tables.sharded import shard_table
 
 __all__ = [
@@ -80,6 +81,7 @@ __all__ = [
     "CenteredSquares",
     "Combined",
     "Decay",
+    "EmbeddingBags",
     "Float",
     "Fraction",
     "GaLoreAdamW",

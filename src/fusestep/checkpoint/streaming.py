@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch.distributed.checkpoint.filesystem import FileSystemReader
-from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, ReadItem
+from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
 from torch.futures import Future
 
 from fusestep.host import torch_private
@@ -26,7 +26,8 @@ class StreamingReader(FileSystemReader):
     def _read_rows(self, item: ReadItem, planner: LoadPlanner) -> bool:
         """False unless its bytes lie in the file as they are to lie in memory."""
         place: Any = self.storage_data[item.storage_index]
-        if not item.lengths[:1] or place.length < LARGE or place.transform_descriptors:
+        is_plain = item.type == LoadItemType.TENSOR and not place.transform_descriptors
+        if not (is_plain and item.lengths and place.length >= LARGE):
             return False
         target = planner.resolve_tensor(item).detach()
         if not (target.is_cpu and target.is_contiguous()):

@@ -17,7 +17,8 @@ from torch import Tensor
 
 _PIECE = 1 << 20  # bytes
 _MOST_MAPS = 256  # for one tensor: a process has some tens of thousands
-_MAP_FIXED, _MADV_PAGEOUT = 0x10, 21  # Linux's, which Python does not name
+_HUGE_PAGE = 1 << 21
+_MAP_FIXED, _MADV_HUGEPAGE, _MADV_PAGEOUT = 0x10, 14, 21  # Linux's
 
 if sys.platform == "linux":
     _libc = ctypes.CDLL(None, use_errno=True)
@@ -78,6 +79,12 @@ def is_read_from_file(tensor: Tensor) -> bool:
 def page_out(tensor: Tensor) -> None:
     """Advises that a contiguous tensor will not be read again soon. Its values stay."""
     _advise(tensor, _MADV_PAGEOUT)
+
+
+def prefer_huge(tensor: Tensor) -> None:
+    """Advises huge pages for a contiguous tensor that is yet to be written, as NumPy does."""
+    if type(tensor.data) is Tensor and tensor.is_cpu and tensor.nbytes >= _HUGE_PAGE:
+        _advise(tensor, _MADV_HUGEPAGE)
 
 
 def _advise(tensor: Tensor, advice: int) -> None:

@@ -198,10 +198,10 @@ def versions(tensors: Iterable[Tensor]) -> list[int]:
     return [0 if x.is_inference() else x._version for x in tensors]
 
 
-def will_accumulate(context: Any) -> bool:
-    """In a function's backward: whether its first input's gradient is bound for `.grad`."""
+def will_accumulate(node: Any) -> bool:
+    """In a function's backward: whether the gradient for this next node is bound for `.grad`."""
     try:
-        return torch._C._will_engine_execute_node(context.next_functions[0][0])
+        return torch._C._will_engine_execute_node(node)
     except RuntimeError:  # `torch.autograd.grad` is going to return it
         return False
 
@@ -209,6 +209,17 @@ def will_accumulate(context: Any) -> bool:
 def has_gradient_hooks(tensor: Tensor) -> bool:
     """Those that get the gradient before it reaches `.grad`."""
     return bool(tensor._backward_hooks)
+
+
+def has_module_hooks(module: torch.nn.Module) -> bool:
+    kinds = ("forward_pre", "forward", "backward_pre", "backward")
+    return any(getattr(module, f"_{kind}_hooks") for kind in kinds)
+
+
+def listed_parameters(listed: torch.nn.ParameterList) -> list[Any]:
+    """As `list`, which takes some microseconds for each."""
+    own = listed._parameters
+    return list(own.values()) if list(own) == list(map(str, range(len(listed)))) else list(listed)
 
 
 def as_subclass(tensor: Tensor, kind: type[T]) -> T:
@@ -231,6 +242,11 @@ def is_in_distributed_checkpoint() -> bool:
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
     modules = (frame.f_globals.get("__name__", "") for frame in frames)
     return any(name.startswith("torch.distributed.checkpoint") for name in modules)
+
+
+def is_ddp_asking_for_sparsity() -> bool:
+    """Whether the caller's caller is DDP, finding out which gradients a module gives."""
+    return sys._getframe(2).f_code.co_name == "produces_sparse_gradient"
 
 
 def is_unflattening() -> bool:

@@ -26,7 +26,7 @@ from fusestep.parameters.shards import Sharding, is_sharded, local, local_shards
 from fusestep.parameters.sparse import Rows
 from fusestep.parameters.state import Entry, States, Transaction
 from fusestep.runtime.atomic import run_atomically
-from fusestep.tables import lookups
+from fusestep.tables import bags
 
 Masks = Tensor | Mapping[Tensor, Tensor]
 
@@ -111,7 +111,7 @@ def select_rows(
     ]
     if param in states:
         calls += [partial(states[param].clear), partial(states[param].update, entry)]
-    calls += [partial(lookups.selections.update, [id(param)])]
+    calls += [partial(bags.selections.update, [id(param)])]
     run_atomically(calls)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-TABLES = {"Embedding", "EmbeddingBag"}
+TABLES = {"Embedding", "EmbeddingBag", "EmbeddingBags"}
 _TRANSPOSED_CONVOLUTIONS = {f"ConvTranspose{dims}d" for dims in (1, 2, 3)}
 CONVOLUTIONS = {f"Conv{dims}d" for dims in (1, 2, 3)} | _TRANSPOSED_CONVOLUTIONS
 LISTS = {"ParameterList", "ParameterDict", "ParametrizationList"}

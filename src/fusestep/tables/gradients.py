@@ -14,9 +14,9 @@ from fusestep.host import torch_private
 from fusestep.parameters.sparse import Deferred, Gradient, Rows
 
 
-def is_bound_for_grad(weight: Tensor, context: Any) -> bool:
-    """In a lookup's backward: whether the weight's gradient will go to `.grad` as it is."""
-    is_trained = weight.requires_grad and torch_private.will_accumulate(context)
+def is_bound_for_grad(weight: Tensor, node: Any) -> bool:
+    """In a lookup's backward: whether the weight's node will put it into `.grad` as it is."""
+    is_trained = weight.requires_grad and torch_private.will_accumulate(node)
     return is_trained and not torch.is_grad_enabled() and weight.grad_dtype == weight.dtype
 
 
