@@ -30,7 +30,7 @@ SQUARED_NORMS = ("global", "tensor", "unclipped", "watched")
 VETOES = NONFINITE, SPIKE = "nonfinite", "spike"
 OUTPUTS = frozenset([*SQUARED_NORMS, *VETOES])
 
-STATISTICS = "statistics"  # which is no part of a checkpoint
+STATISTICS = "statistics"
 UNSAVED = {STATISTICS, "state_dir"}  # the options that checkpoints leave out
 RECENT_NORMS = "param:recent_norms"  # newest first, and negative where there is none yet
 SPIKE_STATES = {RECENT_NORMS: State(per="all", window="spike_window", start=-1)}

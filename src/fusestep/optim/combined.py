@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from fusestep.compiler.options import STATISTICS, Options
+from fusestep.compiler.options import UNSAVED, Options
 from fusestep.compiler.settings import Part
 from fusestep.host import torch_private
 from fusestep.optim import constructor
@@ -52,7 +52,7 @@ class Combined(BaseOptimizer):
                 keys = given.to_part(part) | given.to_group(index)
                 new = _options_for(own_rules[part], group, keys, options)
                 new = {
-                    key: x for key, x in new.items() if x is not group[key] and key != STATISTICS
+                    key: x for key, x in new.items() if x is not group[key] and key not in UNSAVED
                 }
                 changes.append((group, new | {PART: len(rules) + part}))
                 self._given_keys.groups.append(keys)
