@@ -19,3 +19,10 @@ def test_a_contender_with_another_result_is_not_timed(monkeypatch):
     assert rows[tables.PLAIN]["status"] == "wrong"
     assert "seconds" not in rows[tables.PLAIN]
     assert rows[OURS]["seconds"] > 0
+
+
+def test_decay_and_files_are_checked_and_timed():
+    for trial in list(tables.suite(Setup(SESSION, {})))[-2:]:
+        rows = trial.run(SESSION)
+        assert [x["status"] for x in rows] == ["ok"] * len(rows)
+        assert all(goal.judge(rows)["value"] > 0 for goal in trial.goals)

@@ -23,6 +23,7 @@ class Row(TypedDict):
     tensors: NotRequired[int]
     elements: NotRequired[int]
     seconds: NotRequired[float]  # the median
+    mean_seconds: NotRequired[float]  # where some steps take much longer
     quartiles: NotRequired[list[float]]
     seconds_per_element: NotRequired[float]  # in the cache, on one thread
     first_step_seconds: NotRequired[float]

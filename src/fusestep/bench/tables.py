@@ -1,6 +1,9 @@
-"""The `tables` suite: many embedding tables against FBGEMM, and steps under a mask."""
+"""The `tables` suite: many tables against FBGEMM, masks, missed decay and state in files."""
 
 import importlib.util
+import statistics
+import tempfile
+import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,12 +23,15 @@ from fusestep.bench.setup import Setup
 from fusestep.bench.trials import Trial
 from fusestep.rules.adagrad import RowwiseAdagrad
 from fusestep.rules.adam import Adam
+from fusestep.tables.embedding_bags import EmbeddingBags
 
 FBGEMM, PLAIN, DENSE = "FBGEMM", f"{OURS}, plain lookups", f"{OURS}, every row"
+FUSED, LAZY, IN_MEMORY = f"{OURS}, fuse_lookups", f"{OURS}, lazy=True", f"{OURS}, in memory"
 _LR, _EPS = 0.01, 1e-8
 _BAG = 5  # ids
 _SKEW = 4  # ids are uniform numbers to this power
 _BATCHES = 4  # that take turns
+_LONG_RUN = 100  # seconds, in which Linux writes changed pages back three times
 _SPLATS = (3, 3, 3, 45, 1, 4)  # a Gaussian's position, scale, colours, opacity and rotation
 
 
@@ -93,7 +99,21 @@ def _batches(tables: Tables, device: torch.device) -> tuple[Tensor, Tensor]:
     return ids.to(device), grads.to(device)
 
 
-def _ours(tables: Tables, device: torch.device, is_fused: bool = True) -> Trainer:
+def _ours(tables: Tables, device: torch.device, **options: Any) -> Trainer:
+    bags = EmbeddingBags([(rows, tables.width) for rows in tables.rows], device=device)
+    optimizer = RowwiseAdagrad(map(nn.init.zeros_, bags.weights), lr=_LR, eps=_EPS, **options)
+    ids, grads = _batches(tables, device)
+    batches, grad = cycle(ids), torch.cat(grads.unbind(), 1)
+
+    def step() -> None:
+        bags(next(batches)).backward(grad)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return Trainer(list(bags.weights), step)
+
+
+def _separate(tables: Tables, device: torch.device, is_fused: bool) -> Trainer:
     weights = (torch.zeros(rows, tables.width, device=device) for rows in tables.rows)
     bag = partial(nn.EmbeddingBag.from_pretrained, freeze=False, mode="sum", sparse=True)
     bags = nn.ModuleList(map(bag, weights))
@@ -136,7 +156,8 @@ def _fbgemm(tables: Tables, device: torch.device) -> Trainer:
 
 _TRAINERS: dict[str, Callable[[Tables, torch.device], Trainer]] = {
     OURS: _ours,
-    PLAIN: partial(_ours, is_fused=False),
+    FUSED: partial(_separate, is_fused=True),
+    PLAIN: partial(_separate, is_fused=False),
     FBGEMM: _fbgemm,
 }
 
@@ -184,8 +205,68 @@ class _Masks(_Turns):
         _require(trainer.weights, [-_LR * _masks(100, share, device)[0, :, None]] * len(_SPLATS))
 
 
+_DECAYING: dict[str, Callable[[Tables, torch.device], Trainer]] = {
+    label: partial(_ours, lazy=lazy, decoupled_decay=0.1)
+    for label, lazy in ((OURS, "catch_up"), (LAZY, True), (DENSE, False))
+}
+
+
+class _Decay(_Turns):
+    def _check(self, label: str, device: torch.device) -> None:
+        """Rows that the last step has named are those of the dense run, unless they are lazy."""
+        tables = Tables((50,), 32, 64)
+        trainers = [_DECAYING[x](tables, device) for x in (label, DENSE)]
+        steps = 1 if label == LAZY else _BATCHES
+        for trainer in trainers * steps:
+            trainer.step()
+        named = _batches(tables, device)[0][steps - 1].unique()
+        _require(*([x.weights[0].detach()[named]] for x in trainers))
+
+
+def _lazy_adam(rows: int, ids: int, state_dir: str | None) -> Trainer:
+    """Each step has new ids, so that in time all pages of the state are written."""
+    table, generator = torch.zeros(rows, 64), torch.Generator().manual_seed(0)
+    optimizer, values = Adam([table], lr=_LR, state_dir=state_dir), torch.ones(ids, 64)
+    named = (torch.rand(64, 1, ids, generator=generator).double() ** _SKEW * rows).long()
+    grads = cycle(
+        torch.sparse_coo_tensor(x, values, table.shape, check_invariants=False) for x in named
+    )
+
+    def step() -> None:
+        table.grad = next(grads)
+        optimizer.step()
+
+    return Trainer([table], step)
+
+
+@dataclass
+class _Files(Trial):
+    """Long enough to count the steps that follow a write-back, whose pages all fault again."""
+
+    size: tuple[int, int] = (0, 0)  # rows and ids
+
+    def _rows(self) -> dict[str, Row]:
+        return {x: Row(label=x, contender=OURS, status="ok") for x in (OURS, IN_MEMORY)}
+
+    def _measure(self, rows: dict[str, Row], places: Mapping[str, Any], session: Session) -> None:
+        trainers = _lazy_adam(*self.size, tempfile.gettempdir()), _lazy_adam(*self.size, None)
+        for trainer in trainers * 64:
+            trainer.step()
+        if not torch.equal(*(x.weights[0] for x in trainers)):
+            raise WrongResult("its weights are not those of state in memory")
+        times: list[list[float]] = [[], []]
+        end = time.perf_counter() + _LONG_RUN * session.scale
+        while len(times[0]) < 2 or time.perf_counter() < end:
+            for trainer, its in zip(trainers, times, strict=True):
+                its.append(timing.seconds(timing.Timed(trainer.step), session.device))
+        for row, its in zip(rows.values(), times, strict=True):
+            low, median, high = statistics.quantiles(its, method="inclusive")
+            row.update({"seconds": median, "quartiles": [low, high]})
+            row["mean_seconds"] = statistics.mean(its)
+
+
 def suite(setup: Setup) -> Iterator[Trial]:
-    """26 tables with fused lookups against FBGEMM, and Adam under a mask of rows"""
+    """26 tables against FBGEMM, a mask of rows, decay that catches up, and state in files"""
     rows = [setup.scaled(round(10 ** (3 + i / 10))) for i in range(26)]
     batch, bound = setup.scaled(2048), setup.by_device(1.25, None)
     for width in (32, 128):
@@ -193,7 +274,10 @@ def suite(setup: Setup) -> Iterator[Trial]:
             f"lookup, backward and row-wise Adagrad, 26 tables of width {width}, "
             f"{26 * batch * _BAG:,} skewed ids",
             {},
-            [*[goals.speedup(FBGEMM, at_least=bound)] * _has_fbgemm(), goals.speedup(PLAIN)],
+            [
+                *[goals.speedup(FBGEMM, at_least=bound)] * _has_fbgemm(),
+                *map(goals.speedup, (FUSED, PLAIN)),
+            ],
             {x: partial(build, Tables(rows, width, batch)) for x, build in _TRAINERS.items()},
             sum(rows) * width,
         )
@@ -205,7 +289,7 @@ def suite(setup: Setup) -> Iterator[Trial]:
         goals.ratio("growth in temporaries", larger, OURS, "extra_bytes", at_most=1.1),
     ]
     builders = {label: partial(_ours, Tables(x, 16, batch)) for label, x in sizes.items()}
-    yield _Lookups("fused lookups at ten times the rows", {}, growth, builders, sum(rows) * 16)
+    yield _Lookups("26 tables at ten times the rows", {}, growth, builders, sum(rows) * 16)
 
     count = setup.scaled(10**6)
     for name, widths in (("rows of width 64", (64,)), ("Gaussians in six tensors", _SPLATS)):
@@ -220,3 +304,15 @@ def suite(setup: Setup) -> Iterator[Trial]:
         ]
         title = f"Adam under a mask, {count:,} {name}"
         yield _Masks(title, {}, targets, builders, count * sum(widths))
+
+    builders = {x: partial(build, Tables(rows, 32, batch)) for x, build in _DECAYING.items()}
+    title = 'lazy="catch_up" on 26 tables of width 32'
+    yield _Decay(title, {}, list(map(goals.speedup, (LAZY, DENSE))), builders, sum(rows) * 32)
+
+    if not setup.session.on_gpu:
+        targets = [
+            goals.ratio("median speed, of that in memory", IN_MEMORY, OURS, at_least=0.9),
+            goals.ratio("mean speed, likewise", IN_MEMORY, OURS, "mean_seconds", at_least=0.5),
+        ]
+        title = f"lazy Adam with state_dir, {setup.table(10**6, True).name}"
+        yield _Files(title, {}, targets, (count, setup.scaled(65536)))

@@ -15,6 +15,7 @@ from fusestep.cli import units
 
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "seconds": ("time", units.duration),
+    "mean_seconds": ("mean", units.duration),
     "spread": ("spread", "±{:.0%}".format),
     "seconds_per_element": ("an element", lambda seconds: f"{seconds * 1e9:.2f} ns"),
     "share_of_roof": ("of roof", "{:.0%}".format),

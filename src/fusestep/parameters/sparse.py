@@ -96,7 +96,7 @@ def entries_of(
     places = None if places is None else _plain(places, device, torch.int64)
     weights = None if weights is None else _plain(weights, device, F64 if dtype == F64 else F32)
     ids = _plain(ids, device, torch.bool if entries.is_mask else torch.int64)
-    return entries._replace(ids=ids, values=values, places=places, weights=weights), out_of_range
+    return Entries(ids, values, places, weights, entries.is_coalesced), out_of_range
 
 
 def copy_rows(target: Tensor, source: Tensor, entries: Entries, dims: int) -> None:

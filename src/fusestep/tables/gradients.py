@@ -45,7 +45,7 @@ class LookupGradient(Deferred, Tensor):
                 weight.shape, dtype=weight.dtype, device=weight.device, layout=torch.sparse_coo
             )
             weight.grad = grad = torch_private.as_subclass(empty, cls)
-            grad.parts, grad._has_entries = [], False
+            vars(grad).update(parts=[], _has_entries=False)
         if isinstance(grad, cls):
             grad.parts.append(entries)
         return isinstance(grad, cls)

@@ -29,6 +29,7 @@ from fusestep.backends.table import (
 from fusestep.backends.tiling import LEAST_BAND, Sizes, Tiling
 from fusestep.compiler.program import Program, Store, Walk, cached_by_program
 from fusestep.host import pool
+from fusestep.host.recycling import Recycler
 from fusestep.language.graph import Extent
 
 _WORTH_A_THREAD = 1 << 15  # elements
@@ -84,7 +85,7 @@ class CpuLauncher(TableLauncher):
     ) -> None:
         # A kernel for each stage. Sparse steps choose theirs later, with a list for each width.
         self._kernels = [] if program.walk.is_sparse else [_stage_kernels(program, jit.host())]
-        self._room = np.zeros(len(Room), np.int64)
+        self._room, self._keys = np.zeros(len(Room), np.int64), Recycler()
         self._jobs = np.zeros((len(program.stages), len(Job)), np.int64)
         self._jobs[:, Job.TENSORS] = len(shapes)
         self._jobs[:, Job.BACKWARDS] = list(map(program.runs_backwards, range(len(self._jobs))))
@@ -157,7 +158,7 @@ class CpuLauncher(TableLauncher):
     def attach_entries(self, gradients: Sequence[Entries], every_row: bool) -> Sizes:
         target = jit.host()
         gradients = in_one_dtype(gradients, takes_half=target.converts_half)
-        found = sorting.sort(gradients, self.words[:, Column.ROWS])
+        found = sorting.sort(gradients, self.words[:, Column.ROWS], self._keys)
         if gradients[0].is_mask:
             self.words[:, Column.SPAN] = _listed_spans(self.words[:, Column.WIDTH], found.lengths)
         units = self._list(gradients, found, every_row)

@@ -15,6 +15,7 @@ from fusestep.compiler.program import Program, Stage, Walk
 from fusestep.language.graph import Extent, Role
 
 _AHEAD = 16  # entries, whose memory is asked for before it is needed
+_WIDE = 128  # elements, from which half as many rows are enough
 
 
 def passes_at(program: Program, index: int) -> Sequence[Stage]:
@@ -163,7 +164,7 @@ class _Walk:
 
     def _take(self, row: Value, most: Value) -> None:
         """Finds the gradient of this row, and goes past its entries."""
-        f = self.f
+        f, position = self.f, self.f.load("i64", self.position)
         if self.dtype != self.sum_dtype:
             self._sum(row)
             return
@@ -171,7 +172,14 @@ class _Walk:
         with f.when(is_dense):
             self._take_in_place(row, most)
         with f.when(f.binary("xor", is_dense, 1)):
-            self._sum(row)
+            comes_again = self._names(row, f.add(position, 1), self.listed[Listed.LENGTH])
+            needs_sum = f.binary("or", comes_again, f.is_set(self.listed[Listed.WEIGHTS]))
+            with f.when(needs_sum):
+                self._sum(row)
+            with f.when(f.binary("xor", needs_sum, 1)):  # as it is for most rows
+                self._prefetch(position)
+                f.store(self._values_at(position), self.gradient)
+                f.store(f.add(position, 1), self.position)
 
     def _take_in_place(self, row: Value, most: Value) -> None:
         """Rows that follow each other in a dense gradient are updated as one."""
@@ -225,7 +233,8 @@ class _Walk:
 
     def _prefetch(self, position: Value) -> None:
         f, width = self.f, self.words[Column.WIDTH]
-        ahead = f.least(f.add(position, _AHEAD), f.add(self.listed[Listed.LENGTH], -1))
+        entries = _AHEAD // 2 if (self.traits.width or 0) >= _WIDE else _AHEAD
+        ahead = f.least(f.add(position, entries), f.add(self.listed[Listed.LENGTH], -1))
         row = self._row_at(ahead)
         prefetch_row(self.passes, row)
         prefetch_elements(self.passes, f.mul(row, width), width, self._values_at(ahead), self.dtype)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from enum import IntEnum
 
 import numpy as np
@@ -20,9 +20,9 @@ from fusestep.language.graph import F32, F64
 _BAGS_IN_A_CHUNK = 512
 _WORTH_A_THREAD = 1 << 15  # elements
 _REGISTERS = 8  # that hold sums
-_AHEAD = 16  # ids, whose rows are asked for before they are needed
+_AHEAD = 24  # ids, whose rows are asked for before they are needed
+_BAGS_AHEAD = 4  # likewise, for their place in the output
 _CACHE_LINE = 64
-_MOST_AHEAD = 8 * _CACHE_LINE  # of one row
 
 
 class _Job(IntEnum):
@@ -70,7 +70,7 @@ def pool_bags(
     chunks = -(-batch // _BAGS_IN_A_CHUNK)
     work = (len(ids) // len(tables) + batch) * columns
     threads = pool.threads_for(min(work // _WORTH_A_THREAD, chunks * len(tables)))
-    shares = Shares(np.repeat(widths + 16.0, max(chunks, 1)) if chunks else np.zeros(0), threads)
+    shares = Shares(np.repeat(widths + 16.0, chunks), threads)
     addresses = (0 if x is None else x.data_ptr() for x in (ids, starts, scales, output))
     job = np.array([shares.address, words.ctypes.data, *addresses, batch, columns, chunks, 0])
     _kernel(output.dtype, scales is not None, jit.host()).call(job.ctypes.data, threads)()
@@ -118,66 +118,54 @@ class _Bags:
         f, width = self.f, self.table[_Table.WIDTH]
         self.span = f.read(self.starts, sample), f.read(self.starts, f.add(sample, 1))
         place = f.add(f.mul(sample, self.job[_Job.COLUMNS]), self.table[_Table.COLUMN])
-        output, size = self._at(self.job[_Job.OUTPUT], place), self._counted()
-        self._prefetch(self._at(output, f.mul(self.job[_Job.COLUMNS], 4)))
+        output = self._at(self.job[_Job.OUTPUT], place)
         whole = f.binary("and", width, -self.most_lanes)
         with f.loop(0, whole, self.most_lanes) as column:
-            self._sum(output, column, self.most_lanes, size)
-        with f.when(f.less(whole, width)):
-            for lanes in (self.most_lanes >> i for i in range(1, self.most_lanes.bit_length())):
-                with f.when(f.binary("icmp ne", f.binary("and", width, lanes), 0)):
-                    self._sum(output, f.binary("and", width, -2 * lanes), lanes, size)
+            self._block(output, column, self.most_lanes)
+        for lanes in (self.most_lanes >> i for i in range(1, self.most_lanes.bit_length())):
+            with f.when(f.binary("icmp ne", f.binary("and", width, lanes), 0)):
+                self._block(output, f.binary("and", width, -2 * lanes), lanes)
 
-    def _counted(self) -> Value:
-        """The bag's size without its padding. Notes a stray id, and asks for the rows to come."""
-        f, size = self.f, self.f.variable("i64")
-        f.store(0, size)
-        with f.loop(*self.span) as i:
-            self._prefetch(self._row(self._id(f.least(f.add(i, _AHEAD), self.last))))
-            id = self._id(i)
-            with f.when(f.binary("icmp uge", id, self.table[_Table.ROWS])):
-                f.store(1, f.at(f.job, "i64", _Job.HAS_STRAYS))
-            f.store(f.add(f.load("i64", size), f.convert("zext", self._counts(id), "i64")), size)
-        return f.load("i64", size)
+    def _block(self, output: Value, column: Value, lanes: int) -> None:
+        f, table, type = self.f, self.table, vector(self.wide, lanes)
+        sum, size = f.variable(type), f.variable("i64")
+        first, output = self._at(table[_Table.ADDRESS], column), self._at(output, column)
 
-    def _sum(self, output: Value, column: Value, lanes: int, size: Value) -> None:
-        f, type = self.f, vector(self.wide, lanes)
-        sum = f.variable(type)
-
-        def change(how: Callable[[Value], Value]) -> None:
-            f.store(how(f.load(type, sum)), sum)
+        def row_of(id: Value) -> Value:
+            return self._at(first, f.mul(id, table[_Table.WIDTH]))
 
         f.store(Value(type, "zeroinitializer"), sum)
-        with f.loop(*self.span) as i, f.when(self._counts(id := self._id(i))):
-            row = self._loaded(self._at(self._row(id), column), lanes)
-            if self.has_scales:
-                scale = f.pick([0] * lanes, self._loaded(self._at(self.job[_Job.SCALES], i), 1))
-                change(lambda x: f.call(type, f"llvm.fmuladd.{mangled(type)}", row, scale, x))
-            else:
-                change(lambda x: f.binary("fadd", x, row))
-        with f.when(f.less(1, f.mul(size, self.table[_Table.IS_MEAN]))):
-            divisor = f.splat(f.convert("sitofp", size, self.wide), lanes)
-            change(lambda x: f.binary("fdiv", x, divisor))
-        f.store(self._rounded(f.load(type, sum)), self._at(output, column))
+        f.store(0, size)
+        self._prefetch(self._at(output, f.mul(self.job[_Job.COLUMNS], _BAGS_AHEAD)), lanes)
+        with f.loop(*self.span) as i:
+            id, coming = (
+                f.read(self.job[_Job.IDS], x) for x in (i, f.least(f.add(i, _AHEAD), self.last))
+            )
+            self._prefetch(row_of(coming), lanes)
+            with f.when(f.binary("icmp uge", id, table[_Table.ROWS])):
+                f.store(1, f.at(f.job, "i64", _Job.HAS_STRAYS))
+                f.return_if(Value("i1", "1"))
+            with f.when(f.binary("icmp ne", id, table[_Table.PADDING])):
+                f.store(self._added(f.load(type, sum), self._loaded(row_of(id), lanes), i), sum)
+                f.store(f.add(f.load("i64", size), 1), size)
+        with f.when(f.less(1, f.mul(f.load("i64", size), table[_Table.IS_MEAN]))):
+            divisor = f.splat(f.convert("sitofp", f.load("i64", size), self.wide), lanes)
+            f.store(f.binary("fdiv", f.load(type, sum), divisor), sum)
+        f.store(self._rounded(f.load(type, sum)), output)
 
-    def _id(self, i: Value) -> Value:
-        return self.f.read(self.job[_Job.IDS], i)
-
-    def _counts(self, id: Value) -> Value:
-        is_padding = self.f.binary("icmp eq", id, self.table[_Table.PADDING])
-        return self.f.binary("icmp ugt", self.f.less(id, self.table[_Table.ROWS]), is_padding)
-
-    def _row(self, id: Value) -> Value:
-        return self._at(self.table[_Table.ADDRESS], self.f.mul(id, self.table[_Table.WIDTH]))
+    def _added(self, sum: Value, row: Value, i: Value) -> Value:
+        f = self.f
+        if not self.has_scales:
+            return f.binary("fadd", sum, row)
+        scale = f.pick([0] * row.lanes, self._loaded(self._at(self.job[_Job.SCALES], i), 1))
+        return f.call(sum.type, f"llvm.fmuladd.{mangled(sum.type)}", row, scale, sum)
 
     def _at(self, base: Value, offset: Value) -> Value:
         return self.f.at(base, TYPES[self.dtype], offset)
 
-    def _prefetch(self, row: Value) -> None:
-        f = self.f
-        size = f.least(f.mul(self.table[_Table.WIDTH], self.dtype.itemsize), _MOST_AHEAD)
-        with f.loop(0, size, _CACHE_LINE) as byte:
-            f.prefetch(f.at(row, "i8", byte))
+    def _prefetch(self, start: Value, lanes: int) -> None:
+        for byte in range(0, lanes * self.dtype.itemsize, _CACHE_LINE):
+            self.f.prefetch(self.f.at(start, "i8", byte), level=2)
 
     def _loaded(self, address: Value, lanes: int) -> Value:
         f, value = self.f, self.f.load(vector(TYPES[self.dtype], lanes), address)

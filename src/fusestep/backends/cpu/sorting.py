@@ -17,9 +17,19 @@ from fusestep.backends.launcher import Entries
 from fusestep.backends.table import Sorted
 from fusestep.backends.tiling import Sizes, offsets_for
 from fusestep.host import pool
+from fusestep.host.recycling import Recycler
 
 _MOST_DIGIT_BITS = 11  # whose counters stay in the nearest cache
 _WORTH_A_THREAD = 1 << 13  # entries
+_TOGETHER = 4  # keys
+_CPU = torch.device("cpu")
+
+
+class _Job(IntEnum):
+    SHARES = 0
+    TASKS = 1
+    SPARE = 2  # room for one tensor's keys, which each thread moves on as it takes its own
+    SPARE_BYTES = 3
 
 
 class _Word(IntEnum):
@@ -31,22 +41,22 @@ class _Word(IntEnum):
     DIGIT_BITS = 3
     DIGITS = 4
     IDS = 5
-    KEYS = 6  # the kernel leaves here whichever of these two has the sorted ones
-    SPARE = 7
+    KEYS = 6
 
 
-def sort(gradients: Sequence[Entries], rows: Sizes) -> Sorted:
+def sort(gradients: Sequence[Entries], rows: Sizes, recycler: Recycler) -> Sorted:
     """Equal ids keep their order, so the result depends on nothing but the entries."""
     tasks = np.array(list(map(_task, gradients, rows.tolist())))
     lengths = tasks[:, _Word.LENGTH]
     # One word more, which a pass may read but does not use.
-    offsets, size = offsets_for(np.repeat(lengths + 1, 2))
-    memory = torch.empty(size, dtype=torch.int64, device="cpu")
-    tasks[:, _Word.KEYS :] = (memory.data_ptr() + memory.itemsize * offsets).reshape(-1, 2)
-    if threads := -(-int(lengths.sum()) // _WORTH_A_THREAD):
-        threads = min(threads, len(tasks))
-        shares = Shares(lengths + 1.0, pool.threads_for(threads))
-        job = np.array([shares.address, tasks.ctypes.data], np.int64)
+    offsets, size = offsets_for(lengths + 1)
+    threads = pool.threads_for(min(-(-int(lengths.sum()) // _WORTH_A_THREAD), len(tasks)))
+    longest = int(lengths.max())
+    memory = recycler.empty([size + threads * longest], torch.int64, _CPU)
+    tasks[:, _Word.KEYS] = memory.data_ptr() + memory.itemsize * offsets
+    if longest:
+        shares, spare = Shares(lengths + 1.0, threads), memory.data_ptr() + memory.itemsize * size
+        job = np.array([shares.address, tasks.ctypes.data, spare, longest * memory.itemsize])
         _kernel(jit.host()).call(job.ctypes.data, threads)()
 
     # A mask is in order already, and its rows are their own numbers. Many tensors may share one.
@@ -68,14 +78,17 @@ def _task(entries: Entries, rows: int) -> list[int]:
         raise ValueError(f"{length} ids are too many to sort for a table of {rows} rows")
     digits = -(-id_bits // _MOST_DIGIT_BITS)
     digit_bits = -(-id_bits // max(digits, 1))
-    return [length, rows, number_bits, digit_bits, digits, entries.ids.data_ptr(), 0, 0]
+    return [length, rows, number_bits, digit_bits, digits, entries.ids.data_ptr(), 0]
 
 
 @functools.cache
 def _kernel(target: jit.Target) -> jit.Kernel:
     f = Function()
-    with claimed_chunks(f, f.read(f.job, 0, "ptr")) as chunk:
-        _Sort(f, f.at(f.read(f.job, 1, "ptr"), "i64", f.mul(chunk, len(_Word)))).write()
+    claim = f"atomicrmw add {f.at(f.job, 'i64', _Job.SPARE)}, {f.read(f.job, _Job.SPARE_BYTES)}"
+    spare = f.convert("inttoptr", f.emit("i64", f"{claim} monotonic"), "ptr")
+    with claimed_chunks(f, f.read(f.job, _Job.SHARES, "ptr")) as chunk:
+        task = f.at(f.read(f.job, _Job.TASKS, "ptr"), "i64", f.mul(chunk, len(_Word)))
+        _Sort(f, task).write(spare)
     return jit.kernel(str(f), target)
 
 
@@ -89,15 +102,25 @@ class _Sort:
         self.counts, self.starts = f.variable(histogram), f.variable(histogram)
         self.radix = f.binary("shl", 1, self.words[_Word.DIGIT_BITS])
 
-    def write(self) -> None:
+    def write(self, spare: Value) -> None:
         f, words = self.f, self.words
-        keys, spare = (f.at(self.task, "i64", x) for x in (_Word.KEYS, _Word.SPARE))
+
+        def ends(place: Value | int) -> tuple[Value, Value]:
+            """Of a pass: they take turns, so that the last one writes the keys."""
+            is_odd = f.convert("trunc", f.binary("sub", words[_Word.DIGITS], place), "i1")
+            keys = words[_Word.KEYS]
+            return f.select(is_odd, spare, keys), f.select(is_odd, keys, spare)
+
         with f.loop(0, self.radix) as digit:
             f.store(0, f.at(self.counts, "i64", digit))
-        length, is_in_order = self._pack()
+        packed, other = ends(0)
+        length, is_in_order = self._pack(packed, other)
+        with f.when(f.binary("and", is_in_order, f.binary("icmp eq", packed, spare))):
+            size = f.mul(length, torch.int64.itemsize)
+            f.call("void", "llvm.memcpy.p0.p0.i64", other, packed, size, Value("i1", "0"))
         f.store(length, f.at(self.task, "i64", _Word.LENGTH))
         with f.loop(0, f.select(is_in_order, 0, words[_Word.DIGITS])) as place:
-            source, target = f.load("ptr", keys), f.load("ptr", spare)
+            source, target = ends(place)
             shift = f.mul(place, words[_Word.DIGIT_BITS])
             self._start_each_digit()
             is_last = f.binary("icmp eq", f.add(place, 1), words[_Word.DIGITS])
@@ -105,10 +128,8 @@ class _Sort:
                 self._by_digit(source, target, length, shift, counts_next=False)
             with f.when(f.binary("xor", is_last, 1)):
                 self._by_digit(source, target, length, shift, counts_next=True)
-            f.store(target, keys)
-            f.store(source, spare)
 
-    def _pack(self) -> tuple[Value, Value]:
+    def _pack(self, packed: Value, other: Value) -> tuple[Value, Value]:
         """Returns the number of keys, and whether they are in order as they are."""
         f, words = self.f, self.words
         kept, last, descents = (f.variable("i64") for _ in range(3))
@@ -118,8 +139,8 @@ class _Sort:
             id, position = f.read(words[_Word.IDS], number), f.load("i64", kept)
             with f.when(f.less(id, words[_Word.ROWS])):
                 key = f.binary("or", f.binary("shl", id, words[_Word.NUMBER_BITS]), number)
-                f.store(key, f.at(words[_Word.KEYS], "i64", position))
-                f.prefetch(f.at(words[_Word.SPARE], "i64", position))  # to be written at random
+                f.store(key, f.at(packed, "i64", position))
+                f.prefetch(f.at(other, "i64", position))  # to be written at random
                 f.store(f.add(position, 1), kept)
                 self._count(self.counts, id)
                 descends = f.convert("zext", f.less(id, f.load("i64", last)), "i64")
@@ -148,9 +169,19 @@ class _Sort:
         self, source: Value, target: Value, length: Value, shift: Value, counts_next: bool
     ) -> None:
         f, shift = self.f, self.f.add(shift, self.words[_Word.NUMBER_BITS])
-        with f.loop(0, length) as i:
-            key = f.read(source, i)
-            digits = f.binary("lshr", key, shift)
-            f.store(key, f.at(target, "i64", self._count(self.starts, digits)))
-            if counts_next:
-                self._count(self.counts, f.binary("lshr", digits, self.words[_Word.DIGIT_BITS]))
+
+        def move(first: Value, count: int) -> None:
+            """The counters go first, so that none waits behind a store whose place is unknown."""
+            keys = [f.read(source, f.add(first, i)) for i in range(count)]
+            digits = [f.binary("lshr", key, shift) for key in keys]
+            places = [self._count(self.starts, its) for its in digits]
+            for its in digits if counts_next else ():
+                self._count(self.counts, f.binary("lshr", its, self.words[_Word.DIGIT_BITS]))
+            for key, place in zip(keys, places, strict=True):
+                f.store(key, f.at(target, "i64", place))
+
+        whole = f.binary("and", length, -_TOGETHER)
+        with f.loop(0, whole, _TOGETHER) as i:
+            move(i, _TOGETHER)
+        with f.loop(whole, length) as i:
+            move(i, 1)
