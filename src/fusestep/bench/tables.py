@@ -31,7 +31,7 @@ _LR, _EPS = 0.01, 1e-8
 _BAG = 5  # ids
 _SKEW = 4  # ids are uniform numbers to this power
 _BATCHES = 4  # that take turns
-_LONG_RUN = 100  # seconds, in which Linux writes changed pages back three times
+_LONG_RUN = 75  # seconds, in which Linux writes changed pages back twice
 _SPLATS = (3, 3, 3, 45, 1, 4)  # a Gaussian's position, scale, colours, opacity and rotation
 
 

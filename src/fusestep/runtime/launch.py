@@ -17,6 +17,7 @@ from fusestep.backends.tiling import offsets_for
 from fusestep.backends.transfer import on_device
 from fusestep.compiler.passes import ELEMENTS, passes_of, seen_from, shapes_seen_from
 from fusestep.compiler.program import Domain
+from fusestep.host.recycling import Recycler
 from fusestep.language.graph import F32, F64, FACTS, INPUTS, Buffer, Extent, Role, Sides
 from fusestep.parameters import shards, sparse
 from fusestep.runtime.batches import Batch, padded_bytes
@@ -36,6 +37,7 @@ class Launch:
         self.written: list[Any] = []  # whose version counters rise
         self._sparse: Sequence[Any] = ()
         self._entries: Sequence[Entries] = ()
+        self._recycler = Recycler()  # for the results of listed rows
         self._copies: list[tuple[Buffer, int, Tensor, Tensor]] = []  # with member and original
         self._pick, self._guard = picker(batch.positions), Guard(bucket.expected, rows, addresses)
         self._written_count = len(rows) * sum(x.role != Role.GRAD for x in self.key.operands)
@@ -84,9 +86,10 @@ class Launch:
 
     def _make_results(self, domain: Domain, counts: Indices) -> None:
         offsets, size = offsets_for(counts)
+        empty = self._recycler.empty if self.key.program.walk.is_sparse else torch.empty
         for buffer in self.key.program.buffers:
             if buffer.role == Role.SCRATCH and (buffer.extent, buffer.sides) == domain:
-                results = torch.empty(size, dtype=buffer.dtype, device=self.key.device)
+                results = empty([size], dtype=buffer.dtype, device=self.key.device)
                 self.results[buffer] = results[: offsets[-1] + counts[-1]]  # without padding
                 self.attach_at(buffer, results, offsets)
 
