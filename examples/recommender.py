@@ -1,7 +1,7 @@
 """Trains a small DLRM: a table for each feature, their pairwise products, and dense layers.
 
-One optimizer steps the tables with a sparse rule and the layers with AdamW. On one process the
-lookups are fused. Under torchrun the tables are split by rows, and the layers are replicated.
+One module looks up all tables, and one optimizer steps them with a sparse rule and the layers with
+AdamW. Under torchrun the tables are split by rows, and the layers are replicated.
 """
 
 import os
@@ -27,6 +27,7 @@ from fusestep import schedules
 
 WIDTH, HIDDEN, BATCH_SIZE = 16, 64, 512
 RATE = 0.01  # of the layers
+DECAY = 0.05  # of the tables, whose rows catch up on it when they are named
 
 
 class TableRule(StrEnum):
@@ -44,13 +45,11 @@ class Dlrm(nn.Module):
     def __init__(self, data: clicks.Clicks) -> None:
         super().__init__()
         self.bag_sizes = [ids.shape[1] for ids in data.bags.values()]
-        self.tables = nn.ModuleList(
-            nn.EmbeddingBag(int(ids.max()) + 1, WIDTH, sparse=True, padding_idx=clicks.PADDING)
-            for ids in data.bags.values()
-        )
-        for table in self.tables:
-            nn.init.normal_(table.weight, std=0.05)
-        inputs = len(self.tables) * (WIDTH + len(self.tables))
+        shapes = [(int(ids.max()) + 1, WIDTH) for ids in data.bags.values()]
+        self.tables = fusestep.EmbeddingBags(shapes, "mean", padding_idx=clicks.PADDING)
+        for weight in self.tables.weights:
+            nn.init.normal_(weight, std=0.05)
+        inputs = len(shapes) * (WIDTH + len(shapes))
         self.layers: nn.Module = nn.Sequential(
             nn.Linear(inputs, HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, 1)
         )
@@ -58,7 +57,9 @@ class Dlrm(nn.Module):
     def forward(self, batch: Tensor) -> Tensor:
         """The log loss. Each row is a label, and then the bags."""
         labels, *bags = batch.split([1, *self.bag_sizes], 1)
-        vectors = torch.stack([x(ids) for x, ids in zip(self.tables, bags, strict=True)], 1)
+        ids = torch.cat([x.flatten() for x in bags])  # table by table
+        sizes = ids.new_tensor(self.bag_sizes).repeat_interleave(len(batch))
+        vectors = self.tables(ids, sizes.cumsum(0) - sizes).unflatten(1, (-1, WIDTH))
         logits = self.layers(torch.cat([vectors, vectors @ vectors.mT], 2).flatten(1))
         return functional.binary_cross_entropy_with_logits(logits, labels.float())
 
@@ -80,28 +81,32 @@ def all_ranks(device: torch.device) -> Iterator[DeviceMesh]:
 
 
 def train(
-    data: clicks.Clicks, rule: TableRule, steps: int, device: torch.device, mesh: DeviceMesh | None
+    data: clicks.Clicks,
+    rule: TableRule,
+    state_dir: Path | None,
+    steps: int,
+    device: torch.device,
+    mesh: DeviceMesh | None,
 ) -> None:
     rank = mesh.get_rank() if mesh else 0
     console = Console(quiet=rank > 0, markup=False)
     torch.manual_seed(0)
     model = Dlrm(data).to(device)
     rows = ", ".join(
-        f"{x} {len(y.weight) - 1:,}" for x, y in zip(data.bags, model.tables, strict=True)
+        f"{x} {len(y) - 1:,}" for x, y in zip(data.bags, model.tables.weights, strict=True)
     )
     console.print(f"{len(data.labels):,} samples of {data.name}. Rows: {rows}")
     if mesh:
-        for table in model.tables:
-            fusestep.shard_table(table, mesh)
+        fusestep.shard_table(model.tables, mesh)
         model.layers = nn.parallel.DistributedDataParallel(model.layers)
         console.print(f"Each table is split over {mesh.size()} ranks")
 
+    options = {"lr": RATE, "decoupled_decay": DECAY, "lazy": "catch_up", "state_dir": state_dir}
     optimizer = fusestep.Combined(
-        fusestep.create(rule.value, model.tables.parameters(), lr=RATE, **SETTINGS[rule]),
+        fusestep.create(rule.value, model.tables.parameters(), **options, **SETTINGS[rule]),
         fusestep.AdamW(model.layers.parameters(), lr=RATE),
         max_grad_norm=1.0,
     )
-    optimizer.fuse_lookups(model)
     scheduler = fusestep.Scheduler(optimizer, lr=schedules.cosine(RATE, steps, final=RATE / 10))
 
     samples = torch.column_stack([data.labels, *data.bags.values()])
@@ -109,6 +114,7 @@ def train(
     parts = held_out.to(device).tensor_split(-(-len(held_out) // BATCH_SIZE))
     before = training.evaluate(model, parts)
     run = training.train(rule.value, model, scheduler, batches(seen, rank, device), steps, console)
+    optimizer.catch_up()
     console.print(f"Held-out log loss: {before:.3f} to {training.evaluate(model, parts):.3f}")
     update, step = 1e3 * median(run.optimizer_seconds), 1e3 * median(run.step_seconds)
     console.print(f"Median step: {step:.2f} ms, of which the optimizer takes {update:.2f} ms")
@@ -123,13 +129,17 @@ def main(
     rule: Annotated[
         TableRule, typer.Option(case_sensitive=False, help="Of the tables.")
     ] = TableRule.ROWWISE_ADAGRAD,
+    state_dir: Annotated[
+        Path | None,
+        typer.Option(exists=True, file_okay=False, writable=True, help="For large state."),
+    ] = None,
     steps: training.StepsOption = 400,
     device: training.DeviceOption = "cpu",
 ) -> None:
     """Train a recommender with a sparse rule on its tables and AdamW on its layers."""
     data = clicks.read(csv, label) if csv else clicks.synthetic()
     with all_ranks(device) if dist.is_torchelastic_launched() else nullcontext() as mesh:
-        train(data, rule, steps, torch.device(device.type) if mesh else device, mesh)
+        train(data, rule, state_dir, steps, torch.device(device.type) if mesh else device, mesh)
 
 
 if __name__ == "__main__":

@@ -47,7 +47,7 @@ def test_it_learns_synthetic_data_on_sharded_tables():
         port = free.getsockname()[1]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     loopback = ["--master-addr=127.0.0.1", f"--master-port={port}"]
-    script = [EXAMPLES / "recommender.py", "--steps=100"]
+    script = [EXAMPLES / "recommender.py", "--steps=100", "--state-dir=."]
     with subprocess.Popen([*torchrun, *loopback, *script], stdout=subprocess.PIPE) as launcher:
         try:
             output = launcher.communicate(timeout=180)[0].decode()

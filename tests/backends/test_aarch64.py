@@ -11,7 +11,8 @@ import torch
 from kernel_cases import cases
 from test_cpu_backend import stepped
 
-from fusestep.backends.cpu import jit, launcher, sorting
+from fusestep import EmbeddingBags
+from fusestep.backends.cpu import jit, launcher, pooling, sorting
 from fusestep.check import families
 from fusestep.host import native
 
@@ -90,7 +91,7 @@ class Processor:
 
 @pytest.fixture
 def emulate(monkeypatch):
-    """From its call on, the passes, the scalar stages and the sort are aarch64's."""
+    """From its call on, the passes, the scalar stages, the lookups and the sort are aarch64's."""
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
         pytest.skip("stands in for aarch64 on Linux for x86-64")
     processor = Processor(pytest.importorskip("unicorn"))
@@ -103,7 +104,7 @@ def emulate(monkeypatch):
         host, kernel = staticmethod(lambda: ARM), functools.cache(Emulated)
 
     def start():
-        for module in (launcher, sorting):
+        for module in (launcher, pooling, sorting):
             monkeypatch.setattr(module, "jit", Jit)
 
     yield start
@@ -125,3 +126,16 @@ def test_kernels_agree_with_the_oracle(name, emulate):
     cpu = torch.device("cpu")
     status, note = families.examine(families.shipped(cpu)[name], cpu, may_refuse=False)
     assert status == "ok", note
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_lookups_agree_with_this_processors(dtype, emulate):
+    tables = EmbeddingBags([(9, 127), (9, 4)], "mean", padding_idx=0, dtype=dtype)
+    expected = tables(ids := torch.randint(9, (2, 5, 3)))
+    pooling._kernel.cache_clear()
+    emulate()
+    try:
+        assert torch.equal(tables(ids), expected)
+    finally:
+        pooling._kernel.cache_clear()

@@ -5,8 +5,10 @@ import errno
 import gc
 import os
 import pickle
+import shutil
 import signal
 import sys
+import threading
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -296,3 +298,61 @@ def test_loading_a_mapped_checkpoint_takes_no_memory_beyond_the_state(tmp_path, 
     with growing_by_less_than(weights.nbytes // 2):
         optimizer.load_state_dict(saved)
     assert snapshot(optimizer)[1] == before[1]
+
+
+@contextmanager
+def anonymous_peak():
+    """Linux keeps no peak of that alone, so a thread watches it."""
+    seen, done = [status("RssAnon")], threading.Event()
+
+    def watch():
+        while not done.wait(0.005):
+            seen.append(status("RssAnon") - seen[0])
+
+    (watcher := threading.Thread(target=watch)).start()
+    try:
+        yield lambda: max(seen[1:])
+    finally:
+        done.set()
+        watcher.join()
+
+
+@on_linux
+@pytest.mark.slow
+def test_8_gb_of_state_are_stepped_saved_loaded_and_stepped_again(tmp_path):
+    """A twin in memory has only the rows that are named. It takes 17 GB of disk, and 5 of RAM."""
+    if shutil.disk_usage(tmp_path).free < 20e9:
+        pytest.skip("needs 20 GB of disk")
+    table, named = torch.zeros(2**24, 64), torch.arange(0, 2**24, 257)
+    twin = torch.zeros(len(named), 64)
+    reference = fusestep.SparseAdam([twin])
+
+    def train(optimizer):
+        for _ in range(3):
+            places, values = torch.randint(len(named), (1, 30_000)), torch.randn(30_000, 64)
+            for weights, ids in ((table, named[places]), (twin, places)):
+                weights.grad = torch.sparse_coo_tensor(
+                    ids, values, weights.shape, check_invariants=True
+                )
+            optimizer.step()
+            reference.step()
+
+    try:
+        with anonymous_peak() as peak:
+            train(optimizer := fusestep.SparseAdam([table], state_dir=tmp_path))
+            assert optimizer.state_spec().bytes > 8 * 2**30
+            torch.save(optimizer.state_dict(), tmp_path / "saved")
+            optimizer = fusestep.SparseAdam([table], state_dir=tmp_path)
+            gc.collect()
+            optimizer.load_state_dict(torch.load(tmp_path / "saved", mmap=True))
+            train(optimizer)
+    finally:
+        (tmp_path / "saved").unlink(missing_ok=True)
+    print(f"anonymous memory beyond the weights: {peak() / 1e6:.0f} MB")
+    assert peak() < 1e9
+    pairs = [
+        (optimizer.state[table][x], reference.state[twin][x]) for x in ("exp_avg", "exp_avg_sq")
+    ]
+    for large, small in [(table, twin), *pairs]:
+        assert torch.equal(large[named], small)
+        assert large.count_nonzero() == small.count_nonzero()
