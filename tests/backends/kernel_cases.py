@@ -26,6 +26,7 @@ def cases(everything):
     yield "sparse int8", fusestep.Adagrad, bf16, "sparse", {"state_dtype": torch.int8}
     yield "entries", fusestep.Adadelta, torch.float32, "sparse", {"sum_duplicates": False}
     yield "rows", fusestep.RowwiseAdagrad, torch.float32, "sparse", {}
+    yield "catch_up", fusestep.Adagrad, bf16, "sparse", {"lazy": "catch_up", "decoupled_decay": 0.1}
     yield "window", fusestep.GlobalYellowFin, torch.float32, "dense", {"curv_win_width": MAX_WINDOW}
     for dtype in (torch.float32, torch.float64):
         yield f"operations {dtype}", EveryOperation, dtype, "dense", {}

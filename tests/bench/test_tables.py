@@ -1,5 +1,6 @@
 """The `tables` suite, at a small scale."""
 
+import pytest
 import torch
 
 from fusestep.bench import tables
@@ -21,6 +22,7 @@ def test_a_contender_with_another_result_is_not_timed(monkeypatch):
     assert rows[OURS]["seconds"] > 0
 
 
+@pytest.mark.slow
 def test_decay_and_files_are_checked_and_timed():
     for trial in list(tables.suite(Setup(SESSION, {})))[-2:]:
         rows = trial.run(SESSION)

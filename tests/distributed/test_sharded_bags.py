@@ -11,6 +11,7 @@ import torch.distributed.checkpoint as dcp
 from ranks import on_ranks
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict
+from torch.distributed.tensor.debug import CommDebugMode
 from torch.testing import assert_close
 from twins import TIGHT, assert_same_params, assert_same_state, line, whole
 
@@ -49,8 +50,10 @@ def train(both, optimizers, steps):
             optimizer.zero_grad()
 
 
+@pytest.mark.parametrize("writer", [1, 0], ids=["whole", "sharded"])
+@pytest.mark.slow
 @on_ranks(3)
-def test_three_ranks_equal_one_process_with_state_in_shared_files_and_a_resume(tmp_path):
+def test_three_ranks_equal_one_process_with_state_in_files_and_a_resume(writer, tmp_path):
     def optimizer_of(model, **more):
         options = {"lazy": "catch_up", "decoupled_decay": 0.3, "max_grad_norm": 0.5}
         return fusestep.Adagrad(model.parameters(), lr=0.1, **options, **more)
@@ -62,7 +65,7 @@ def test_three_ranks_equal_one_process_with_state_in_shared_files_and_a_resume(t
         both = twins()
         optimizers = [optimizer_of(both[0], state_dir=tmp_path), optimizer_of(both[1])]
         train(both, optimizers, range(2))
-        weights, state = get_state_dict(both[0], optimizers[0])
+        weights, state = get_state_dict(both[writer], optimizers[writer])
         dcp.save({"model": weights, "optimizer": state}, checkpoint_id=tmp_path / "saved")
         both = twins()[0], both[1]
         optimizers[0] = optimizer_of(both[0], state_dir=tmp_path)
@@ -83,9 +86,9 @@ def test_26_tables_take_the_collectives_of_one():
         module = fusestep.EmbeddingBags(shapes, device="meta", dtype=torch.bfloat16)
         fusestep.shard_table(module, line()).to_empty(device="cpu").reset_parameters()
         ids, scales = torch.randint(7, (tables, 4, 2)), torch.ones(tables, 4, 2)
-        with torch.profiler.profile() as profile:
+        with CommDebugMode() as collectives:
             (output := module(ids, None, scales)).sum().backward()
-        counts.append(Counter(x.name for x in profile.events() if x.name.startswith("c10d::")))
+        counts.append(Counter(collectives.get_comm_counts()))
         pairs = zip(module.weights, ids, strict=True)
         assert_close(output, torch.cat([whole(w).bfloat16()[x].sum(1) for w, x in pairs], 1))
     assert counts[0] == counts[1]

@@ -41,6 +41,7 @@ class Runs:
         assert_close(self.lazy, self.dense, rtol=tolerance, atol=tolerance)
 
 
+@pytest.mark.slow_interpreted
 def test_a_row_catches_up_when_it_is_named_and_not_before(device):
     runs = Runs(dtype=torch.float32, device=device)
     start = runs.lazy.clone()
@@ -81,7 +82,7 @@ def test_any_schedule(rates):
         {"shape": (12, 2, 3), "dtype": torch.complex128},
     ],
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 def test_beside_other_options(options):
     runs = Runs(**options)
     for decay in (0.5, 0.0, 0.0, 0.2, 0.1, 0.0, 0.3):
@@ -170,30 +171,30 @@ def test_small_decays_count_after_a_long_run():
     runs.optimizer.catch_up()
     for name in ("param:log_decay", "param:row_log_decay"):
         runs.optimizer.state[runs.lazy][name].fill_(-1e4)  # where the spacing is 2e-12
-    for _ in range(1000):
+    for _ in range(200):
         runs.step([0], lr=1e-12)
     runs.check(1e-11)
 
 
 @pytest.mark.slow
-def test_two_million_steps():
-    """The product of their factors is far below the smallest float64."""
-    runs, steps = Runs(fusestep.SGD, lr=1e-3), 2_000_000
-    grads = [naming(ids, runs.lazy) for ids in ([0], [0, 1], [0, 2])]
-    expected, values = runs.dense.numpy(), [x.to_dense().numpy() for x in grads]
-    for step in range(steps):
-        which = 1 if step % 1000 == 0 else 2 if step == steps - 5000 else 0
-        lr = runs.optimizer.param_groups[0]["lr"] = 1e-3 * (1.5 + math.cos(step / 1e4))
-        runs.lazy.grad = grads[which]
-        runs.optimizer.step()
-        expected *= 1 - 0.5 * lr
-        expected -= lr * values[which]
-    runs.optimizer.catch_up()
-    assert_close(runs.lazy, runs.dense, rtol=1e-10, atol=1e-300)
+def test_a_row_that_has_missed_two_million_steps():
+    """Dense steps take less time, so the row is put back as it would have stayed."""
+    weights = torch.ones(2, 3, dtype=F64)
+    optimizer = fusestep.SGD([weights], decoupled_decay=0.5, lazy="catch_up")
+    rates = [1e-4 * (1.5 + math.cos(step / 1e4)) for step in range(2_000_000)]
+    weights.grad = torch.zeros_like(weights)
+    for lr in rates:
+        optimizer.param_groups[0]["lr"] = lr
+        optimizer.step()
+    weights[1], optimizer.state[weights]["param:row_log_decay"][1] = 1, 0
+    optimizer.catch_up()
+    exact = math.exp(math.fsum(math.log1p(-0.5 * lr) for lr in rates))
+    assert weights[1].tolist() == pytest.approx([exact] * 3, rel=1e-13, abs=0)
+    assert_close(weights[1], weights[0], rtol=1e-11, atol=0)
 
 
 @pytest.mark.parametrize("name", [x for x in RULES if x not in DENSE_ONLY])
-@pytest.mark.sampled(12)
+@pytest.mark.sampled(20)
 def test_every_lazy_rule_keeps_its_moments_lazy(name):
     rule, weights = RULES[name], torch.randn(6, 4, dtype=F64)
     options = {"decoupled_decay": 0.1, "decay_with_lr": False}

@@ -67,7 +67,7 @@ def step(*optimizers, sparse=False):
 
 @on_linux
 @pytest.mark.parametrize("name", EVERY_RULE)
-@pytest.mark.sampled(14)
+@pytest.mark.sampled(25)
 def test_every_rule_has_the_bits_of_state_in_memory(name, tmp_path, small_is_large):
     both = twins(tmp_path, EVERY_RULE[name], shape=(1100, 8), **WITH_A_RATE.get(name, {}))
     for _ in range(2):
@@ -298,6 +298,21 @@ def test_loading_a_mapped_checkpoint_takes_no_memory_beyond_the_state(tmp_path, 
     with growing_by_less_than(weights.nbytes // 2):
         optimizer.load_state_dict(saved)
     assert snapshot(optimizer)[1] == before[1]
+
+
+@on_linux
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_is_read_straight_into_files(tmp_path, monkeypatch):
+    step(optimizer := fusestep.Adagrad((model := torch.nn.Embedding(1100, 64)).parameters()))
+    dcp.save(
+        {"optimizer": helpers.get_optimizer_state_dict(model, optimizer)}, checkpoint_id=tmp_path
+    )
+    reader = fusestep.Adagrad(model.parameters(), state_dir=tmp_path)
+    loaded, load = [], torch.load
+    monkeypatch.setattr(torch, "load", lambda *x, **y: loaded.append(load(*x, **y)) or loaded[-1])
+    fusestep.load_distributed(model, reader, tmp_path, model_key=None)
+    assert [x.is_meta for x in loaded if getattr(x, "shape", ()) == (1100, 64)] == [True]
+    assert snapshot(reader) == snapshot(optimizer)
 
 
 @contextmanager

@@ -115,7 +115,7 @@ def test_many_samples_have_the_same_bits_on_any_threads():
 
 
 @pytest.mark.parametrize("name", [x for x in EVERY_RULE if x not in ROTATING])
-@pytest.mark.sampled(13)
+@pytest.mark.sampled(20)
 def test_every_rule(name):
     twins = Twins(sparse=name not in DENSE_ONLY)
     twins.train(lambda params: EVERY_RULE[name](params, **WITH_A_RATE.get(name, {})))
@@ -313,7 +313,10 @@ def test_rows_come_and_go():
     assert tables(ids)[:, -1].tolist() == [3] * 4
 
 
-@pytest.mark.parametrize("way", ["checkpoint", "in backward", "functional", "compiled"])
+@pytest.mark.parametrize(
+    "way",
+    ["checkpoint", "in backward", "functional", pytest.param("compiled", marks=pytest.mark.slow)],
+)
 def test_within_other_machinery(way):
     twins, (ids,) = Twins(), regular()
     optimizer, reference = (fusestep.SGD(x.parameters(), 0.1) for x in (twins.ours, twins.plain))

@@ -41,6 +41,8 @@ def batch_of(
             f"ids of shape {tuple(ids.shape)} with{'out' * (offsets is None)} offsets. It takes "
             f"the shape ({count}, batch, bag), or flat ids with offsets, table by table"
         )
+    if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        raise ValueError("bags with offsets, whose values torch.jit.trace would take for constants")
     _check_tensor("offsets", offsets, device, _INTEGERS)
     starts = _starts(offsets.to(torch.long, copy=True), len(ids), count, has_last_offset)
     samples = len(starts) // count
