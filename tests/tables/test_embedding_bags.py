@@ -205,6 +205,8 @@ def test_forms_of_the_same_bags():
         [ids.flatten(), offsets[:-1]],
     ):
         assert bits(tables(*given)) == expected
+    for ones in (torch.ones(1).expand(36), torch.ones(72)[::2]):
+        assert bits(tables(ids.flatten(), offsets, ones)) == expected
     for has_last in (False, True):
         single = EmbeddingBags(SHAPES[:1], include_last_offset=has_last)
         assert single(ids.flatten(), offsets).shape == (13 - has_last, 5)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 from fusestep.backends.choice import requested
-from fusestep.backends.cpu import pooling
+from fusestep.backends.cpu.pooling import can_pool, pool_bags
 from fusestep.host import pages, torch_private
 from fusestep.language.quoting import quoted
 from fusestep.parameters.memory import check_backed
@@ -107,9 +107,9 @@ class EmbeddingBags(nn.Module):
         with _named_in_errors():
             batch = self._batch(weights, given)
         dtype, scales = weights[0].dtype, batch.scales
-        is_plain = all(type(x) is nn.Parameter and x.dtype == dtype for x in weights)
-        is_plain &= type(batch.ids) is Tensor and not torch_private.is_transformed()
-        is_plain &= scales is None or forward_ad.unpack_dual(scales).tangent is None
+        is_plain = _is_real(batch) and all(
+            type(x) is nn.Parameter and x.dtype == dtype for x in weights
+        )
         pairs = zip(weights, self.poolings, strict=True)
         has_own_backward = (x.mode == "max" or (w.requires_grad and not x.sparse) for w, x in pairs)
         if not is_plain or (any(has_own_backward) and torch.is_grad_enabled()):
@@ -132,7 +132,7 @@ class EmbeddingBags(nn.Module):
         if batch.scales is not None and batch.scales.requires_grad and torch.is_grad_enabled():
             return False
         is_linear = all(x.mode != "max" for x in self.poolings)
-        is_compiled = requested.get() != "eager" and pooling.can_pool(weights[0].dtype)
+        is_compiled = requested.get() != "eager" and can_pool(weights[0].dtype)
         return is_linear and is_compiled and all(map(_is_in_plain_memory, weights))
 
     def _in_one_launch(self, weights: Sequence[Tensor], bags: Bags) -> Tensor:
@@ -142,15 +142,14 @@ class EmbeddingBags(nn.Module):
             (weight, -1 if padding is None else padding, mode == "mean")
             for weight, (mode, padding, _) in zip(weights, self.poolings, strict=True)
         ]
-        if not pooling.pool_bags(tables, batch.ids, bags.edges, batch.scales, output):
+        if not pool_bags(tables, batch.ids, bags.edges, batch.scales, output):
             with _named_in_errors():
                 _check_ids(weights, batch)
         return output
 
     def _one_by_one(self, weights: Sequence[Tensor], batch: Batch) -> Tensor:
         """By PyTorch's own lookups, which on a GPU check the ids themselves."""
-        is_real = type(batch.ids) is Tensor and not torch_private.is_transformed()
-        if is_real and batch.ids.is_cpu:
+        if batch.ids.is_cpu and _is_real(batch):
             for i, weight in enumerate(weights):
                 check_backed(weight, f"EmbeddingBags: table {i}")
             with _named_in_errors():
@@ -174,7 +173,7 @@ class EmbeddingBags(nn.Module):
 def _pooled(
     weights: Sequence[Tensor], poolings: Sequence[Pooling], ids: Sequence[Tensor], batch: Batch
 ) -> list[Tensor]:
-    count, outputs = len(weights), []
+    count = len(weights)
     if batch.starts is None:
         size = batch.bounds[1] // max(batch.samples, 1)
         starts = [torch.arange(batch.samples, device=batch.ids.device) * size] * count
@@ -182,28 +181,39 @@ def _pooled(
         each = batch.starts.view(count, batch.samples)
         starts = list(each - each[:, :1])
     scales = [None] * count if batch.scales is None else batch.by_table(batch.scales)
-    for weight, (mode, padding, is_sparse), its, offsets, scale in zip(
-        weights, poolings, ids, starts, scales, strict=True
-    ):
-        if mode == "max" and is_sparse:  # for which PyTorch has no backward
-            named = its if padding is None else torch.cat([its, its.new_tensor([padding])])
-            named, places = named.unique(return_inverse=True)
-            weight, its = (
-                nn.functional.embedding(named, weight, padding, sparse=True),
-                places[: len(its)],
-            )
-            padding, is_sparse = None if padding is None else int(places[-1]), False
-        output = nn.functional.embedding_bag(
-            its,
-            weight,
-            offsets,
-            mode=mode,
-            sparse=is_sparse,
-            per_sample_weights=None if scale is None else scale.to(weight.dtype),
-            padding_idx=padding,
+    return list(map(_pooled_table, weights, poolings, ids, starts, scales))
+
+
+def _pooled_table(
+    weight: Tensor, pooling: Pooling, ids: Tensor, starts: Tensor, scales: Tensor | None
+) -> Tensor:
+    mode, padding, is_sparse = pooling
+    if mode == "max" and is_sparse:  # for which PyTorch has no backward
+        extra = ids.new_tensor([] if padding is None else [padding])
+        named, places = torch.cat([ids, extra]).unique(return_inverse=True)
+        weight, ids = (
+            nn.functional.embedding(named, weight, padding, sparse=True),
+            places[: len(ids)],
         )
-        outputs.append(output)
-    return outputs
+        padding, is_sparse = None if padding is None else int(places[-1]), False
+    scales = None if scales is None else scales.to(weight.dtype)
+    return nn.functional.embedding_bag(
+        ids,
+        weight,
+        starts,
+        mode=mode,
+        sparse=is_sparse,
+        per_sample_weights=scales,
+        padding_idx=padding,
+    )
+
+
+def _is_real(batch: Batch) -> bool:
+    """Whether its tensors are just their memory, unlike those of a tracer or a transform."""
+    tensors = [x for x in (batch.ids, batch.starts, batch.scales) if x is not None]
+    if torch_private.is_transformed() or not {*map(type, tensors)} <= {Tensor, nn.Parameter}:
+        return False
+    return batch.scales is None or forward_ad.unpack_dual(batch.scales).tangent is None
 
 
 def _is_in_plain_memory(weight: Tensor) -> bool:

@@ -73,10 +73,8 @@ class _FusedBag(nn.EmbeddingBag):
         ids = input.flatten()
         starts = None if offsets is None else offsets[: len(offsets) - self.include_last_offset]
         samples = len(input if starts is None else starts)
-        batch = Batch(
-            ids, (0, len(ids)), samples, starts, None if scales is None else scales.flatten()
-        )
-        bags = Bags(self, batch, [Pooling.of(self)])
+        flat = None if scales is None else scales.flatten()
+        bags = Bags(self, Batch(ids, (0, len(ids)), samples, starts, flat), [Pooling.of(self)])
         table = weight.detach()  # for which PyTorch prepares no backward
         is_usual = offsets is None and scales is None and input.dtype in (torch.int32, torch.int64)
         if is_usual and self.max_norm is None and self.padding_idx is None:
