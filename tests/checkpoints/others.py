@@ -21,6 +21,18 @@ class Unmarked(fusestep.Optimizer):
         p -= self.lr * m / (v.sqrt() + 1e-3)
 
 
+class Codings(fusestep.Optimizer):
+    """A state for each of format 1's codings. Its gradients had zeros, infs and NaNs."""
+
+    matrix_view = "stack"
+
+    def update(self, p, g, plain, divisor, squares: fusestep.Squares):
+        plain.lerp_(g, 0.1)
+        divisor.lerp_(g, 0.2)
+        squares += g * g
+        p -= plain / (divisor.abs() + squares.sqrt() + 1)
+
+
 def sharded_run(place):
     weights = parameters(torch.bfloat16, [(33, 130), (7,), (1, 3)])
     model = torch.nn.ParameterList(place(x.detach()) for x in weights)
