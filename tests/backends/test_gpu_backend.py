@@ -40,8 +40,6 @@ def build(cache, *arguments):
 def check_instructions(report):
     for case, kernels in report.items():
         instructions = {name for kernel in kernels for name in kernel["instructions"]}
-        if "int8" in case:
-            instructions.remove("sqrt.approx.ftz.f32")  # only brackets a value between two codes
         wide = ("v4.b32", "v4.f32", "v2.b64", "v2.f64")
         assert any(f"ld.global.{x}" in instructions for x in wide), case
         assert any(f"st.global.{x}" in instructions for x in wide), case

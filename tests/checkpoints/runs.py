@@ -5,6 +5,10 @@ import io
 import torch
 
 SHAPES = ((3, 5), (7,), ())
+# Half a step of int8's coarsest levels, and what rounding to bfloat16 first adds.
+RECODING = 2**-3 + 2**-8
+# Of the distance moved: int8 runs that round apart differ as much as `fusestep check` allows one.
+INT8_SHARE = 0.05
 
 
 def wave(shape, phase, dtype):
@@ -38,6 +42,31 @@ def train(optimizer, steps, sparse=False):
             param.grad = grad.to_sparse(1) if sparse else grad
         optimizer.step()
     return optimizer
+
+
+def in_float32(optimizer, saved):
+    """An optimizer like this one, with float32 state, that has loaded a checkpoint."""
+    params = iter(copies(optimizer))
+    groups = [
+        {"params": [next(params) for _ in group["params"]], "master_bits": group["master_bits"]}
+        for group in optimizer.param_groups
+    ]
+    wide = type(optimizer)(groups, state_dtype=torch.float32)
+    wide.load_state_dict(saved)
+    return wide
+
+
+def assert_recoded(optimizer, saved):
+    """It holds all the state of a checkpoint with older int8 codes, to the nearest level."""
+    found, expected = (
+        in_float32(optimizer, x).state_dict()["state"] for x in (optimizer.state_dict(), saved)
+    )
+    torch.testing.assert_close(found, expected, rtol=RECODING, atol=0, equal_nan=True)
+    for index, entry in optimizer.state_dict()["state"].items():
+        old = saved["state"][index]
+        coded = {key.partition(":")[0] for key in old if key.endswith("scale")}
+        assert all(entry[key].dtype == torch.int8 for key in coded)
+        assert all(entry[x].equal(old[x]) for x in old if x.partition(":")[0] not in coded)
 
 
 def through_file(saved):

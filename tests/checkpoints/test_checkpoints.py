@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from checkpoints.record import ALL_STATES, BLOCKED, MATRICES
-from checkpoints.runs import SHAPES, copies, parameters, params_of, through_file, train
+from checkpoints.runs import RECODING, SHAPES, copies, parameters, params_of, through_file, train
 from oracle import MATRIX_RULES, RULES
 from torch import nn
 from torch.testing import assert_close
@@ -175,9 +175,9 @@ def test_files_are_as_compact_as_the_state(storage, bytes_per_element, tmp_path)
     assert (tmp_path / "saved.pt").stat().st_size < bytes_per_element * 512 * 256 + 4096
 
 
-@pytest.mark.parametrize("narrow", [torch.bfloat16, torch.int8], ids=str)
+@pytest.mark.parametrize(("narrow", "error"), [(torch.bfloat16, 2**-8), (torch.int8, RECODING)])
 @pytest.mark.parametrize("writer", [fusestep.AdamW, torch.optim.AdamW])
-def test_wide_state_loads_into_narrow_and_back(writer, narrow):
+def test_wide_state_loads_into_narrow_and_back(writer, narrow, error):
     wide = train(writer(parameters(shapes=MIXED_SHAPES)), range(5))
     small = fusestep.AdamW(copies(wide), state_dtype=narrow)
     small.load_state_dict(through_file(wide.state_dict()))
@@ -186,12 +186,11 @@ def test_wide_state_loads_into_narrow_and_back(writer, narrow):
     for param, original in zip(params_of(widened), params_of(wide), strict=True):
         for key in ("exp_avg", "exp_avg_sq"):
             exact = wide.state[original][key]
-            # Half a step between the largest two of int8's 126 levels is 0.8%.
-            assert_close(widened.state[param][key], exact, rtol=0, atol=0.01 * exact.abs().max())
+            assert_close(widened.state[param][key], exact, rtol=error, atol=0)
     for optimizer in (wide, small, widened):
         train(optimizer, [5])
     for optimizer in (small, widened):  # the step itself is about 1e-3
-        assert_close(params_of(optimizer), params_of(wide), rtol=0, atol=5e-5)
+        assert_close(params_of(optimizer), params_of(wide), rtol=0, atol=1e-3 * error + 1e-7)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -382,7 +381,11 @@ MISSING = ...  # its name in a test id must be the same in every process
         (["state", 1, "step"], torch.nan, "parameter 1: its step must be a count, got nan"),
         (["state", 1, "exp_avg"], "zeros", "parameter 1: state 'exp_avg' must be a dense tensor"),
         (["state", 1, "exp_avg"], torch.zeros(7, dtype=torch.cfloat), "1: .* is torch.complex64"),
-        (["state", 1, "exp_avg"], torch.zeros(7, 1, dtype=torch.int8), "1: .*'exp_avg:scale'"),
+        (
+            ["state", 1, "exp_avg"],
+            torch.zeros(7, 1, dtype=torch.int8),
+            "1: .*avg:signed_range",
+        ),
         (["state", 1, "exp_avg"], torch.zeros(7, device="meta"), "1: .* must be a dense tensor"),
         (["param_groups"], None, "'param_groups' must be a list of dicts"),
         (["param_groups", 0, "params"], MISSING, "'param_groups' must be a list of dicts"),

@@ -1,20 +1,20 @@
 """Every release opens an earlier one's pickles, distributed checkpoints and users' rules."""
 
 import pickle
-from typing import Annotated
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from checkpoints.others import FOLDER, Unmarked, advance, sharded_run
+from checkpoints.others import FOLDER, Codings, Unmarked, advance, sharded_run
 from checkpoints.record import AFTER
-from checkpoints.runs import copies, parameters, train
+from checkpoints.runs import INT8_SHARE, assert_recoded, in_float32, parameters, train
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.testing import assert_close
 
 import fusestep
 
 EXACT = {"rtol": 0, "atol": 0}
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 
 def assert_continues(start, recorded, result, share):
@@ -24,12 +24,21 @@ def assert_continues(start, recorded, result, share):
     assert (result - recorded).norm() < share * (recorded - start).norm() + 1e-7 * start.norm()
 
 
-@pytest.mark.parametrize(("name", "share"), [("AdamW", 1e-2), ("GlobalYellowFin", 1e-4)])
+def through_pytorch(model, optimizer, path, **options):
+    weights, state = get_state_dict(model, optimizer)
+    dcp.load({"model": weights, "optimizer": state}, checkpoint_id=path, **options)
+    set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=state)
+
+
+@pytest.mark.parametrize(("name", "share"), [("AdamW", INT8_SHARE), ("GlobalYellowFin", 1e-4)])
 def test_a_pickled_optimizer(name, share):
     saved = torch.load(FOLDER / "pickled.pt", weights_only=True)[name]
     optimizer = pickle.loads(saved["optimizer"])
     found, expected = optimizer.state_dict(), saved["state_dict"]
-    assert_close(found["state"], expected["state"], **EXACT)
+    if name == "AdamW":
+        assert_recoded(optimizer, expected)
+    else:
+        assert_close(found["state"], expected["state"], **EXACT)
     assert found["param_groups"] == expected["param_groups"]
     assert optimizer.skipped_steps == (name == "AdamW")
     assert_close(optimizer.master_weights(), saved["master_weights"], **EXACT)
@@ -37,56 +46,74 @@ def test_a_pickled_optimizer(name, share):
     assert_continues(saved["master_weights"], saved["result"], result, share)
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_a_distributed_checkpoint_of_two_ranks():
     saved = torch.load(FOLDER / "distributed.pt", weights_only=True)
     model, optimizer = sharded_run(torch.zeros_like)
-    weights, state = get_state_dict(model, optimizer)
-    dcp.load({"model": weights, "optimizer": state}, checkpoint_id=FOLDER / "distributed")
-    set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=state)
-    assert_close(optimizer.state_dict()["state"], saved["state"], **EXACT)
+    fusestep.load_distributed(model, optimizer, FOLDER / "distributed")
+    assert_recoded(optimizer, optimizer.state_dict() | {"state": saved["state"]})
     assert_close(optimizer.master_weights(), saved["master_weights"], **EXACT)
     advance(model, optimizer, AFTER, torch.clone)
-    assert_continues(saved["master_weights"], saved["result"], optimizer.master_weights(), 1e-2)
+    result = optimizer.master_weights()
+    assert_continues(saved["master_weights"], saved["result"], result, INT8_SHARE)
+
+
+def test_pytorchs_own_calls_refuse_older_int8_codes():
+    with pytest.raises(dcp.CheckpointException, match=r"Missing key.*_range"):
+        through_pytorch(*sharded_run(torch.zeros_like), FOLDER / "distributed")
+    planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
+    with pytest.raises(ValueError, match=r"codes but no ranges.*load_distributed"):
+        through_pytorch(*sharded_run(torch.zeros_like), FOLDER / "distributed", planner=planner)
 
 
 def test_a_users_rule_with_unmarked_int8_state():
     saved = torch.load(FOLDER / "unmarked-int8.pt", weights_only=True)
     start = [x.detach().clone() for x in saved["params"]]
-    wide = Unmarked([x.clone().requires_grad_() for x in start])
-    wide.load_state_dict(saved["optimizer"])
+    optimizer = Unmarked(saved["params"], state_dtype=torch.int8)
+    wide = in_float32(optimizer, saved["optimizer"])
     assert_close(wide.state_dict()["state"], saved["decoded"], **EXACT)
 
-    optimizer = Unmarked(saved["params"], state_dtype=torch.int8)
     optimizer.load_state_dict(saved["optimizer"])
-    assert_continues(start, saved["result"], train(optimizer, AFTER).master_weights(), 1e-2)
+    assert_recoded(optimizer, saved["optimizer"])
+    assert_continues(start, saved["result"], train(optimizer, AFTER).master_weights(), INT8_SHARE)
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-def test_a_distributed_checkpoint_of_unmarked_int8_state_is_read_through_the_marker(tmp_path):
-    class AsItWas(Unmarked):
-        def update(self, p, g, m, v: Annotated[torch.Tensor, fusestep.State(nonnegative=False)]):
-            super().update(p, g, m, v)
-
-    def built(rule):
-        model = torch.nn.ParameterList(parameters(shapes=[x.shape for x in saved["params"]]))
-        return model, rule(model.parameters(), state_dtype=torch.int8)
-
-    def load(model, optimizer):
-        weights, state = get_state_dict(model, optimizer)
-        dcp.load({"optimizer": state}, checkpoint_id=tmp_path)
-        set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=state)
-
+def test_a_distributed_checkpoint_of_unmarked_int8_state(tmp_path):
     saved = torch.load(FOLDER / "unmarked-int8.pt", weights_only=True)
     entries = {str(key): x for key, x in saved["optimizer"]["state"].items()}
     groups = [saved["optimizer"]["param_groups"][0] | {"params": list(entries)}]
     dcp.save({"optimizer": {"state": entries, "param_groups": groups}}, checkpoint_id=tmp_path)
 
-    model, optimizer = built(Unmarked)
-    with pytest.raises(dcp.CheckpointException, match="v:root_scale"):
-        load(model, optimizer)
-    load(model, reader := AsItWas(model.parameters(), state_dtype=torch.int8))
-    optimizer.load_state_dict(reader.state_dict() | {"fusestep": {}})
-    direct = Unmarked(copies(optimizer), state_dtype=torch.int8)
-    direct.load_state_dict(saved["optimizer"])
-    assert_close(optimizer.state_dict()["state"], direct.state_dict()["state"], **EXACT)
+    model = torch.nn.ParameterList(saved["params"])
+    optimizer = Unmarked(model.parameters(), state_dtype=torch.int8)
+    fusestep.load_distributed(model, optimizer, tmp_path, model_key=None)
+    assert_recoded(optimizer, saved["optimizer"])
+
+
+def with_every_coding(state_dtype):
+    model = torch.nn.ParameterList(parameters(torch.bfloat16, [(4100,), (3, 34, 41)]))
+    return model, Codings(model.parameters(), state_dtype=state_dtype)
+
+
+@pytest.mark.parametrize("way", ["plain", "distributed"])
+def test_every_older_coding_decodes_as_it_did(way):
+    saved = torch.load(FOLDER / "int8-codings.pt", weights_only=True)
+    runs = (_, wide), (_, narrow) = list(map(with_every_coding, (torch.float32, torch.int8)))
+    for model, optimizer in runs:
+        if way == "plain":
+            optimizer.load_state_dict(saved["optimizer"])
+        else:
+            fusestep.load_distributed(model, optimizer, FOLDER / "int8-codings")
+    assert_close(wide.state_dict()["state"], saved["decoded"], **EXACT, equal_nan=True)
+    assert_recoded(narrow, saved["optimizer"])
+    assert_close(narrow.state_dict()["state"], pickle.loads(saved["pickle"]).state_dict()["state"])
+
+
+@pytest.mark.parametrize(
+    ("scales", "message"),
+    [(None, "'plain:signed_range' must be"), (torch.ones(3, 34, 1), r"has shape \(3, 34, 1\)")],
+)
+def test_older_codes_without_their_scales_are_refused(scales, message):
+    saved = torch.load(FOLDER / "int8-codings.pt", weights_only=True)["optimizer"]
+    saved["state"][1]["plain:scale"] = scales
+    with pytest.raises(ValueError, match=message):
+        with_every_coding(torch.int8)[1].load_state_dict(saved)

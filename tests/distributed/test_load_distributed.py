@@ -3,10 +3,14 @@
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from checkpoints import others
+from checkpoints.runs import RECODING
 from oracle import snapshot
 from ranks import run_on_ranks
 from test_resharding import INT8, advance, build, load, save
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 from twins import EXACT, assert_same_params
 
 import fusestep
@@ -121,3 +125,27 @@ def test_the_average_of_a_frozen_layer_is_loaded_or_missed_aloud(tmp_path):
     optimizer.eval()
     source.eval()
     assert_same_params(model, twin, **EXACT)
+
+
+def open_older_codes(shard_dim):
+    mesh = init_device_mesh("cpu", (torch.distributed.get_world_size(),))
+    saved = torch.load(others.FOLDER / "int8-codings.pt", weights_only=True)
+    for state_dtype, error in ((torch.float32, 0), (torch.int8, RECODING)):
+        wholes = (torch.zeros(x, dtype=torch.bfloat16) for x in ((4100,), (3, 34, 41)))
+        model = torch.nn.ParameterList(
+            distribute_tensor(x, mesh, [Shard(min(shard_dim, x.dim() - 1))]) for x in wholes
+        )
+        optimizer = others.Codings(model.parameters(), state_dtype=state_dtype)
+        fusestep.load_distributed(model, optimizer, others.FOLDER / "int8-codings")
+        wide = others.Codings(model.parameters(), state_dtype=torch.float32)
+        wide.load_state_dict(optimizer.state_dict())
+        for index, param in enumerate(model):
+            for key in ("plain", "divisor", "squares"):
+                found, expected = wide.state[param][key].full_tensor(), saved["decoded"][index][key]
+                torch.testing.assert_close(found, expected, rtol=error, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("ranks", "shard_dim"), [(2, 0), (4, 0), (2, 1), (2, 2)])
+@pytest.mark.sampled(4)
+def test_it_opens_older_int8_codes_under_any_sharding(ranks, shard_dim):
+    run_on_ranks(ranks, open_older_codes, shard_dim=shard_dim)

@@ -151,7 +151,8 @@ def test_narrow_storage_beside_columns(fast_device):
         optimizer.step()
         for param in params:
             actual, expected = optimizer.state[param]["rows"], oracle.states[param]["rows"]
-            torch.testing.assert_close(actual.cpu(), expected.float(), rtol=0.03, atol=0)
+            # They come from m, whose levels here are up to an eighth apart.
+            torch.testing.assert_close(actual.cpu(), expected.float(), rtol=0.125, atol=0)
 
 
 def test_a_skipped_step_leaves_rows_and_columns_alone(device):

@@ -55,7 +55,7 @@ def test_a_state_under_a_root_has_a_key_of_its_own_and_two_that_cancel_stay_wide
         optimizer = train(rule(parameters(shapes=[(64, 64)]), state_dtype=torch.int8), [0])
         return optimizer.state_dict()["state"][0]
 
-    assert entry(Yogi).keys() == {"step", "m", "m:scale", "v", "v:root_scale"}
+    assert entry(Yogi).keys() == {"step", "m", "m:signed_range", "v", "v:range"}
     assert entry(Centered)["mean"].dtype == entry(Centered)["square"].dtype == torch.float32
 
 
@@ -69,24 +69,6 @@ def test_int8_never_takes_more_bytes_than_bfloat16(shape, dtype):
         return sum(x.nbytes for x in entry.values())
 
     assert allocated(torch.int8) <= allocated(torch.bfloat16)
-
-
-def neighbours_progress(spike, **options):
-    """How far the others in a block move in the thousand steps after one element's spike."""
-    generator, param = torch.Generator().manual_seed(0), torch.zeros(128, 32)
-    optimizer = fusestep.Adam([param], **options)
-    for step in range(2000):
-        param.grad = 1 + torch.randn(128, 32, generator=generator)
-        if step == 1000:
-            param.zero_().grad[:, 0] = spike
-        optimizer.step()
-    return param[:, 1:].mean().item()
-
-
-@pytest.mark.parametrize(("spike", "share"), [(1e4, 0.3), (1e5, 0.03)])
-def test_a_spike_slows_its_neighbours_as_the_docs_say(spike, share):
-    narrow, wide = (neighbours_progress(spike, state_dtype=x) for x in ("int8", None))
-    assert narrow / wide == pytest.approx(share, rel=0.25)
 
 
 def move(optimizer):

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fusestep.backends.launcher import Call, Entries, Launcher, Matrix, Shapes
 from fusestep.compiler.program import Program, Stage, Store, Walk
-from fusestep.language.graph import BLOCK, F64, I32, Buffer, Extent, Node, Role
+from fusestep.language.graph import BLOCK, F32, F64, I32, Buffer, Extent, Node, Role
 
 _PIECE = 1 << 18  # elements at a time, which bounds the temporaries
 
@@ -22,21 +22,20 @@ def _shift_zeros_in(x: Tensor, bits: Tensor) -> Tensor:
     return (x >> bits) & ((1 << (8 * x.itemsize - bits)) - 1)
 
 
-def _block_max(x: Tensor) -> Tensor:
+def _of_blocks(op: str, x: Tensor) -> Tensor:
     blocks = torch.nn.functional.pad(x, (0, -x.shape[1] % BLOCK)).reshape(len(x), -1, BLOCK)
-    return blocks.amax(2).repeat_interleave(BLOCK, 1)[:, : x.shape[1]]
+    found = blocks.amax(2) if op == "block_max" else (blocks - 1 & 0x7FFF).amin(2) + 1 & 0x7FFF
+    return found.repeat_interleave(BLOCK, 1)[:, : x.shape[1]]
 
 
 _SAME_NAME = "add sub mul div fmod sqrt abs lt le eq ne exp expm1 log log1p pow sin cos tanh atan2"
 _OPERATIONS: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(torch, name) for name in _SAME_NAME.split()},
     **{name: getattr(torch, f"bitwise_{name}") for name in ("and", "or", "xor")},
-    "short_nan": lambda x: x.masked_fill(x.isnan(), torch.nan),
+    "short_nan": lambda x: x.view(F32).masked_fill(x.view(F32).isnan(), torch.nan).view(x.dtype),
     "fma": lambda a, b, c: (a.double() * b.double() + c.double()).float(),
     "gate": lambda x, guide: x * (guide != 0),
     "low_product": lambda a, b: (a * b) & 0xFFFF,
-    "rough_sqrt": torch.sqrt,
-    "rough_fourth_root": lambda x: x.sqrt().sqrt(),
     "select": torch.where,
     "shl": torch.bitwise_left_shift,
     "shr": _shift_zeros_in,
@@ -166,9 +165,14 @@ class EagerLauncher(Launcher):
                 case "ramp":
                     assert piece
                     value = args[0] + args[1] * self._index(piece)
-                case "block_max":
+                case "block_max_below":
                     assert piece
-                    value = _block_max(args[0].expand(piece.size))
+                    value = _of_blocks(
+                        "block_max", (args[0] * (args[0] < args[1])).expand(piece.size)
+                    )
+                case "block_max" | "block_min":
+                    assert piece
+                    value = _of_blocks(node.op, args[0].expand(piece.size))
                 case _:
                     value = _OPERATIONS[node.op](*args)
             values[node] = value

@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.filesystem import FileSystemReader
 
 from fusestep.checkpoint.format import FROZEN
 from fusestep.checkpoint.streaming import StreamingReader
-from fusestep.compiler.storage import LOW_BITS, ROOT_SCALE_SUFFIX, SCALE_SUFFIX
+from fusestep.compiler.storage import LOW_BITS
 from fusestep.parameters.allocation import Allocator
 from fusestep.parameters.layout import layout_of
 from fusestep.parameters.members import Member, Members
@@ -126,6 +126,5 @@ def _sharding_for(
     alike = (
         x.sharding for buffer, x in layout.specs.items() if (buffer.name, x.shape) == (name, shape)
     )
-    is_scale = name.endswith((SCALE_SUFFIX, ROOT_SCALE_SUFFIX))
-    is_per_element = shape in (layout.shape, (*layout.shape, 1)) and not is_scale
+    is_per_element = shape in (layout.shape, (*layout.shape, 1))
     return next(alike, sharding if is_per_element else None)

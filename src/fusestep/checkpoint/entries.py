@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fusestep.checkpoint import installing, references
+from fusestep.checkpoint import installing, references, upgrade
 from fusestep.checkpoint.format import (
     HEADER,
     INT8,
@@ -93,6 +93,7 @@ class EntryReader:
         layout = layout_of(member.param, member.settings, stored, keeps_wide=storage == INT8)
         with member.named_in_errors():
             self._check_complete(member, layout, found)
+            found = upgrade.with_old_codes_decoded(found, member.settings.rule)
             self._check_one_source(member, layout, plain(group.get(PART, 0)))
             has_only_state = all(_is_state(member, key) for key in found)
             is_unstarted = has_only_state and Converter(member, layout).is_unstarted(found)

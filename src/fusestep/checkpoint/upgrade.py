@@ -5,17 +5,24 @@ from __future__ import annotations
 import importlib
 import sys
 from collections.abc import Collection, Mapping, Sequence
+from itertools import product
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fusestep.checkpoint import scaled_codes
 from fusestep.checkpoint.format import HEADER, checked_count, number_in
 from fusestep.compiler.modes import AVERAGE, DECAY, FOLDS
 from fusestep.compiler.options import Options
 from fusestep.compiler.settings import Part
+from fusestep.compiler.storage import Blocks, Coding, Plain
+from fusestep.language.graph import F32, Buffer, Extent, Role
+from fusestep.parameters.conversion import transcode
 from fusestep.parameters.groups import PART, Group
+from fusestep.parameters.memory import is_backed
+from fusestep.parameters.shards import Sharding, local
 
 # Format 1 took these for a user's own keys, unless it listed them as "added".
 _LATER_OPTIONS = ("caution", "cautious_decay", "corrected_weight_decay", "ema_decay")
@@ -99,6 +106,44 @@ def _add_counts(
             entry.setdefault("step", _scalar(0))
 
 
+def with_old_codes_decoded(entry: Mapping[str, Any], rule: type[Options]) -> dict[str, Any]:
+    """Apart from `upgraded`, so that only one parameter at a time has its state in float32."""
+    result = dict(entry)
+    for name, key, coding in scaled_codes.found_in(entry, rule._states):
+        wide = scaled_codes.decoded(entry, name, key, coding)
+        result[name] = _placed_like(entry[name], wide, entry[name].shape[:-1])
+        for stale in (key, *(name + x.value for x in Coding)):
+            result.pop(stale, None)
+    for name, coding in product(rule._states, Coding):
+        if _is_zero(result.get(name + coding.value)) and _is_zero(result.get(name)) is False:
+            raise ValueError(
+                f"state {name!r} has codes but no ranges, as after a partial load of an older "
+                "checkpoint: use fusestep.load_distributed"
+            )
+    return result
+
+
+def _is_zero(given: Any) -> bool | None:
+    """None for what cannot be read, which loading refuses later."""
+    is_dense = isinstance(given, Tensor) and given.layout == torch.strided and not given.is_meta
+    return not local(given).any() if is_dense and is_backed(local(given)) else None
+
+
+def _recode(entry: dict[str, Any], rule: type[Options]) -> None:
+    for name, key, coding in list(scaled_codes.found_in(entry, rule._states)):
+        wide, old = scaled_codes.decoded(entry, name, key, coding), (entry[name], entry.pop(key))
+        source = Plain(Buffer(Role.STATE, name, Extent.ELEMENT, F32))
+        target = Blocks(source.buffer._replace(dtype=torch.int8), coding)
+        new = [local(x).new_zeros(local(x).shape) for x in old]
+        transcode(source, [wide], target, new)
+        for buffer, before, shard in zip(target.buffers, old, new, strict=True):
+            entry[buffer.name] = _placed_like(before, shard, before.shape)
+
+
+def _placed_like(other: Tensor, shard: Tensor, shape: Sequence[int]) -> Tensor:
+    return sharding.wrap(shard, shape) if (sharding := Sharding.of(other)) else shard
+
+
 def _scalar(value: Any) -> Tensor:
     return torch.tensor(float(value), dtype=torch.float64, device="cpu")
 
@@ -120,6 +165,8 @@ def unpickled(kind: type, attributes: dict[str, Any]) -> None:
         entries = [x for x in map(attributes["state"].get, group["params"]) if x]
         _upgrade_entries(entries, group)
         _add_counts(entries, group, [rule])
+        for entry in entries:
+            _recode(entry, rule)
         groups[index] = Group({key: x for key, x in group.items() if key not in spare})
     attributes["_rules"] = [fields[:2] for fields in parts]
     given_keys = sys.modules["fusestep.constructor"].GivenKeys

@@ -107,9 +107,11 @@ class Compilation:
         window = self.settings.resolve(marker.window)
         if window is not None and not 1 <= window <= MAX_WINDOW:
             raise ValueError(f"{self.name}: window {name!r} holds 1 to {MAX_WINDOW}, got {window}")
-        coding = Coding.ROOTS if name in self.found.sensitive.magnified else Coding.LEVELS
-        if marker.nonnegative is not None:
-            coding = Coding.NONNEGATIVE if marker.nonnegative else Coding.LEVELS
+        divisors = self.found.sensitive.magnified
+        coding = (
+            Coding.DIVISOR if name in divisors else Coding.SIGNED if divisors else Coding.TAPERED
+        )
+        coding = Coding.NONNEGATIVE if marker.nonnegative else coding
         extent = self.trace.in_memory(marker.extent)
         format = storage.state_format(name, extent, self._dtype(name, marker), coding)
         sides, rank = map(self._shapes.get(name, {}).get, ("sides", "rank"))
@@ -133,7 +135,8 @@ class Compilation:
             return key.compute_dtype
         if wanted is None:
             return F32 if key.param_dtype == torch.float16 else key.param_dtype
-        return key.compact_dtype if wanted == torch.int8 else wanted
+        dtype = key.compact_dtype if wanted == torch.int8 else wanted
+        return torch.bfloat16 if dtype == torch.int8 and not marker.coded else dtype
 
     def compiled(self) -> CompiledRule:
         key = self.key
@@ -397,4 +400,5 @@ def _unless(skip: Node, store: Store, has_reports: bool = False) -> Store:
     """A pass is skipped as a whole. A stage that has other work keeps the old value."""
     if store.buffer.extent > Extent.TENSOR and not has_reports:
         return store
-    return replace(store, value=select(skip, load(store.buffer, store.slot), store.value))
+    old = load(store.buffer, store.slot).cast(store.value.dtype)
+    return replace(store, value=select(skip, old, store.value))

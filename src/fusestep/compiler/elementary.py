@@ -11,7 +11,7 @@ from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 from fusestep.compiler.program import Stage
-from fusestep.language.graph import F32, F64, I32, Node, select, with_args
+from fusestep.language.graph import F32, F64, I32, Node, of_blocks, select, with_args
 
 
 class _Format(NamedTuple):
@@ -247,6 +247,12 @@ def _atan2(y: Node, x: Node) -> Node:
     return select(x.bits() < 0, x.like(math.pi) - angle, angle).copysign(y)
 
 
+def _short_nan(x: Node) -> Node:
+    if x.dtype == I32:
+        return select(x.bitcast(F32).is_nan(), 0x7FC00000, x)
+    return select(x.is_nan(), math.nan, x)
+
+
 FUNCTIONS: dict[str, Callable[..., Node]] = {
     "exp": _exp,
     "expm1": _expm1,
@@ -260,11 +266,10 @@ FUNCTIONS: dict[str, Callable[..., Node]] = {
 }
 _EXPANSIONS: dict[str, Callable[..., Node]] = {
     **FUNCTIONS,
+    "block_max_below": lambda x, limit: of_blocks("block_max", select(x < limit, x, 0)),
     "gate": lambda x, guide: select(guide.eq(0), 0, x),
     "low_product": lambda a, b: (a * b) & 0xFFFF,
-    "rough_sqrt": Node.sqrt,
-    "rough_fourth_root": lambda x: x.sqrt().sqrt(),
-    "short_nan": lambda x: select(x.is_nan(), math.nan, x),
+    "short_nan": _short_nan,
 }
 
 

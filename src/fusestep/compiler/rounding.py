@@ -33,6 +33,10 @@ class Noise:
         factor = pow(_SHUFFLE, next(self._draws), 2**16)
         return self._first if factor == 1 else self._first.apply("low_product", factor)
 
+    def short_draw(self) -> Node:
+        """A draw as an int16."""
+        return self._first.cast(I16) * pow(_SHUFFLE, next(self._draws), 2**16)
+
     def fraction(self) -> Node:
         """A draw as a float32 strictly between 0 and 1. At 128, the last bit is worth 2**-16."""
         return (self.draw() | 0x43000000).bitcast(F32) - (128 - 2.0**-17)

@@ -1,7 +1,8 @@
 """Cuts a graph at its reductions, totals and matrix functions, into stages.
 
 A scalar is computed once, as early as it can be, and reaches later stages through scratch
-memory. An element is never kept: a later pass computes it again, and only the last one stores.
+memory. An element is never kept: a later pass computes it again, and so only the last one stores,
+except for a state that no later pass needs.
 Values for rows and matrices are computed again too. Those for columns would be computed again in
 every row, so a stage over the columns leaves them in scratch memory for the passes.
 
@@ -13,7 +14,7 @@ Matrices with other sides than the parameter's have stages of their own, of all 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from fusestep.compiler.program import SCRATCH, Domain, MatrixStage, Program, Stage, Store, Walk
 from fusestep.language.graph import (
@@ -167,7 +168,7 @@ class _Splitter:
         needed = [*(store.value for store in elements), *([self.skip] if self.skip else [])]
         is_last = not (calls or self._is_waiting()) and self.ready.issuperset(needed)
         last = self._take(elements) if is_last else []
-        for store in last:
+        for store in last or self._take(self._finished_by(passes.get(None, []))):
             passes[store.buffer.sides].append(store)
         for sides, stage in passes.items():
             before = self._add(Extent.COLUMN, [], sides)
@@ -178,6 +179,23 @@ class _Splitter:
         if functions:
             self.matrix_stages[self._add(functions.extent, [])] = functions
         return bool(passes or calls)
+
+    def _finished_by(self, folds: list[Store]) -> list[Store]:
+        """The states that a pass reads to reduce a tensor, and that no later one has to read."""
+        may_fail = self.skip or any(x.op == "matrix" for x in self.nodes)
+        if may_fail or not any(x.buffer.extent == Extent.TENSOR for x in folds):
+            return []
+        at_hand = self._read_for(x.value for x in folds)
+        states = (x for x in self.stores if x.buffer.role == Role.STATE and x.value in self.ready)
+        early = [x for x in states if {x.buffer, *self._read_for([x.value])} <= at_hand]
+        for _ in range(len(early)):  # one that has to wait may read another
+            later = [*self._reductions(), *(x.value for x in self.stores if x not in early)]
+            early = [x for x in early if x.buffer not in self._read_for(later)]
+        return early
+
+    def _read_for(self, values: Iterable[Node]) -> set[Buffer]:
+        nodes = in_order(values, stop=self.kept.__contains__)
+        return {x.attr[0] for x in nodes if x.op == "load" and x.extent >= Extent.BLOCK}
 
     def _calls_due(self) -> list[Node]:
         """Those whose arguments the next passes can write, or that follow one of them directly."""

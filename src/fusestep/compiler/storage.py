@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from enum import Enum
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 
@@ -14,20 +13,21 @@ from fusestep.compiler.program import Store
 from fusestep.compiler.rounding import Noise
 from fusestep.language.graph import (
     F32,
+    I16,
     I32,
     Buffer,
     Extent,
     Node,
     Role,
+    const,
     load,
-    reduce,
+    of_blocks,
     seldom,
     select,
 )
 
 # A colon keeps these keys apart from any state that a rule can name.
 LOW_BITS = "param:low"
-SCALE_SUFFIX, ROOT_SCALE_SUFFIX = ":scale", ":root_scale"
 
 
 @dataclass(frozen=True)
@@ -63,105 +63,175 @@ class Plain:
 
 
 class Coding(Enum):
-    """What the levels of an int8 block stand for. Each value is the level of the lowest root."""
+    """How a block of int8 codes spends them. Each value ends the key of the blocks' ranges."""
 
-    LEVELS = 0  # the state itself
-    NONNEGATIVE = 36  # its square root, with the codes of both signs: -125 is the floor, -126 zero
-    ROOTS = 18  # the square root of its size, with its sign: 1 and -1 are the floor
+    SIGNED = ":signed_range"  # what lies below the range becomes zero
+    NONNEGATIVE = ":positive_range"  # twice the levels, and what lies below is raised into it
+    DIVISOR = ":range"  # likewise, but a block that has a negative number needs its signs
+    TAPERED = ":tapered_range"  # like the first, but large numbers get more levels than small ones
+
+
+# In the bits of a bfloat16.
+_OCTAVE = _TINY = 0x80
+_INF, _SIGN = 0x7F80, 0x8000
+_LEAP = 16 * _OCTAVE
+_COARSE, _COARSEST = 5, 7  # shifts that leave four levels in an octave, and one
+
+
+class _Range(NamedTuple):
+    """A block's levels: level n has the bits `lowest + (n - 1 << shift)`, and level 0 is zero."""
+
+    lowest: Node  # a multiple of 16 and of the step
+    shift: Node
+    has_specials: Node  # inf and NaN, which are the two levels after the last
+    sign: Node  # `_SIGN` where a code's top bit is its sign, and zero where that doubles the levels
+
+    @property
+    def word(self) -> Node:
+        """As it is stored. These are the bits of a finite number."""
+        return self.sign | self.lowest | self.has_specials.cast(I32) << 3 | self.shift
+
+    @property
+    def step(self) -> Node:
+        return self.shift.like(1) << self.shift
+
+    @property
+    def base(self) -> Node:
+        return self.lowest - self.step
+
+
+def _level_bits(sign: Node) -> Node:
+    return sign.like(sign.attr >> 8 ^ 0xFF) if sign.op == "const" else sign >> 8 ^ 0xFF
+
+
+def _last_level(sign: Node) -> Node:
+    return _level_bits(sign) - 2
 
 
 @dataclass(frozen=True)
 class Blocks:
-    """int8 codes with one bfloat16 scale for each block: |x| = (level * scale)**2.
+    """int8 codes for floats with 0 to 7 bits of mantissa: as many as each block's range leaves.
 
-    The square spends the levels where most values are, near zero. A state that rules divide by is
-    coded in this way through its square root, and its levels start at a floor, 1/64 of the block's
-    largest root. If it is never negative, it uses the sign's codes for more levels.
+    Levels are spaced evenly in a float's bits, so a small value beside an outlier is as precise as
+    any other. Within an octave they are also spaced evenly in value, so noise that is added to the
+    bits rounds without a bias. A new range has the same levels, or more, or every other, so it
+    seldom rounds the block again, and a slow average gathers little noise.
     """
 
     buffer: Buffer
     coding: Coding
 
     is_narrow: ClassVar[bool] = True
-    LAST_CODE: ClassVar[int] = 126  # 127 is inf, and -128 NaN
 
     @property
-    def scales(self) -> Buffer:
-        """A marker says which of the first two codings a state has, and this key the third."""
-        suffix = ROOT_SCALE_SUFFIX if self.coding == Coding.ROOTS else SCALE_SUFFIX
-        return Buffer(Role.STATE, self.buffer.name + suffix, Extent.BLOCK, torch.bfloat16)
+    def ranges(self) -> Buffer:
+        name = self.buffer.name + self.coding.value
+        return Buffer(Role.STATE, name, Extent.BLOCK, torch.bfloat16)
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
-        return self.buffer, self.scales
+        return self.buffer, self.ranges
 
-    @property
-    def _has_roots(self) -> bool:
-        return self.coding != Coding.LEVELS
+    def _sign(self, found: Node) -> Node:
+        known = _SIGN if self.coding == Coding.SIGNED else 0
+        return found & _SIGN if self.coding == Coding.DIVISOR else found.like(known)
 
-    @property
-    def _level_of_code_zero(self) -> int:
-        below_zero = self.LAST_CODE if self.coding == Coding.NONNEGATIVE else 0
-        return self.coding.value + below_zero - 1 if self._has_roots else 0
-
-    def _power(self, x: Node) -> Node:
-        return (x * x) * (x * x) if self._has_roots else x * abs(x)
-
-    def _root(self, x: Node) -> Node:
-        """It only finds the scale, so its last bits may err."""
-        root = x.apply("rough_sqrt")
-        return root.apply("rough_sqrt") if self._has_roots else root
-
-    def _level(self, x: Node, chance: Node) -> Node:
-        """Choosing between two levels by their values, not their roots, keeps it unbiased.
-
-        The answer is about `root - chance`, rounded up. So a rough root finds two levels that
-        have it among them, and any root within a quarter of a level gives the same answer.
-        """
-        root = x.apply("rough_fourth_root" if self._has_roots else "rough_sqrt")
-        level = (root - chance + 0.25).cast(I32).cast(F32)
-        if self._has_roots:
-            below = self._power(level)
-            gap = self._power(level + 1) - below
-        else:
-            below, gap = level * level, level + (level + 1)
-        return select(x - below > gap * chance, level + 1, level)
+    def _stored_range(self) -> _Range:
+        word = load(self.ranges).cast(I32)
+        return _Range(word & 0x7FF0, word & 7, (word & 8).ne(0), self._sign(word))
 
     def load(self, slot: int = 0) -> Node:
-        code = level = load(self.buffer).cast(F32)
-        if self.coding == Coding.NONNEGATIVE:
-            level = select(code > -self.LAST_CODE, code + self._level_of_code_zero, 0)
-        elif self.coding == Coding.ROOTS:
-            level = select(code.ne(0), abs(code) + self._level_of_code_zero, 0)
-        value = self._power(level * rounding.from_bfloat16(load(self.scales)))
-        value = value.copysign(code) if self.coding == Coding.ROOTS else value
-        special = select(code.eq(-128), math.nan, code * math.inf)
-        return seldom(abs(code) > self.LAST_CODE, special, value)
+        code, range = load(self.buffer).cast(I16), self._stored_range()
+        level = code & _level_bits(range.sign).cast(I16)
+        size = (level * range.step.cast(I16) + range.base.cast(I16)).apply("gate", level)
+        beyond = level - (_last_level(range.sign) + 1).cast(I16)
+        size = seldom(range.has_specials, select(beyond < 0, size, beyond << 6 | _INF), size)
+        return rounding.from_bfloat16(size | code & range.sign.cast(I16))
 
     def store(self, value: Node, noise: Noise | None, slot: int = 0) -> list[Store]:
-        value = value.cast(F32)
-        finite, top = value.is_finite(), self.LAST_CODE + self._level_of_code_zero
-        size = value if self.coding == Coding.NONNEGATIVE else abs(value)
-        size = select(finite & (size >= torch.finfo(F32).tiny), size, 0)
-        # Upwards, so that no level overflows. A new scale rounds the whole block again, and a slow
-        # average would gather that noise: coarse scales change seldom.
-        spare = 0x7FFFF if self._has_roots else 0xFFFF
-        exact = self._root(reduce("block_max", size, Extent.BLOCK)) * (1 / top)
-        scale = ((exact.bits() + spare) & ~spare).bitcast(F32)
-        inverse = select(scale > 0, scale.like(1) / scale, 0)
-        inverse_square = inverse * inverse if self._has_roots else inverse
-        scaled = size * inverse_square * inverse_square
-        level = self._level(scaled, noise.fraction() if noise else value.like(0.5)).minimum(top)
-        floored = level.maximum(self.coding.value) - self._level_of_code_zero
-        if self.coding == Coding.NONNEGATIVE:
-            code = select(size > 0, floored, -self.LAST_CODE)
-        elif self.coding == Coding.ROOTS:
-            code = select(size > 0, floored, 0).copysign(value)
-        else:
-            code = level.copysign(value)
-        special = select(value.is_nan(), -128, value.like(self.LAST_CODE + 1).copysign(value))
-        codes = seldom(~finite, special, code).cast(I32)
-        return [Store(self.buffer, codes), Store(self.scales, rounding.top_half(scale.bits()))]
+        """Rounds to bfloat16 first, since a register holds twice as many of those."""
+        bits = rounding.bfloat16_bits(value.cast(F32), noise)
+        size = bits & _SIGN - 1
+        range = self._range_for(bits, size)
+        floor = range.base if self.coding == Coding.SIGNED else range.lowest
+        above = size.maximum(floor.cast(I16)) - range.base.cast(I16)
+        level = above * (const(256, I32) >> range.shift).cast(I16)  # with 8 bits of fraction
+        if self.coding != Coding.SIGNED:
+            level = select(size < _TINY, 0, level)
+        special = (_last_level(range.sign) + 1).cast(I16) + (size > _INF).cast(I16) << 8
+        level = seldom(range.has_specials, select(size < _INF, level, special), level)
+        level += noise.short_draw() >> 8 if noise else (level >> 8 & 1) + 0x7F
+        code = (level | bits & range.sign.cast(I16)) >> 8
+        return [Store(self.buffer, code), Store(self.ranges, range.word.cast(I16))]
+
+    def _range_for(self, bits: Node, size: Node) -> _Range:
+        sign = self._sign(of_blocks("block_max", bits >> 1).cast(I32) << 1)
+        has_specials = of_blocks("block_max", size) >= _INF
+        largest = of_blocks("block_max_below", size, _INF).cast(I32)
+        # Rounding the lowest level up to its multiple costs at most 15 and one gap.
+        span = largest - of_blocks("block_min", size).cast(I32) + 15
+        gaps = _last_level(sign) - 1
+        twice_the_gap = span.cast(F32) * (const(2, F32) / (gaps - 1).cast(F32))
+        shift = ((twice_the_gap.maximum(1).bits() >> 23) - 127).minimum(self._coarsest(largest))
+        spare = (shift.like(1) << shift) - 1 | 15
+        lowest = (largest - (gaps << shift) + spare).maximum(_TINY) & (spare ^ -1)
+        return _Range(lowest, shift, has_specials, sign)
+
+    def _coarsest(self, largest: Node) -> Node:
+        """Limits the range, or a value that dies away would take its block's precision with it.
+
+        A divisor goes past the limit after a leap, since its floor would stop the others for long.
+        """
+        if self.coding == Coding.SIGNED:
+            return largest.like(_COARSE)
+        old = self._stored_range()
+        has_leapt = largest > old.base + (_last_level(old.sign) << old.shift) + _LEAP
+        return select(has_leapt, _COARSEST, old.shift.maximum(_COARSE))
+
+
+class TaperedBlocks(Blocks):
+    """For rules that divide by no state, so that an error counts by its size, not by its share.
+
+    A code is a root of its number: shifting a float's bits takes one, which is linear within each
+    octave. So half of the levels go to a block's top `2**shift` octaves, a quarter to the next as
+    many, and so on. The range is stored as its top octave.
+    """
+
+    LAST: ClassVar[int] = 125
+    _BITS_OF_128: ClassVar[int] = 0x43000000
+
+    def load(self, slot: int = 0) -> Node:
+        code, (octave, shift, has_specials, _) = load(self.buffer), self._stored_range()
+        level, top = code & 0x7F, octave + _OCTAVE << 16
+        size = (level.cast(F32).bits() - self._BITS_OF_128 << shift) + top
+        size = select(level.eq(0), 0, size)
+        special = level - (self.LAST + 1) << 22 | _INF << 16
+        size = seldom(has_specials, select(level > self.LAST, special, size), size)
+        return (size | code & _SIGN << 16).bitcast(F32)
+
+    def store(self, value: Node, noise: Noise | None, slot: int = 0) -> list[Store]:
+        bits = value.cast(F32).bits().apply("short_nan")
+        size = bits & 0x7FFFFFFF
+        range = self._range_for(bits, rounding.top_half(size))
+        top, shift = range.lowest + _OCTAVE, range.shift
+        # Further down an octave would have no level of its own, and rounding would have a bias.
+        floor = (top - (shift.like(7) - shift << shift) * _OCTAVE).maximum(_TINY)
+        root = size.like(self._BITS_OF_128 + (16 << 23)) - ((top << 16) - size >> shift)
+        level = root.bitcast(F32).cast(I32) + (noise.draw() if noise else 0x8000) >> 16
+        level = select(size < floor << 16, 0, level.minimum(self.LAST))
+        special = (size > _INF << 16).cast(I32) + (self.LAST + 1)
+        level = seldom(range.has_specials, select(size < _INF << 16, level, special), level)
+        code = level | bits >> 24 & 0x80
+        return [Store(self.buffer, code), Store(self.ranges, range.word.cast(I16))]
+
+    def _range_for(self, bits: Node, size: Node) -> _Range:
+        """With the least shift, up to 4, that leaves the smallest number's octave two levels."""
+        largest = of_blocks("block_max_below", size, _INF).cast(I32)
+        span = largest - of_blocks("block_min", size).cast(I32)
+        shift = sum(((span > x * _OCTAVE).cast(I32) for x in (9, 15, 23)), span.like(1))
+        above_the_last = (shift.like(6) << shift) + 1
+        octave = (largest + above_the_last & -_OCTAVE).maximum(_TINY).minimum(_INF - _OCTAVE)
+        return _Range(octave, shift, of_blocks("block_max", size) >= _INF, span.like(_SIGN))
 
 
 @dataclass(frozen=True)
@@ -208,9 +278,10 @@ class Split:
         return [Store(self.buffer, weight), Store(self.low, low.cast(self.low.loaded_dtype))]
 
     def _split_bfloat16(self, value: Node, noise: Noise | None) -> tuple[Node, Node]:
-        bits = select(value.is_nan(), 0x7FC00000, value.bits())
         if self.is_narrow:
-            bits += noise.draw() >> 8 if noise else 0x80
+            bits = value.bits().apply("short_nan") + (noise.draw() >> 8 if noise else 0x80)
+        else:
+            bits = select(value.is_nan(), 0x7FC00000, value.bits())
         # Ties round away from zero: ties to even would need one remainder more than 16 bits hold.
         return rounding.top_half(bits + 0x8000), bits >> 8 if self.is_narrow else bits
 
@@ -233,4 +304,5 @@ def param_format(dtype: torch.dtype, master_bits: int | None) -> Format:
 
 def state_format(name: str, extent: Extent, dtype: torch.dtype, coding: Coding) -> Format:
     buffer = Buffer(Role.STATE, name, extent, dtype)
-    return Blocks(buffer, coding) if dtype == torch.int8 else Plain(buffer)
+    blocks = TaperedBlocks if coding == Coding.TAPERED else Blocks
+    return blocks(buffer, coding) if dtype == torch.int8 else Plain(buffer)

@@ -7,16 +7,15 @@
 | `add sub mul div fmod sqrt abs` | IEEE arithmetic; integers wrap |
 | `fma` | `a * b + c` in float32, rounded once where the processor can |
 | `exp expm1 log log1p pow` | `compiler.elementary` spells these out for a back end without them |
-| `sin cos tanh atan2` | likewise, as are the next five |
-| `short_nan` | the value, but a NaN has zeros in its low 16 bits |
-| `rough_sqrt` | a float32 root that may err in its last bits, and take a subnormal for zero |
-| `rough_fourth_root` | likewise, but good to only one part in 1,500 |
+| `sin cos tanh atan2` | likewise, as are the next four |
+| `short_nan` | a float32 or its bits, but a NaN has zeros in its low 16 bits |
 | `low_product` | the low 16 bits of a product of int32 |
 | `gate` | an int16, or zero where a second one is; that one is never negative |
+| `block_max_below` | `block_max` of the numbers below a constant, which nearly all are |
 | `lt le eq ne`, `select` | comparison and choice; a `select` with an `attr` is seldom true |
 | `and or xor shl shr` | logic and bits; `shr` shifts zeros in |
 | `cast`, `bitcast` | another type for the same value, or for the same bits |
-| `block_max` | the greatest of a block's non-negative numbers |
+| `block_max`, `block_min` | of a block's non-negative int16; the least is zero only if all are |
 | `sum`, `max` | reductions of values of the extent in `attr`; `compiler.stages` cuts them out |
 | `argument`, `matrix`, `result` | a call of the matrix function in `attr`; likewise cut out |
 
@@ -162,10 +161,10 @@ class Node:
     def __invert__(self) -> Node:
         return self ^ True
 
-    def __lshift__(self, bits: int) -> Node:
+    def __lshift__(self, bits: Operand) -> Node:
         return self.apply("shl", bits)
 
-    def __rshift__(self, bits: int) -> Node:
+    def __rshift__(self, bits: Operand) -> Node:
         return self.apply("shr", bits)
 
     def __lt__(self, other: Operand) -> Node:
@@ -226,6 +225,8 @@ class Node:
             return const(self.attr, dtype)
         if self.dtype == BOOL:
             return select(self, const(1, dtype), 0)
+        if dtype == I16 and self.op == "load" and self.attr[0].dtype == torch.int8:
+            return node("load", (), dtype, self.attr, self.extent)
         return node("cast", (self,), dtype)
 
     def bitcast(self, dtype: torch.dtype) -> Node:
@@ -299,6 +300,10 @@ def reduce(
 ) -> Node:
     """`value` counts once for each place of the `source`, even if it is the same in all."""
     return node(op, (value,), value.dtype, source, extent, sides)
+
+
+def of_blocks(op: str, value: Node, *others: float) -> Node:
+    return node(op, (value, *map(value.like, others)), value.dtype, extent=Extent.BLOCK)
 
 
 def in_order(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) -> list[Node]:

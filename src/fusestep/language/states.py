@@ -45,9 +45,9 @@ class State:
         window: Makes the state a vector of this length (a number or the name of a field),
             for each tensor or, with `per="all"`, for all together.
         nonnegative: A promise that the state is never negative, which 8-bit storage uses.
-            Without one, its coding follows from its use; False insists on the plain coding.
         wide: Never store it in less than float32. The name of a field makes that conditional.
             By default, only a state with a `shape` is wide.
+        coded: False keeps it in bfloat16 where other states are int8.
         weights: It holds weights. It starts as a copy of `p`, and is stored at least as precisely.
         keepdim: False stores a state for rows or columns without its dimension of size 1.
             Inside `update` it has that dimension either way.
@@ -64,6 +64,7 @@ class State:
     window: int | str | None = None
     nonnegative: bool | None = None
     wide: bool | str | None = None
+    coded: bool = True
     weights: bool = False
     keepdim: bool = True
     shown_as: type[int] | type[float] | None = None

@@ -39,7 +39,7 @@ class StateInfo:
     extent: str
     dtype: torch.dtype
     start: Any
-    bytes: int  # for all parameters, with the scales of int8 blocks
+    bytes: int  # for all parameters, with the ranges of int8 blocks
 
 
 @dataclass(frozen=True)

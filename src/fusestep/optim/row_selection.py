@@ -175,7 +175,7 @@ def _selected_state(
         format = state.format
         if isinstance(format, Blocks) and member.param.dim() == 1:  # its blocks span rows
             codes = [entry.pop(x.name).contiguous() for x in format.buffers]
-            format = state_format(state.name, Extent.ELEMENT, F32, Coding.LEVELS)
+            format = state_format(state.name, Extent.ELEMENT, F32, Coding.SIGNED)
             entry[state.name] = allocator.empty_like(codes[0], shape=layout.shape, dtype=F32)
             transcode(state.format, codes, format, [entry[state.name]])
         names = [x.name for x in format.buffers]

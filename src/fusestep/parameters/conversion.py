@@ -15,14 +15,7 @@ from torch import Tensor
 from fusestep.backends.eager import EagerLauncher
 from fusestep.compiler.compiled import StoredState
 from fusestep.compiler.program import Program, Stage, Walk
-from fusestep.compiler.storage import (
-    LOW_BITS,
-    ROOT_SCALE_SUFFIX,
-    Blocks,
-    Coding,
-    Format,
-    state_format,
-)
+from fusestep.compiler.storage import LOW_BITS, Blocks, Coding, Format, state_format
 from fusestep.language.graph import F32, Buffer, Extent
 from fusestep.language.trace import stack_shape
 from fusestep.parameters.allocation import Allocator
@@ -37,8 +30,8 @@ _PIECE = 1 << 22  # elements that are compared at a time
 def transcode(source: Format, old: Sequence[Tensor], target: Format, new: Sequence[Tensor]) -> None:
     """Rewrites contiguous tensors in another format, rounding to nearest."""
     first = old[0].squeeze(-1) if old[0].dtype == torch.int8 else old[0]
-    scales = old[-1] if isinstance(source, Blocks) else new[-1]  # with the dimensions of the rows
-    shape = as_matrix(first.shape, False, row_dims=scales.dim() - 1)
+    ranges = old[-1] if isinstance(source, Blocks) else new[-1]  # with the dimensions of the rows
+    shape = as_matrix(first.shape, False, row_dims=ranges.dim() - 1)
     stage = Stage(Extent.ELEMENT, tuple(target.store(source.load().cast(F32), None)))
     launcher = EagerLauncher(Program((stage,), Walk.ROWS), first.device, [shape])
     for buffer, tensor in zip((*source.buffers, *target.buffers), (*old, *new), strict=True):
@@ -49,8 +42,8 @@ def transcode(source: Format, old: Sequence[Tensor], target: Format, new: Sequen
 def format_found(state: StoredState, found: Mapping[str, Any]) -> Format:
     """That of a state as it lies in an entry, where any numbers count as float32."""
     is_coded = getattr(found[state.name], "dtype", None) == torch.int8
-    coding = Coding.NONNEGATIVE if state.marker.nonnegative else Coding.LEVELS
-    coding = Coding.ROOTS if state.name + ROOT_SCALE_SUFFIX in found else coding
+    usual = Coding.NONNEGATIVE if state.marker.nonnegative else Coding.SIGNED
+    coding = next((x for x in Coding if state.name + x.value in found), usual)
     dtype = torch.int8 if is_coded and state.marker.extent == Extent.ELEMENT else F32
     return state_format(state.name, state.marker.extent, dtype, coding)
 
@@ -191,7 +184,7 @@ class Converter:
         if not (is_coded or is_numbers) or old[0].is_complex() != new[0].is_complex():
             raise ValueError(f"state {state.name!r} is {old[0].dtype}, not like {new[0].dtype}")
         if isinstance(source, Blocks) and source == target:
-            old.append(self._shard(found.get(source.scales.name), source.scales))
+            old.append(self._shard(found.get(source.ranges.name), source.ranges))
             return [tensor.copy_(x) for tensor, x in zip(new, old, strict=True)]
         old = [self._decoded(source, found)] if isinstance(source, Blocks) else old
         if not isinstance(target, Blocks):
@@ -204,9 +197,9 @@ class Converter:
         return new
 
     def _decoded(self, source: Blocks, found: Mapping[str, Any]) -> Tensor:
-        codes, scales = (self._shard(found.get(x.name), x).contiguous() for x in source.buffers)
+        codes, ranges = (self._shard(found.get(x.name), x).contiguous() for x in source.buffers)
         wide = self._allocator.empty_like(codes, shape=codes.shape[:-1], dtype=F32)
-        transcode(source, [codes, scales.to(codes.device, torch.bfloat16)], _wide(source), [wide])
+        transcode(source, [codes, ranges.to(codes.device, torch.bfloat16)], _wide(source), [wide])
         return wide
 
     def _shard(self, given: Any, buffer: Buffer, window: int | None = None) -> Tensor:
@@ -269,7 +262,7 @@ def _in_pieces(a: Tensor, b: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
 
 
 def _wide(format: Format) -> Format:
-    return state_format(format.buffer.name, Extent.ELEMENT, F32, Coding.LEVELS)
+    return state_format(format.buffer.name, Extent.ELEMENT, F32, Coding.SIGNED)
 
 
 def _wrapped(shard: Tensor, spec: Spec) -> Tensor:

@@ -24,7 +24,7 @@ from fusestep.language.trace import stack_shape
 from fusestep.parameters.memory import Form, dense_strides
 from fusestep.parameters.shards import Sharding, local
 
-# Smaller or narrower tensors are not coded in int8: their scales would outweigh the saving.
+# Smaller or narrower tensors are not coded in int8: their ranges would outweigh the saving.
 MIN_BLOCKED_NUMEL = 4096
 MIN_BLOCKED_WIDTH = BLOCK // 2
 
@@ -236,7 +236,8 @@ def _with_int8(
     """Blocks lie within rows, so that sparse steps and sharding by rows never cut one."""
     key = replace(key, compact_dtype=torch.bfloat16)
     uncoded, sharding = compile_rule(settings, key), Sharding.of(param)
-    narrow = (entry.get(x.name) for x in uncoded.states if x.format.is_narrow)
+    codable = (x for x in uncoded.states if x.marker.coded and not x.marker.weights)
+    narrow = (entry.get(x.name) for x in codable if x.format.is_narrow)
     kept = next((x.dtype for x in narrow if isinstance(x, Tensor) and x.is_floating_point()), None)
     row_dims = param.dim() - 1 if uncoded.stacked else 1
     splits = [dim for _, dim in sharding.splits] if sharding else []

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusestep.compiler.storage import LOW_BITS, ROOT_SCALE_SUFFIX, SCALE_SUFFIX, Split
+from fusestep.compiler.storage import LOW_BITS, Coding, Split
 from fusestep.language.graph import Extent
 from fusestep.language.states import State
 from fusestep.parameters.conversion import Converter
@@ -163,9 +163,9 @@ class Transaction:
             if found and converter.is_outgrown(found):
                 found = {}
             for state in compiled.states:
-                for suffix in (SCALE_SUFFIX, ROOT_SCALE_SUFFIX) if found else ():
-                    if state.name + suffix != state.format.buffers[-1].name:
-                        entry.pop(state.name + suffix, None)
+                for coding in Coding if found else ():
+                    if state.name + coding.value != state.format.buffers[-1].name:
+                        entry.pop(state.name + coding.value, None)
                 if state.marker.extent != Extent.SHARED:
                     entry |= converter.state(state, found)
                     continue

@@ -11,7 +11,6 @@ from fusestep.language.positions import positions
 from fusestep.language.reductions import total
 from fusestep.language.states import State
 from fusestep.optim.optimizer import Optimizer
-from fusestep.rules.markers import Squares
 
 Count = Annotated[Tensor, State(per="all", nonnegative=True, shown_as=int)]
 Shared = Annotated[Tensor, State(per="all", shown_as=float)]
@@ -32,6 +31,7 @@ class Prodigy(Optimizer):
     Unlike upstream, a group with `lr=0` stays as it is, groups may have any rates, and the gradient
     is not overwritten. Shards are always summed over, so `fsdp_in_use` changes nothing. With
     `slice_p=n`, Σ takes every nth element as upstream, but `s` and `p0` keep their full size.
+    Under int8 state, m and v stay in bfloat16, since d would compound their errors.
     """
 
     lr: Float = 1.0
@@ -55,8 +55,8 @@ class Prodigy(Optimizer):
         step: Tensor,
         s: Annotated[Tensor, State(saved_every="slice_p")],
         p0: Annotated[Tensor, State(saved_every="slice_p", weights=True)],
-        exp_avg: Tensor,
-        exp_avg_sq: Squares,
+        exp_avg: Annotated[Tensor, State(coded=False)],
+        exp_avg_sq: Annotated[Tensor, State(coded=False, nonnegative=True)],
         k: Count,
         d: Distance,
         d_max: Distance,

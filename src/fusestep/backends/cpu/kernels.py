@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from enum import IntEnum
 from typing import NamedTuple
 
+from fusestep.backends.cpu.blocks import Batch
 from fusestep.backends.cpu.ir import Function, Value, vector, word
 from fusestep.backends.cpu.jit import Target
 from fusestep.backends.cpu.phases import MOST_PHASES, Phase, phases_of
@@ -21,6 +22,7 @@ from fusestep.language.graph import BLOCK, F64, Buffer, Extent, Node, Role
 _BYTES_AHEAD = 256  # further ahead slowed the heavy rules
 _BYTES_AHEAD_TO_REDUCE = 1024  # such a pass has few streams, and so goes through each quickly
 _TENSORS_AHEAD = 8  # each has its scalars in an allocation of their own
+_LONG_BATCH, _SHORT_BATCH = 16, 4  # blocks: a short row pays for all the lanes of a batch
 _MOST_IN_PLACE = 24  # elementary functions: LLVM takes 20 ms for each that is spelled out
 
 
@@ -72,7 +74,7 @@ def _scalar_stage(program: Program, stage: Stage) -> str:
         for node in stage.nodes:
             if node.op == "load":
                 buffer, slot = node.attr
-                values[node] = values.load(buffer, f.at(bases[buffer], "double", slot))
+                values[node] = values.load(node, f.at(bases[buffer], "double", slot))
             else:
                 values[node] = values.compute(node)
         for store in stage.stores:
@@ -88,22 +90,25 @@ class Pass:
     ) -> None:
         self.elements = [x for x in stage.buffers if x.extent in ALONG_ROWS]
         self.blocks = [x for x in stage.buffers if x.extent == Extent.BLOCK]
-        paired = all(TYPES[x.dtype] == "i16" for x in self.elements)
+        short = ("i8", "i16") if self.blocks else ("i16",)  # a block's codes are worked on as int16
+        paired = all(TYPES[x.dtype] in short for x in self.elements)
         # Two registers at a time hide some latency, and more would spill.
         self.lanes = lanes = BLOCK if self.blocks else lanes or 2 * target.lanes
-        can = {"low_product": True, "short_nan": paired, "gate": target.has_avx2 and lanes == 16}
-        can["rough_fourth_root"] = target.has_avx2
+        can = {"block_max_below": True, "low_product": True, "short_nan": paired}
+        can["gate"] = target.has_avx2 and lanes in (16, 4 * target.lanes)
         self.program, self.stage = program, _expanded(stage, [op for op in can if can[op]])
-        self.phases = phases_of(self.stage, registers=lanes // target.lanes)
+        self.phases = phases_of(self.stage)
         self.f, self.target = f, target
         self._only_reduces = all(store.fold for store in stage.stores)
-        self.values = Values(f, lanes, paired, target.has_avx512)
+        self.values = Values(f, lanes, paired)
         self.spare = {x: f.variable(vector(TYPES[x.dtype], lanes)) for x in self.elements}
         folds = (x for x in self.stage.stores if x.fold and x.buffer.extent != Extent.COLUMN)
         self.running = {x: f.variable(vector("double", lanes)) for x in folds}
         self.columns: dict[Buffer, Value] = {}  # where the tile's columns start in these buffers
+        self._batch = _LONG_BATCH if program.walk in (Walk.FLAT, Walk.TILES) else _SHORT_BATCH
+        turns = self._batch if self.blocks else MOST_PHASES
         self.rings = {
-            node: f.variable(f"[{MOST_PHASES * lanes} x {TYPES[node.dtype]}]")
+            node: f.variable(f"[{turns * (self._lanes_of(node) or 1)} x {TYPES[node.dtype]}]")
             for node in dict.fromkeys(x for phase in self.phases for x in phase.takes)
         }
 
@@ -237,14 +242,16 @@ class Pass:
                     copy_tail(buffer, inwards=True)
             bases = {x: f.select(is_tail, self.spare[x], starts[x]) for x in self.elements}
             done = f.select(is_tail, whole, 0)
-            valid = f.splat(f.convert("trunc", f.select(is_tail, rest, lanes), "i32"), lanes)
+            in_use = f.select(is_tail, rest, lanes)
+            valid = f.splat(f.convert("trunc", in_use, "i32"), lanes)
             self.mask = f.binary("icmp slt", self.values.positions, valid)
             before = self._set_aside()
-            for phase, i in self._staggered(f.select(is_tail, lanes, whole)):
+            count = f.select(is_tail, lanes, whole)
+            block = f.add(first_block, f.binary("udiv", done, BLOCK))
+            vectors = self._batched(count, block, in_use) if self.blocks else self._staggered(count)
+            for phase, i in vectors:
                 column = f.add(done, i)
-                block = f.add(first_block, f.binary("udiv", column, BLOCK))
                 places = {x: f.at(bases[x], TYPES[x.dtype], i) for x in self.elements}
-                places |= {x: self._address(x, block) for x in self.blocks}
                 self.first_index = f.add(first, column)
                 self._vector(phase, places, i)
             self._take_back(before)
@@ -267,6 +274,22 @@ class Pass:
                 with f.when(f.less(i, length)):
                     yield phase, i
 
+    def _batched(
+        self, length: Value, first_block: Value, in_use: Value
+    ) -> Iterator[tuple[Phase, Value]]:
+        """Writes a loop in which each phase goes through a batch of blocks before the next does."""
+        f, batch = self.f, Batch(self._batch, self.values, self.rings)
+        with f.loop(0, length, self._batch * BLOCK) as start:
+            count = f.least(f.binary("udiv", f.binary("sub", length, start), BLOCK), self._batch)
+            block = f.add(first_block, f.binary("udiv", start, BLOCK))
+            for phase in self.phases:
+                if phase.extent == Extent.BLOCK:
+                    places = {x: self._address(x, block) for x in self.blocks}
+                    batch.write(phase, places, count, in_use)
+                    continue
+                with f.loop(0, count) as self._block:
+                    yield phase, f.add(start, f.mul(self._block, BLOCK))
+
     def _set_aside(self) -> dict[Store, Value]:
         """Each round folds on its own, so that the tail's mask stays out of the loop."""
         before = {store: self._running(store) for store in self.running}
@@ -282,17 +305,23 @@ class Pass:
 
     def _vector(self, phase: Phase, places: dict[Buffer, Value], i: Value) -> None:
         f, values = self.f, self.values
-        if phase is self.phases[0]:
+
+        def in_ring(node: Node) -> Value:
+            place = turn if node.extent == Extent.ELEMENT else self._block
+            return f.at(self.rings[node], TYPES[node.dtype], place)
+
+        if phase is next(x for x in self.phases if x.extent == Extent.ELEMENT):
             self._prefetch(places)
-        turn = f.binary("and", i, MOST_PHASES * self.lanes - 1)
+        if self.blocks:
+            turn = f.mul(self._block, BLOCK)
+        else:
+            turn = f.binary("and", i, MOST_PHASES * self.lanes - 1)
         for node in phase.takes:
-            lanes = self.lanes if node.extent == Extent.ELEMENT else 0
-            place = f.at(self.rings[node], TYPES[node.dtype], turn)
-            values[node] = f.load(vector(TYPES[node.dtype], lanes), place)
+            values[node] = f.load(vector(TYPES[node.dtype], self._lanes_of(node)), in_ring(node))
         for node in phase.nodes:
             values[node] = self._value(node, lambda buffer, _: places[buffer])
             if node in self.rings:
-                f.store(values[node], f.at(self.rings[node], TYPES[node.dtype], turn))
+                f.store(values[node], in_ring(node))
         self._store(phase.stores, places)
 
     def _prefetch(self, places: dict[Buffer, Value]) -> None:
@@ -320,16 +349,15 @@ class Pass:
     def _value(self, node: Node, place: Callable[[Buffer, int], Value]) -> Value:
         f = self.f
         if node.op == "load":
-            return self.values.load(node.attr[0], place(*node.attr))
+            return self.values.load(node, place(*node.attr))
         if node.op == "ramp":
             start, slope = (self.values[arg] for arg in node.args)
             first = f.add(start, f.mul(slope, f.convert("trunc", self.first_index, "i32")))
             return f.add(f.splat(first, self.lanes), self.rises[node])
-        if node.op == "block_max":
-            sizes = self.values.spread(node.args[0])
-            sizes = f.select(self.mask, sizes, Value(sizes.type, "zeroinitializer"))
-            return self.values.fold_lanes(node.op, sizes)
         return self.values.compute(node)
+
+    def _lanes_of(self, node: Node) -> int:
+        return self.lanes if node.extent == Extent.ELEMENT else 0
 
     def _address(self, buffer: Buffer, offset: Value | int) -> Value:
         return self.f.at(self.bases[buffer], TYPES[buffer.dtype], offset)

@@ -51,9 +51,10 @@ class Values:
     """
 
     def __init__(
-        self, function: Function, lanes: int, paired: bool = False, has_avx512: bool = False
+        self, function: Function, lanes: int, paired: bool = False, wide: Extent = Extent.ELEMENT
     ) -> None:
-        self.f, self.lanes, self.paired, self._has_avx512 = function, lanes, paired, has_avx512
+        """Values of the extent `wide` are vectors."""
+        self.f, self.lanes, self.paired, self._wide = function, lanes, paired, wide
         order = [*range(0, lanes, 2), *range(1, lanes, 2)] if paired else range(lanes)
         self.positions = integers(order)  # of each lane's element, within the vector
         self._values: dict[Node, Value] = {}
@@ -74,10 +75,9 @@ class Values:
                 )
             self._vectors[node] = value if value.lanes else self.f.splat(value, self.lanes)
 
-    @staticmethod
-    def _is_uniform_mask(node: Node) -> bool:
+    def _is_uniform_mask(self, node: Node) -> bool:
         """Kept as words: LLVM would unpack a vector of bits again in every round of a loop."""
-        return node.dtype == BOOL and node.extent != Extent.ELEMENT
+        return node.dtype == BOOL and node.extent != self._wide
 
     def spread(self, node: Node) -> Value:
         spread = self._vectors[node]
@@ -86,17 +86,17 @@ class Values:
     def compute(self, node: Node) -> Value:
         if node.op == "const":
             return literal(node.attr, node.dtype)
-        args = [self.spread(x) if node.extent == Extent.ELEMENT else self[x] for x in node.args]
+        args = [self.spread(x) if node.extent == self._wide else self[x] for x in node.args]
         if node.op == "short_nan":
             return args[0]
         if node.op == "low_product":
             return self._low_product(*args)
         if node.op == "gate":
             return self._gate(*args)
-        if node.op == "rough_fourth_root":
-            return self._rough_rsqrt(self._rough_rsqrt(*args))
         if node.op == "select":
-            return self._seldom(*args) if node.attr and args[0].lanes else self.f.select(*args)
+            return (
+                self._seldom(self[node.args[0]], *args[1:]) if node.attr else self.f.select(*args)
+            )
         if node.op == "cast":
             return self.convert(args[0], node.args[0].dtype, node.dtype)
         if node.op == "bitcast":
@@ -129,7 +129,9 @@ class Values:
     def convert(self, value: Value, source: torch.dtype, target: torch.dtype) -> Value:
         if TYPES[source] == TYPES[target]:
             return value
-        if self.paired and value.lanes and I16 in (source, target):
+        if self.paired and value.lanes and {source, target} == {torch.int8, I32}:
+            return self.convert(self.convert(value, source, I16), I16, target)
+        if self.paired and value.lanes and {source, target} == {I16, I32}:
             return self._unpacked(value) if source == I16 else self._packed(value)
         from_float, to_float = TYPES[source][0] != "i", TYPES[target][0] != "i"
         widens = target.itemsize > source.itemsize
@@ -141,14 +143,15 @@ class Values:
             instruction = "sext" if widens else "trunc"
         return self.f.convert(instruction, value, TYPES[target])
 
-    def load(self, buffer: Buffer, address: Value) -> Value:
+    def load(self, node: Node, address: Value) -> Value:
+        buffer = node.attr[0]
         lanes = self.lanes if buffer.extent in ALONG_ROWS else 0
         stored = self.f.load(vector(TYPES[buffer.dtype], lanes), address)
-        return self.convert(stored, buffer.dtype, buffer.loaded_dtype)
+        return self.convert(stored, buffer.dtype, node.dtype)
 
     def stored(self, buffer: Buffer, node: Node) -> Value:
         """As it is to lie in the buffer."""
-        value = self.spread(node) if buffer.extent == Extent.ELEMENT else self[node]
+        value = self.spread(node) if buffer.extent == self._wide else self[node]
         return self.convert(value, node.dtype, buffer.dtype)
 
     def store(self, buffer: Buffer, node: Node, address: Value) -> None:
@@ -160,25 +163,17 @@ class Values:
         halves = (f.reinterpret(x, "i16", 2 * a.lanes) for x in (a, f.binary("and", b, 0xFFFF)))
         return f.reinterpret(f.mul(*halves), "i32", a.lanes)
 
-    def _rough_rsqrt(self, x: Value) -> Value:
-        """An estimate from a table, which leaves the divider to the rule's own roots."""
-        if not x.lanes:
-            return self.f.binary("fdiv", literal(1, F32), self.f.call(x.type, "llvm.sqrt.f32", x))
-        if x.lanes > (16 if self._has_avx512 else 8):
-            return self.f.pick(range(x.lanes), *map(self._rough_rsqrt, self._halves(x)))
-        if x.lanes == 8:
-            return self.f.call(x.type, "llvm.x86.avx.rsqrt.ps.256", x)
-        return self.f.call(x.type, "llvm.x86.avx512.rsqrt14.ps.512", x, x, Value("i16", "-1"))
-
     def _seldom(self, condition: Value, yes: Value, no: Value) -> Value:
         """LLVM moves what only `yes` needs into the branch."""
         f, result = self.f, self.f.variable(no.type)
         f.store(no, result)
-        with f.when(f.call("i1", f"llvm.vector.reduce.or.{mangled(condition.type)}", condition)):
-            f.store(f.select(condition, yes, no), result)
+        with f.when(f.call("i1", "llvm.expect.i1", condition, Value("i1", "0"))):
+            f.store(yes, result)
         return f.load(no.type, result)
 
     def _gate(self, x: Value, guide: Value) -> Value:
+        if x.lanes > 16:
+            return self.f.pick(range(x.lanes), *map(self._gate, *map(self._halves, (x, guide))))
         if x.lanes:
             return self.f.call(x.type, "llvm.x86.avx2.psign.w", x, guide)
         return self.f.select(self.f.binary("icmp eq", guide, 0), literal(0, I16), x)
@@ -208,10 +203,8 @@ class Values:
     def combine(self, fold: str, a: Value, b: Value) -> Value:
         if fold == "sum":
             return self.f.binary("fadd", a, b)
-        keeps = self.f.binary("fcmp ogt", a, b)
-        if fold == "max":  # NaN wins, except among a block's numbers, which have none
-            keeps = self.f.binary("or", keeps, self.f.binary("fcmp uno", a, a))
-        return self.f.select(keeps, a, b)
+        is_greater, is_nan = self.f.binary("fcmp ogt", a, b), self.f.binary("fcmp uno", a, a)
+        return self.f.select(self.f.binary("or", is_greater, is_nan), a, b)
 
     def fold_lanes(self, fold: str, value: Value) -> Value:
         while value.lanes > 1:

@@ -45,7 +45,7 @@ def source(
     writer, stage = (
         (own_pass or Pass, stage) if stage.is_pass else (_ScalarStage, vectorized(stage))
     )
-    return writer(program, expanded(stage, ["rough_sqrt", "rough_fourth_root"])).source()
+    return writer(program, expanded(stage)).source()
 
 
 def can_fan_out(program: Program) -> bool:
@@ -273,8 +273,8 @@ class Pass(Writer):
             if node.op == "ramp":
                 start, slope = (self.names[arg] for arg in node.args)
                 return f"{start} + {slope} * ({index}).to(tl.int32)"
-            if node.op == "block_max":
-                return f"tl.max({self._term(node.args[0], 0, mask)}, 1)[:, None]"
+            if node.op in ("block_max", "block_min"):
+                return f"{node.op}({self._term(node.args[0], 0, mask)})"
             buffer = node.attr[0]
             loaded = self._load(buffer, places.get(buffer), masks.get(buffer, mask))
             return f"{loaded}.to({type_of(node.dtype)})"

@@ -1,13 +1,11 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls, allow-untyped-decorators
 """Triton code that is the same for every program. Its arguments have no Python types."""
 
-import torch
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
-TAKES_PTX = tl.constexpr(not INTERPRETED and torch.version.hip is None)
 # Of one program of a scalar stage. Triton takes quadratic time to compile loads through vectors of
 # pointers, while its interpreter takes as long for a vector as for one number.
 TENSORS = tl.constexpr(128 if INTERPRETED else 1)
@@ -39,14 +37,14 @@ def fma(a, b, c):
 
 
 @triton.jit
-def rough_sqrt(x):
-    """One instruction, where the exact root takes ten."""
-    if TAKES_PTX:
-        return tl.inline_asm_elementwise(
-            "sqrt.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, is_pure=True, pack=1
-        )
-    else:  # noqa: RET505
-        return tl.sqrt(x)
+def block_max(x):
+    return tl.max(x.to(tl.int32), 1)[:, None].to(tl.int16)
+
+
+@triton.jit
+def block_min(x):
+    """Less one, a zero is the greatest."""
+    return ((tl.min((x.to(tl.int32) - 1) & 0x7FFF, 1)[:, None] + 1) & 0x7FFF).to(tl.int16)
 
 
 @triton.jit

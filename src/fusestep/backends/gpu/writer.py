@@ -21,8 +21,6 @@ _TEMPLATES = {
     "shl": "{} << {}",
     "div": "{} / {}",
     "sqrt": "tl.sqrt({})",
-    "rough_sqrt": "rough_sqrt({})",
-    "rough_fourth_root": "rough_sqrt(rough_sqrt({}))",
     "abs": "tl.abs({})",
     "fma": "fma({}, {}, {})",
     "fmod": "fmod({}, {})",
@@ -79,7 +77,7 @@ class Writer:
     def compute(self, extents: tuple[Extent, ...], special: Callable[[Node], str]) -> None:
         for node in self.stage.nodes:
             if node.extent in extents:
-                is_special = node.op in ("load", "ramp", "block_max")
+                is_special = node.op in ("load", "ramp", "block_max", "block_min")
                 self.names[node] = self.let(special(node) if is_special else self._expression(node))
 
     def _expression(self, node: Node) -> str:
