@@ -27,6 +27,8 @@ TESTS = [
     "tests/compiler/test_elementary.py",
     "tests/language/test_matrices.py",
     "tests/optim/test_in_backward.py",
+    "tests/fusing/test_ways_of_writing.py",
+    "tests/fusing/test_random_steps.py",
 ]
 SHARE_OF_TESTS = 0.6  # of the time
 NO_TESTS = 5  # pytest's status for an empty shard

@@ -3,7 +3,6 @@
 import copy
 import gc
 import pickle
-import threading
 import warnings
 import weakref
 
@@ -11,6 +10,7 @@ import pytest
 import pytorch_optimizer
 import torch
 import torch.utils.flop_counter
+from bodies import both_ways, fuse, optimizer_with, run
 from checkpoints.runs import through_file
 from torch import nn
 from torch.testing import assert_close
@@ -18,52 +18,12 @@ from torch.testing import assert_close
 import fusestep
 from fusestep.fusing import running
 
-LARGE = (512, 1024)
-
-
-def fuse(optimizer):
-    return fusestep.fuse(optimizer, always=True)
-
-
-def optimizer_with(body):
-    class Own(torch.optim.Optimizer):
-        def __init__(self, params):
-            super().__init__(params, {"lr": 0.1})
-
-        @torch.no_grad()
-        def step(self, closure=None):
-            params = self.param_groups[0]["params"]
-            return [body(self, p, p.grad, self.state[p]) for p in params][-1]
-
-    return Own
-
-
-def run(build, wrap, steps=3, dtype=torch.float32, shape=(24, 32), device="cpu"):
-    torch.manual_seed(0)
-    params = [nn.Parameter(torch.randn(shape).to(device, dtype)) for _ in range(2)]
-    optimizer, results = wrap(build(params)), []
-
-    def closure():
-        optimizer.zero_grad()
-        with torch.enable_grad():
-            (loss := sum(x.sin().sum() for x in params)).backward()
-        return loss.detach()
-
-    for _ in range(steps):
-        closure()
-        results.append(optimizer.step(closure))
-    return optimizer, [results, params, [x.grad for x in params], list(optimizer.state.values())]
-
-
-def both_ways(build, tolerances={}, **how):  # noqa: B006
-    optimizer, found = run(build, fuse, **how)
-    assert_close(found, run(build, lambda x: x, **how)[1], **tolerances)
-    return optimizer
+LARGE = (256, 512)
 
 
 def test_a_large_step_is_one_pass_with_no_temporary_and_no_compile_for_a_new_rate(fast_device):
     params = [nn.Parameter(torch.randn(LARGE, device=fast_device)) for _ in range(2)]
-    optimizer = fusestep.fuse(plain := pytorch_optimizer.Yogi(params))
+    optimizer = fuse(plain := pytorch_optimizer.Yogi(params))
     assert optimizer is plain is fusestep.fuse(plain)
     for step in range(5):
         for param in params:
@@ -80,7 +40,7 @@ def test_a_large_step_is_one_pass_with_no_temporary_and_no_compile_for_a_new_rat
         max(x.self_cpu_memory_usage + x.self_device_memory_usage for x in profile.events()) < 4096
     )
     text = fusestep.explain(optimizer)
-    assert "tensors: 2; elements: 1,048,576; passes: 1; bytes moved per element: 28" in text
+    assert "tensors: 2; elements: 262,144; passes: 1; bytes moved per element: 28" in text
     assert "nothing cut the record" in text
 
 
@@ -140,24 +100,6 @@ def test_an_exception_leaves_what_the_plain_step_leaves():
     assert_close(*results)
 
 
-def in_a_thread(self, p, g, state):
-    p.mul_(0.5)
-    (thread := threading.Thread(target=lambda: state.update(copy=p.detach().clone()))).start()
-    thread.join()
-
-
-def through_numpy(self, p, g, state):
-    p.mul_(0.5)
-    state["array"] = state.get("array", p.detach().numpy())
-    state["array"] += 1
-
-
-def compiled(self, p, g, state):
-    if not hasattr(self, "halve"):
-        self.halve = torch.compile(lambda x: x / 2, backend="eager", fullgraph=True)
-    p.copy_(self.halve(p - g))
-
-
 def under_a_mode(self, p, g, state):
     p.sub_(g)
     with torch.utils.flop_counter.FlopCounterMode(display=False) as counter, torch.device("cpu"):
@@ -189,9 +131,7 @@ def permuted(self, p, g, state):
     return list(state["m"].stride())
 
 
-@pytest.mark.parametrize(
-    "body", [in_a_thread, through_numpy, compiled, under_a_mode, sparse, subclass, permuted]
-)
+@pytest.mark.parametrize("body", [under_a_mode, sparse, subclass, permuted])
 def test_what_cannot_be_recorded_runs_as_it_did(body):
     both_ways(optimizer_with(body))
 

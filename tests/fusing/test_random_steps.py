@@ -4,10 +4,10 @@ import random
 
 import pytest
 import torch
+from bodies import fuse
 from torch import nn
 from torch.testing import assert_close
 
-import fusestep
 from fusestep.fusing import running
 
 # `a`, `b` and `c` are tensors of the parameter's shape, `x` is a number, and `new` takes a result.
@@ -42,22 +42,28 @@ LINES = """
     new = (a > 0).to(a.dtype) * b.double().round().to(a.dtype)
     new = torch.randn_like(a).mul_(x)
     new = (a @ b.t() @ c).tanh()
-    new = scripted(a)
+    new = unseen(a)
     new = nn.Parameter(a + 1, requires_grad=False).data
     a.data = b * x
+    a.data = b.data
+    a.data, b.data = b + 1, a * x
+    a[:] = b
+    new = (a + b)[None].squeeze(0)[:]
+    new = nn.functional.normalize(a, dim=0) * torch.cosine_similarity(b, c)[:, None]
+    new = a * torch.where(b.norm(4) > 3, x, 0.5) * b.norm(dim=1, keepdim=True).tanh()
     p.grad = a * x
     x = 0.5 + 0.4 * float((a - b).mean().sin())
     x = 0.3 if (a > b).any() else 0.6
-    x = 0.1 + float(a.detach().cpu().numpy().flat[5] > 0) / 2
+    x = 0.1 + (a.tolist()[0][5] > 0) / 2
     small.mul_(x).add_(torch.dot(a.flatten(), b.flatten()).tanh())
     seen.append(a.std())
     seen.append(a + b)
 """.strip().splitlines()
 
 
-@torch.jit.script
-def scripted(x):
-    return x.sin() * 2
+def unseen(x):
+    with torch._C.DisableTorchFunction():  # as in native code
+        return x.sin() * 2
 
 
 class Scripted(torch.optim.Optimizer):
@@ -99,24 +105,20 @@ def played(seed, wrap, device, dtype=torch.float64):
     return outcomes, tensors, optimizer.seen
 
 
-def fused(optimizer):
-    return fusestep.fuse(optimizer, always=True)
-
-
 @pytest.mark.parametrize("seed", range(400))
 @pytest.mark.sampled(25)
 def test_a_random_step(seed):
-    assert_close(played(seed, fused, "cpu"), played(seed, lambda x: x, "cpu"))
+    assert_close(played(seed, fuse, "cpu"), played(seed, lambda x: x, "cpu"))
 
 
 @pytest.mark.parametrize("seed", range(6))
 @pytest.mark.sampled(6, interpreted=True)
 def test_on_every_back_end(seed, device):
-    assert_close(played(seed, fused, device), played(seed, lambda x: x, device))
+    assert_close(played(seed, fuse, device), played(seed, lambda x: x, device))
 
 
 @pytest.mark.parametrize("seed", range(100))
 @pytest.mark.sampled(5)
 def test_without_any_more_kernels(seed, monkeypatch):
     monkeypatch.setattr(running, "MOST_PROGRAMS", 0)
-    assert_close(played(seed, fused, "cpu"), played(seed, lambda x: x, "cpu"))
+    assert_close(played(seed, fuse, "cpu"), played(seed, lambda x: x, "cpu"))

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from types import FunctionType, MethodType
 from typing import Any, TypeVar
 
 import torch
+from torch.nn.parameter import is_lazy
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fusestep.backends.choice import missing_for_gpu
 from fusestep.backends.transfer import is_capturing
-from fusestep.fusing import audit, report
+from fusestep.fusing import audit, costs, report
 from fusestep.fusing.recorder import Recorder
 from fusestep.fusing.running import Programs
 from fusestep.host import modes, torch_private
@@ -22,14 +25,10 @@ from fusestep.parameters.shards import local
 
 T = TypeVar("T", bound=torch.optim.Optimizer)
 
-# Recording a call costs about what PyTorch takes for a tensor of so many elements.
-_LEAST_ELEMENTS = 1 << 15
-_ELEMENTS_FOR_A_STEP = 1 << 18
-# What a step's overheads are worth, in bytes that could have been moved meanwhile.
-_BYTES_FOR_A_CALL, _BYTES_FOR_A_LAUNCH = 50_000, 1_500_000
 _PATIENCE, _PLAIN_STEPS = 3, 200  # after so many steps without a gain, so many are not recorded
+_NO_GAIN = "recording it costs more than fusing gains"
 
-_fusions: weakref.WeakKeyDictionary[Any, Fusion] = weakref.WeakKeyDictionary()
+_fusions: Any = WeakIdKeyDictionary()
 
 
 def fuse(optimizer: T, *, always: bool = False) -> T:
@@ -40,7 +39,7 @@ def fuse(optimizer: T, *, always: bool = False) -> T:
     Its `step()` still runs in Python, but its operations on large tensors are recorded and then
     compiled. What cannot be recorded runs as it always did, so the result is the plain step's, to
     rounding. Copies and pickles come back unfused. With `always`, it also records tensors and steps
-    that are too small to gain, which is for tests.
+    that are too small to gain, and steps under another mode of PyTorch's, which is for tests.
     """
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"fuse takes a torch.optim.Optimizer, got {type(optimizer).__name__}")
@@ -50,11 +49,9 @@ def fuse(optimizer: T, *, always: bool = False) -> T:
     earlier, owner = vars(optimizer).get("step"), weakref.ref(optimizer)  # such as a scheduler's
 
     @functools.wraps(type(optimizer).step)
-    def step(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def step(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         plain = earlier if earlier and self is owner() else MethodType(type(self).step, self)
-        if (fusion := _fusions.get(self)) is None:
-            return plain(*args, **kwargs)
-        return torch_private.call_untraced(fusion.step, self, plain, args, kwargs)
+        return torch_private.call_untraced(_step, self, plain, args, kwargs)
 
     vars(step).update(getattr(earlier, "__dict__", {}), __wrapped__=type(optimizer).step)
     vars(step)["before_fuse"] = earlier, weakref.ref(step)
@@ -65,7 +62,8 @@ def fuse(optimizer: T, *, always: bool = False) -> T:
 
 def unfuse(optimizer: T) -> T:
     """Undoes `fuse`, and returns the optimizer."""
-    if _fusions.pop(optimizer, None):
+    if optimizer in _fusions:
+        del _fusions[optimizer]
         step = getattr(vars(optimizer).get("step"), "__func__", None)
         earlier, ours = getattr(step, "before_fuse", (None, lambda: False))
         if step is ours():  # or something has wrapped it since, and it now only passes calls on
@@ -75,86 +73,111 @@ def unfuse(optimizer: T) -> T:
 
 
 def explain(optimizer: torch.optim.Optimizer) -> str:
-    """What its last step has fused, and the line of each call that cut the record short."""
+    """What its last step has fused, and the line of each call that it could not."""
     if isinstance(optimizer, BaseOptimizer):
         return optimizer.explain(code=False)
     name = type(optimizer).__name__
     if (fusion := _fusions.get(optimizer)) is None:
         return f"{name} is not fused: call fusestep.fuse(optimizer)"
-    if fusion.reason:
-        return f"{name} takes its plain step: {fusion.reason}"
-    return report.of_step(name, fusion.programs, fusion.cuts)
+    plain = [f"{name} takes its plain step: {fusion.reason}"] if fusion.reason else []
+    is_telling = not fusion.reason or fusion.reason == _NO_GAIN
+    return "\n".join(plain + (report.lines(name, fusion.programs, fusion.cuts) * is_telling))
+
+
+def _step(optimizer: Any, plain: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    fusion = _fusions.get(optimizer)
+    if fusion and fusion.plain_steps > 0:
+        fusion.plain_steps -= 1
+    elif fusion and not fusion.lock.locked():  # else its closure or another thread is calling
+        with fusion.lock:
+            return fusion.step(optimizer, plain, args, kwargs)
+    return plain(*args, **kwargs)
 
 
 class Fusion:
     """What one optimizer keeps from step to step. Its choices follow from counts, not times."""
 
     def __init__(self, always: bool) -> None:
-        self._always, self.programs = always, Programs()
+        self._always, self.programs, self.lock = always, Programs(), threading.Lock()
         self.reason: str | None = "it has not stepped yet"  # why the last step was not recorded
-        self.cuts: dict[tuple[str, int, str], int] = {}
+        self.cuts: report.Cuts = {}
+        self.plain_steps = 0  # that are still to be taken without another look
         self._obstacle: str | None = None
-        self._is_audited, self._steps_without_gain, self._plain_steps = False, 0, 0
+        self._is_searched = self._is_watched = False
+        self._steps_without_gain = 0
 
     def step(self, optimizer: Any, plain: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if modes.recording.get():  # inside a wrapper that is fused too
-            self.reason = "it is part of the step of a wrapper, which is fused"
-            return plain(*args, **kwargs)
         params = [local(x) for group in optimizer.param_groups for x in group["params"]]
-        self.reason = self._reason_not_to_record(params)
-        if not (self.reason or self._is_audited) and (obstacle := audit.obstacle_in(optimizer)):
-            self._give_up(obstacle)
+        devices = {x.device for x in params if x.is_cpu or (x.is_cuda and not missing_for_gpu())}
+        rates = costs.on(devices)
+        least = 2 if self._always else rates.least_elements
+        self.reason = self._reason_not_to_record(params, devices, least)
+        if not (self.reason or self._is_searched):
+            self.reason = self._obstacle = audit.obstacle_in(optimizer, plain, least)
+            self._is_searched = True
         if self.reason:
             return plain(*args, **kwargs)
-        devices = {x.device for x in params if x.is_cpu or (x.is_cuda and not missing_for_gpu())}
-        recorder = Recorder(self.programs, devices, 2 if self._always else _LEAST_ELEMENTS)
-        self.programs.used.clear()
-        self.programs.launches, self.cuts = 0, recorder.cuts
-        args = [_outside(recorder, x) for x in args]
-        kwargs = {key: _outside(recorder, x) for key, x in kwargs.items()}
-        with recorder.recording(), contextlib.ExitStack() as stack:
-            if not self._is_audited:
-                stack.enter_context(audit.audited(recorder, self._give_up))
-            result = plain(*args, **kwargs)
-        self._is_audited |= recorder.calls.plain_bytes > 0
-        self._weigh(recorder)
+
+        recorder = Recorder(self.programs, devices, least)
+        self.programs.begin_step()
+        self.cuts = recorder.cuts
+        args = [_outside(recorder, x, "the closure") for x in args]
+        kwargs = {key: _outside(recorder, x, "the closure") for key, x in kwargs.items()}
+        watching = nullcontext() if self._is_watched else audit.watched(recorder)
+        try:
+            with recorder.recording(), _hooks_outside(recorder, optimizer), watching:
+                result = plain(*args, **kwargs)
+        finally:
+            self.reason = self._obstacle = recorder.obstacle
+        self._is_watched |= recorder.calls.count > 0
+        has_gained = self._always or rates.has_gained(recorder, self.programs)
+        self._steps_without_gain = 0 if has_gained else self._steps_without_gain + 1
+        if self._steps_without_gain >= _PATIENCE:
+            self.reason, self.plain_steps = self.reason or _NO_GAIN, _PLAIN_STEPS
         return result
 
-    def _reason_not_to_record(self, params: list[torch.Tensor]) -> str | None:
+    def _reason_not_to_record(
+        self, params: list[torch.Tensor], devices: set[torch.device], least: int
+    ) -> str | None:
         if self._obstacle:
             return self._obstacle
+        if modes.recording.get():
+            return "it is part of the step of a wrapper, which is fused"
         if is_capturing():
             return "a CUDA graph is being captured"
-        if self._always:
-            return None
-        sizes = [x.numel() for x in params if x.requires_grad or x.grad is not None]
-        large = sum(size for size in sizes if size >= _LEAST_ELEMENTS)
-        if large < _ELEMENTS_FOR_A_STEP + _LEAST_ELEMENTS * len(sizes):
+        if torch_private.is_transformed() or (modes.is_any_active() and not self._always):
+            return "a mode or a transform of PyTorch's has to see its operations"
+        if not (self._is_watched or audit.can_watch()):
+            return "a profiler that records Python's calls has run since its first step"
+        if not devices or any(x.is_nested for x in params):
+            return "there are no kernels for its tensors"
+        if not any(x.numel() >= least for x in params if not is_lazy(x)):
+            self.plain_steps = _PLAIN_STEPS
             return "its tensors are too small to gain"
-        self._plain_steps -= 1
-        return "too little of it can be fused to gain" if self._plain_steps >= 0 else None
-
-    def _give_up(self, obstacle: str) -> None:
-        self.reason = self._obstacle = obstacle
-
-    def _weigh(self, recorder: Recorder) -> None:
-        cost = report.bytes_moved(self.programs) + _BYTES_FOR_A_CALL * recorder.seen
-        cost += _BYTES_FOR_A_LAUNCH * self.programs.launches
-        has_gained = cost < recorder.calls.plain_bytes
-        self._steps_without_gain = 0 if has_gained else self._steps_without_gain + 1
-        self._plain_steps = _PLAIN_STEPS if self._steps_without_gain >= _PATIENCE else 0
+        return None
 
 
-def _outside(recorder: Recorder, argument: Any) -> Any:
-    """A closure runs the model, on the weights as the step has left them so far."""
-    if not isinstance(argument, FunctionType | MethodType | functools.partial):
-        return argument
+def _outside(recorder: Recorder, function: Any, cause: str) -> Any:
+    """A closure or a hook runs as it always did, on the weights as the step has left them."""
+    if not isinstance(function, FunctionType | MethodType | functools.partial):
+        return function
+    return functools.wraps(function)(functools.partial(_call, recorder, function, cause))
 
-    @functools.wraps(argument)
-    def closure(*args: Any, **kwargs: Any) -> Any:
-        if modes.recording.get() != recorder.paused:  # it was kept for later
-            return argument(*args, **kwargs)
-        with recorder.paused("the closure"):
-            return argument(*args, **kwargs)
 
-    return closure
+def _call(recorder: Recorder, function: Any, cause: str, /, *args: Any, **kwargs: Any) -> Any:
+    is_recording = modes.recording.get() == recorder.paused  # unless it was kept for later
+    with recorder.paused(cause) if is_recording else nullcontext():
+        return function(*args, **kwargs)
+
+
+@contextmanager
+def _hooks_outside(recorder: Recorder, optimizer: Any) -> Iterator[None]:
+    hooks = [(x, *item) for x in modes.step_hook_tables(optimizer) for item in x.items()]
+    for table, key, hook in hooks:
+        table[key] = functools.partial(_call, recorder, hook, "a hook")
+    try:
+        yield
+    finally:
+        for table, key, hook in hooks:
+            if key in table:  # unless it has removed itself
+                table[key] = hook

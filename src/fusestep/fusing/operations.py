@@ -18,8 +18,11 @@ from fusestep.language.trace import Trace, tracing
 
 DTYPES = frozenset([F32, F64, torch.bfloat16, torch.float16, BOOL])
 _NO_ARITHMETIC = "to type_as float double bool detach contiguous tensor as_tensor copy fill zero"
-NAMES = ELEMENTWISE.keys() - {*_NO_ARITHMETIC.split(), "zeros_like", "ones_like", "full_like"}
-_COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
+NAMES = {x for x in ELEMENTWISE if x not in _NO_ARITHMETIC.split() and not x.endswith("_like")}
+_COMPARISONS = {ELEMENTWISE[x] for x in ("lt", "le", "gt", "ge", "eq", "ne")}
+# PyTorch rounds the numbers of any other operation to the dtype of its tensors.
+_WITH_WIDE_NUMBERS = {ELEMENTWISE[x] for x in ["mul", "div", "floor_divide", "lerp", "addcmul", "addcdiv"]}
+_WITH_WIDE_NUMBERS_ON_GPU = _WITH_WIDE_NUMBERS | {ELEMENTWISE[x] for x in ("add", "sub")}
 
 
 class Scalar(NamedTuple):
@@ -46,6 +49,7 @@ class Operation:
     kinds: tuple[Kind, ...]
     keywords: tuple[str, ...]
     dtype: torch.dtype
+    numbers: torch.dtype | None = None  # what they are rounded to first
 
     def eagerly(self, values: Sequence[Any]) -> Tensor:
         if self.name == "convert":
@@ -54,13 +58,13 @@ class Operation:
 
     def traced(self, trace: Trace, values: Sequence[Any]) -> Symbolic:
         """Rounded to its dtype, as the plain step's result is: Kahan summation relies on that."""
-        dtypes = [x for x in (*self.kinds, self.dtype) if isinstance(x, torch.dtype)]
+        dtypes = [x for x in (*self.kinds, self.dtype, self.numbers) if isinstance(x, torch.dtype)]
         trace.dtype = F64 if F64 in dtypes else F32
         if self.name == "convert":
             result = values[0].node if isinstance(values[0], Symbolic) else const(values[0])
         else:
-            if self.name in _COMPARISONS and dtypes[0] != BOOL:  # PyTorch narrows the number first
-                values = [_narrowed(x, dtypes[0]) for x in values]
+            if self.numbers in (torch.bfloat16, torch.float16):
+                values = [_narrowed(x, self.numbers) for x in values]
             result = _call(functools.partial(call, self.name), values, self.keywords).node
         return Symbolic(rounded(result, self.dtype), Extent.ELEMENT, self.dtype)
 
@@ -92,14 +96,18 @@ def conversion(kind: Any, dtype: torch.dtype) -> Operation:
 
 @functools.lru_cache(4096)
 def operation(
-    name: str, kinds: tuple[Kind, ...], keywords: tuple[str, ...], default: torch.dtype
+    name: str, kinds: tuple[Kind, ...], keywords: tuple[str, ...], default: torch.dtype, device: str
 ) -> Operation | None:
     """None unless PyTorch and the language both take such a call, under this default dtype."""
     trace = Trace(F32, {}, (), {})
     try:
         with warnings.catch_warnings(action="error"):
-            result = _call(_torch_function(name), list(map(_example, kinds)), keywords)
-        found = Operation(name, kinds, keywords, result.dtype)
+            examples = list(map(_example, kinds))
+            result = _call(_torch_function(name), examples, keywords)
+        meaning, dtype = ELEMENTWISE[name], result.dtype
+        is_wide = meaning in (_WITH_WIDE_NUMBERS if device == "cpu" else _WITH_WIDE_NUMBERS_ON_GPU)
+        common = torch.result_type(*examples) if meaning in _COMPARISONS else dtype
+        found = Operation(name, kinds, keywords, dtype, None if is_wide else common)
         with tracing(trace, name):
             found.traced(trace, list(map(_symbol, kinds)))
     except Exception:

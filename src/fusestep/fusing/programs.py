@@ -62,11 +62,11 @@ def compiled(signature: Signature) -> Compiled:
     def argument(kind: Any, place: int | None) -> Any:
         if isinstance(kind, Fixed):
             return kind.value
-        if place is not None:
-            return values[place]
-        number = load(INPUTS, next(slots))
-        is_mask = isinstance(kind, Scalar) and kind.dtype == BOOL
-        return Symbolic(number.cast(BOOL) if is_mask else number, Extent.SHARED)
+        value = (
+            Symbolic(load(INPUTS, next(slots)), Extent.SHARED) if place is None else values[place]
+        )
+        is_flag = isinstance(kind, Scalar) and kind.dtype == BOOL  # which has come as a float
+        return Symbolic(value.node.cast(BOOL), value.extent) if is_flag else value
 
     with tracing(trace, "fuse"):
         for instruction in signature.instructions:
@@ -90,7 +90,8 @@ def compiled(signature: Signature) -> Compiled:
 
 def _loaded(buffer: Buffer, dtype: torch.dtype) -> Symbolic:
     value = Plain(buffer).load().cast(BOOL) if dtype == BOOL else Plain(buffer).load()
-    return Symbolic(value, Extent.TENSOR if buffer.extent == Extent.TENSOR else Extent.ELEMENT)
+    is_scalar = buffer.extent == Extent.TENSOR
+    return Symbolic(value, Extent.TENSOR if is_scalar else Extent.ELEMENT, dtype)
 
 
 def _stored(value: Node, dtype: torch.dtype) -> Node:

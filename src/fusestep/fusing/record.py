@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from fusestep.backends.launcher import Matrix
-from fusestep.fusing.operations import DTYPES, Operation
-from fusestep.fusing.programs import Operand, Signature
+from fusestep.fusing.operations import DTYPES
 from fusestep.fusing.reductions import Reduction
-from fusestep.fusing.running import Programs, Work
-from fusestep.host import torch_private
-from fusestep.language.graph import BOOL, F64, Extent
+from fusestep.fusing.running import Programs
+from fusestep.fusing.values import Value, work_for
+from fusestep.host import modes, torch_private
+from fusestep.language.graph import F64, Extent
 from fusestep.parameters.memory import Form, dense_strides, is_backed
 
 _MOST_OPERATIONS, _MOST_TENSORS = 300, 40  # in one kernel
@@ -30,40 +30,27 @@ class Order(NamedTuple):
     permuted: tuple[torch.Size, tuple[int, ...]] | None  # shape and strides, unless contiguous
 
 
-class Value:
-    """What an operation gives for earlier values and numbers, or with none what memory holds."""
-
-    __slots__ = ("arguments", "extent", "memory", "operation")
-    memory: Tensor
-    extent: Extent
-
-    def __init__(self, operation: Operation | None, arguments: Sequence[Any]) -> None:
-        self.operation, self.arguments = operation, arguments
-
-    @classmethod
-    def held_in(cls, memory: Tensor, extent: Extent = Extent.ELEMENT) -> Value:
-        value = cls(None, ())
-        value.memory, value.extent = memory, extent
-        return value
-
-
 class Cell:
     """A tensor's elements, under all of its names. A result has no memory until it is needed."""
 
-    __slots__ = ("component", "dtype", "end", "held", "stand_in", "start", "storage", "value")
-    stand_in: weakref.ref[Tensor]  # of a result: the tensor that the step was given for it
-    storage: torch.UntypedStorage  # and that one's, which all its aliases share
+    __slots__ = ("component", "dtype", "end", "held", "stand_ins", "start", "storage", "value")
+    stand_ins: list[weakref.ref[Tensor]]  # of a result: the tensors that the step has for it
+    storage: torch.UntypedStorage  # which they share
 
-    def __init__(self, component: Component, value: Value, dtype: torch.dtype) -> None:
+    def __init__(self, component: Component, value: Value, dtype: torch.dtype, start: int) -> None:
         self.component: Component | None = component  # until that has run
         self.value, self.dtype = value, dtype
         self.held: Any = None  # the value in its memory, if it has any
-        self.start = self.end = 0
+        self.start = self.end = start
         component.cells.append(self)
 
     @property
     def is_pending(self) -> bool:
         return self.value is not self.held
+
+    def live_stand_ins(self) -> list[Tensor]:
+        tensors = {id(x): x for ref in self.stand_ins if (x := ref()) is not None}
+        return [x for x in tensors.values() if x.untyped_storage() is self.storage]
 
 
 class Component:
@@ -76,28 +63,34 @@ class Component:
         self.operations = self.tensors = 0
         self.rows = 0  # once a value for each row or column has fixed that
 
+    def matrix(self, rows: int = 0) -> Matrix:
+        rows = rows or self.rows or 1
+        return Matrix(rows, self.order.numel // rows)
+
 
 class Record:
-    def __init__(self, programs: Programs) -> None:
-        self._programs = programs
+    def __init__(self, programs: Programs, devices: set[torch.device]) -> None:
+        """It takes only tensors on these devices."""
+        self._programs, self._devices = programs, devices
         self.components: dict[Component, None] = {}
         self._by_id: dict[int, tuple[weakref.ref[Tensor], Cell]] = {}
         self._by_address: dict[int, Cell] = {}
         self._results: dict[int, Cell] = {}  # by the address of their stand-ins
         self._addresses: list[int] = []  # sorted; the cells' memory never overlaps
-        self.runs = 0
 
-    def known(self, tensor: Tensor) -> Cell | None:
+    def _known(self, tensor: Tensor) -> Cell | None:
         found = self._by_id.get(id(tensor))
         return found[1] if found and found[0]() is tensor and found[1].component else None
 
-    def is_stand_in(self, tensor: Tensor) -> bool:
-        return tensor.layout == torch.strided and tensor.data_ptr() in self._results
+    def named(self, tensor: Tensor) -> Tensor:
+        """Takes note of a tensor that has just become an alias of another."""
+        self._by_id.pop(id(tensor), None)
+        if self._results and (result := self._results.get(tensor.data_ptr())):
+            result.stand_ins.append(weakref.ref(tensor))
+        return tensor
 
     def meeting(self, tensor: Tensor) -> list[Cell]:
         """The cells that a plain, strided tensor may share elements with."""
-        if known := self.known(tensor):
-            return [known]
         start, found = tensor.data_ptr(), []
         if result := self._results.get(start):
             return [result]
@@ -108,29 +101,46 @@ class Record:
             index -= 1
         return found
 
+    def order_for(self, device: torch.device, shape: torch.Size) -> Order | None:
+        return Order(device, shape.numel(), None) if device in self._devices else None
+
+    def order_of(self, tensor: Tensor) -> Order | None:
+        """None for one that kernels cannot take."""
+        form = Form.of(tensor)
+        if form.is_lazy or form.dtype not in DTYPES or form.sparse_dims is not None:
+            return None
+        order = self.order_for(form.device, tensor.shape)
+        if order is None or tensor.is_contiguous():
+            return order
+        is_dense = form.strides == dense_strides(form.shape, like=form.strides)
+        return order._replace(permuted=(tensor.shape, form.strides)) if is_dense else None
+
     def cell_of(self, tensor: Tensor) -> Cell | None:
         """None for one that kernels cannot take. It runs the work on any that overlap this one."""
-        if cell := self.known(tensor):
+        if cell := self._known(tensor):
             return cell
-        if (order := order_of(tensor)) is None:
+        if (order := self.order_of(tensor)) is None:
             return None
-        start, others = tensor.data_ptr(), self.meeting(tensor)
+        if tensor.is_inference() and not torch.is_inference_mode_enabled():
+            return None  # PyTorch refuses to write to it
+        start = tensor.data_ptr()
         cell = self._results.get(start) or self._by_address.get(start)
-        if not (
-            cell and cell.component and (cell.component.order, cell.dtype) == (order, tensor.dtype)
-        ):
-            self.run(x.component for x in others)
+        component = cell and cell.component
+        if not (cell and component and (component.order, cell.dtype) == (order, tensor.dtype)):
+            self.run([x.component for x in self.meeting(tensor)])
             if not is_backed(tensor):
                 return None
-            start = tensor.data_ptr()
-            # An alias, since the tensor itself may be given other memory, or be dropped.
-            memory = tensor.data.as_strided_((order.numel,), (1,))
-            cell = Cell(self.new_component(order), Value.held_in(memory), tensor.dtype)
-            cell.held, cell.start, cell.end = cell.value, start, start + memory.nbytes
-            cell.component.tensors = 1  # type: ignore[union-attr]
-            self._by_address[start] = cell
-            insort(self._addresses, start)
+            cell = self._new_cell(tensor, order)
         self._by_id[id(tensor)] = weakref.ref(tensor), cell
+        return cell
+
+    def _new_cell(self, tensor: Tensor, order: Order) -> Cell:
+        # An alias, since the tensor itself may be given other memory, or be dropped.
+        memory = tensor.data.as_strided_((order.numel,), (1,))
+        component, start = self.new_component(order), memory.data_ptr()
+        cell = self._by_address[start] = Cell(component, Value.held_in(memory), tensor.dtype, start)
+        cell.held, cell.end, component.tensors = cell.value, start + memory.nbytes, 1
+        insort(self._addresses, start)
         return cell
 
     def new_component(self, order: Order) -> Component:
@@ -139,8 +149,7 @@ class Record:
 
     def joined(self, components: Sequence[Component], rows: int = 0) -> Component | None:
         """One for a new operation on all of these. If they do not fit one kernel, they are run."""
-        first = components[0]
-        others = dict.fromkeys(x for x in components if x is not first) if components[1:] else ()
+        first, *others = dict.fromkeys(components)
         operations, tensors, rows = first.operations, first.tensors, rows or first.rows
         fits = first.rows in (0, rows)
         for other in others:
@@ -159,70 +168,55 @@ class Record:
         return first
 
     def stand_in(
-        self, component: Component, value: Value, dtype: torch.dtype, shape: Any
+        self, component: Component, value: Value, dtype: torch.dtype, shape: Any, strides: Any
     ) -> Tensor:
         """A plain tensor whose storage is too small. That grows if anything outlives the record."""
-        device, _, permuted = component.order
-        strides = permuted[1] if permuted else dense_strides(shape)
-        tensor = torch_private.unbacked(
-            torch.empty(1, dtype=dtype, device=device), shape, strides, 0
-        )
-        cell = self._results[start := tensor.data_ptr()] = Cell(component, value, dtype)
-        cell.stand_in, cell.storage, cell.start = (
-            weakref.ref(tensor),
-            tensor.untyped_storage(),
-            start,
-        )
-        self._by_id[id(tensor)] = cell.stand_in, cell
+        one = torch.empty(1, dtype=dtype, device=component.order.device)
+        tensor, start = torch_private.unbacked(one, shape, strides, 0), one.data_ptr()
+        cell = self._results[start] = Cell(component, value, dtype, start)
+        cell.stand_ins, cell.storage = [weakref.ref(tensor)], tensor.untyped_storage()
+        self._by_id[id(tensor)] = cell.stand_ins[0], cell
         return tensor
 
     def reduced(self, cell: Cell, reduction: Reduction, rows: int) -> Tensor | None:
         """In float64. The work stays recorded, since storing its temporaries would cost more."""
         assert cell.component
-        order, own_rows = cell.component.order, cell.component.rows
-        if rows and own_rows not in (0, rows):
+        if rows and cell.component.rows not in (0, rows):
             return None
-        rows = rows or own_rows or 1
-        count = {Extent.ROW: rows, Extent.COLUMN: order.numel // rows}.get(reduction.extent, 1)
-        result = torch.empty(count, dtype=F64, device=order.device)
-        target = Value.held_in(result, reduction.extent)
-        work = _work_for([(target, cell.value)], Matrix(rows, order.numel // rows), reduction)
-        return result if self._programs.run([work]) else None
+        matrix = cell.component.matrix(rows)
+        count = {Extent.ROW: matrix.rows, Extent.COLUMN: matrix.width}.get(reduction.extent, 1)
+        with modes.plainly():
+            result = torch.empty(count, dtype=F64, device=cell.component.order.device)
+            store = Value.held_in(result, reduction.extent), cell.value
+            return result if self._programs.run([work_for([store], matrix, reduction)]) else None
 
     def run(self, components: Iterable[Component | None]) -> None:
         """Does their work. Results that something still refers to become real tensors."""
-        chosen = [x for x in dict.fromkeys(components) if x and x in self.components]
-        works = []
-        for component in chosen:
-            del self.components[component]
-            if stores := _stores_of(component):
-                rows = component.rows or 1
-                works.append(_work_for(stores, Matrix(rows, component.order.numel // rows)))
-            for cell in component.cells:
-                if cell.held is None:
-                    del self._results[cell.start], cell.storage
-                else:
-                    del self._by_address[cell.start]
-                    del self._addresses[bisect_left(self._addresses, cell.start)]
-                cell.component = cell.value = cell.held = None  # type: ignore[assignment]
-        self.runs += bool(chosen)
-        self._programs.run(works)
+        if not (chosen := [x for x in dict.fromkeys(components) if x and x in self.components]):
+            return
+        works, errors = [], list[Exception]()
+        with modes.plainly():
+            for component in chosen:
+                if stores := _stores_of(component, errors):
+                    works.append(work_for(stores, component.matrix()))
+                self._forget(component)
+            self._programs.run(works)
+        if errors:
+            raise errors.pop()
+
+    def _forget(self, component: Component) -> None:
+        del self.components[component]
+        for cell in component.cells:
+            if cell.held is None:
+                del self._results[cell.start], cell.storage
+            else:
+                del self._by_address[cell.start]
+                del self._addresses[bisect_left(self._addresses, cell.start)]
+            cell.component = cell.value = cell.held = None  # type: ignore[assignment]
 
     def run_what_holds_memory(self) -> None:
         """Frees the temporaries that only the record keeps alive."""
         self.run([x for x in self.components if any(map(_is_abandoned, x.cells))])
-
-
-def order_of(tensor: Tensor) -> Order | None:
-    form = Form.of(tensor)
-    if form.is_lazy or form.dtype not in DTYPES or form.sparse_dims is not None:
-        return None
-    if tensor.is_inference():
-        return None
-    if tensor.is_contiguous():
-        return Order(form.device, tensor.numel(), None)
-    is_dense = form.strides == dense_strides(form.shape, like=form.strides)
-    return Order(form.device, tensor.numel(), (tensor.shape, form.strides)) if is_dense else None
 
 
 def _is_abandoned(cell: Cell) -> bool:
@@ -235,7 +229,7 @@ def _is_abandoned(cell: Cell) -> bool:
     return bool(storage.resizable() and storage.nbytes() == memory.nbytes and not is_shared)
 
 
-def _stores_of(component: Component) -> list[tuple[Value, Value]]:
+def _stores_of(component: Component, errors: list[Exception]) -> list[tuple[Value, Value]]:
     """Each memory that changes, with its value."""
     stores, spare, results = [], list[Cell](), []
     for cell in component.cells:
@@ -245,61 +239,28 @@ def _stores_of(component: Component) -> list[tuple[Value, Value]]:
             spare.append(cell)
         elif cell.is_pending:
             stores.append((cell.held, cell.value))
-    homes = (_home_for(cell, component.order, spare) for cell in results)
-    return stores + [
-        (x, its.value) for x, its in zip(homes, results, strict=True) if its.value is not x
-    ]
+    for result in results:
+        try:
+            stores.append((_home_for(result, component.order, spare), result.value))
+        except (RuntimeError, MemoryError) as error:  # out of memory: no stand-in may stay
+            errors.append(error)
+            for tensor in result.live_stand_ins():
+                tensor.data = tensor.new_empty(0)
+    return stores
 
 
 def _home_for(result: Cell, order: Order, spare: list[Cell]) -> Value:
     """State that is rebound at each step takes over the memory of the tensor that it replaces."""
-    tensor, old = result.stand_in(), next((x for x in spare if x.dtype == result.dtype), None)
-    if old and tensor is not None and torch_private.users_of(result.storage) == 1:
+    tensors, old = (
+        result.live_stand_ins(),
+        next((x for x in spare if x.dtype == result.dtype), None),
+    )
+    can_move = old and len(tensors) == torch_private.users_of(result.storage)
+    if old and can_move and not any(map(Tensor.is_inference, [old.held.memory, *tensors])):
         spare.remove(old)
-        tensor.data = old.held.memory.as_strided(tensor.shape, tensor.stride())
+        for tensor in tensors:
+            tensor.data = old.held.memory.as_strided(tensor.shape, tensor.stride())
         return cast(Value, old.held)
     result.storage.resize_(order.numel * result.dtype.itemsize)
-    return Value.held_in(
-        torch.empty(0, dtype=result.dtype, device=order.device).set_(result.storage)
-    )
-
-
-class _Numbering:
-    """Of the operands, values and numbers of some work, in the order in which they are needed."""
-
-    def __init__(self) -> None:
-        self.operands: dict[Value, int] = {}
-        self.instructions, self.numbers = list[Any](), list[Any]()
-        self._places: dict[Value, int] = {}
-
-    def operand(self, value: Value) -> int:
-        return self.operands.setdefault(value, len(self.operands))
-
-    def place(self, value: Value) -> int:
-        if (place := self._places.get(value)) is not None:
-            return place
-        if value.operation is None:
-            self.instructions.append(self.operand(value))
-        else:
-            own = [self.place(x) if type(x) is Value else None for x in value.arguments]
-            self.numbers += [x for x in value.arguments if x is not None and type(x) is not Value]
-            self.instructions.append((value.operation, *own))
-        place = self._places[value] = len(self.instructions) - 1
-        return place
-
-
-def _work_for(
-    stores: Sequence[tuple[Value, Value]], matrix: Matrix, reduction: Reduction | None = None
-) -> Work:
-    found = _Numbering()
-    places = [found.place(value) for _, value in stores]
-    targets = [found.operand(target) for target, _ in stores]
-    memories = [x.memory for x in found.operands]
-    signature = Signature(
-        tuple(Operand(x.memory.dtype, x.extent) for x in found.operands),
-        tuple(found.instructions),
-        tuple(zip(targets, places, strict=True)),
-        reduction,
-    )
-    tensors = [x.view(torch.int8) if x.dtype == BOOL else x for x in memories]
-    return Work(signature, tensors, found.numbers, matrix)
+    empty = torch.empty(0, dtype=result.dtype, device=order.device)
+    return Value.held_in(empty.set_(result.storage))

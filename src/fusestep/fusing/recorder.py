@@ -7,26 +7,34 @@ import inspect
 import traceback
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from fusestep.fusing import foreach
 from fusestep.fusing.calls import PLAIN, Calls, sharding_of
-from fusestep.fusing.functions import Arguments, Keywords, Meaning, Use, for_each, meaning_of
+from fusestep.fusing.compositions import composed
+from fusestep.fusing.functions import Meaning, Use, meaning_of
 from fusestep.fusing.record import Component, Record
+from fusestep.fusing.report import Cut
 from fusestep.fusing.running import Programs
+from fusestep.fusing.writers import Arguments, Keywords
 from fusestep.host import modes, torch_private
+from fusestep.host.signals import signals_deferred
 from fusestep.parameters.shards import local
 
+RAW_MEMORY = "a tensor's raw memory"
 _MOST_KEPT_BYTES = 64 << 20  # of temporaries that the step has made itself, and the record needs
+_OF_TORCH = "_", "overrides", "functional", "nn/functional", "utils", "cuda"
 _PLUMBING = (  # files whose lines are not those of a step
-    str(Path(__file__).parents[1]),
+    *(str(Path(__file__).parents[1] / x) for x in ("fusing", "host", "optim")),
+    *(str(Path(torch.__file__).parent / x) for x in _OF_TORCH),
     contextlib.__file__,
-    *(str(Path(torch.__file__).parent / x) for x in ("_", "overrides", "functional", "utils")),
 )
 
 
@@ -34,26 +42,26 @@ class Recorder(TorchFunctionMode):
     """For one step. Outside `recording`, and while it is paused, it lets everything through."""
 
     def __init__(self, programs: Programs, devices: set[torch.device], least: int) -> None:
-        self.record = Record(programs)
-        self.calls = Calls(self.record, devices, least)
-        self.cuts: Counter[tuple[str, int, str]] = Counter()  # a file, a line and the call there
-        self.seen, self.is_idle, self.is_stopped = 0, True, False
+        self.record = Record(programs, devices)
+        self.calls = Calls(self.record, least)
+        self.cuts: Counter[Cut] = Counter()
+        self.obstacle: str | None = None  # which has stopped the recording for good
+        self.seen, self.is_idle = 0, True
         self._others, self._made_bytes = _OtherOperations(self), 0
-        self._modes = contextlib.ExitStack()
+        self._modes, self._signals = ExitStack(), ExitStack()
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        token = modes.recording.set(self.paused)
-        try:
+        """Ctrl-C waits until the work is done, since an exception could leave the record torn."""
+        with self._signals:
             self._enter()
-            self.is_idle = False
-            yield
-        finally:
-            self.is_idle = True
-            self._modes.close()
-            modes.recording.reset(token)
-            self._others.recorder = None
-            with torch.no_grad():
+            token, self.is_idle = modes.recording.set(self.paused), False
+            try:
+                yield
+            finally:
+                self.is_idle, self._others.recorder = True, None
+                modes.recording.reset(token)
+                self._modes.close()
                 self.record.run(list(self.record.components))
 
     @contextmanager
@@ -64,111 +72,148 @@ class Recorder(TorchFunctionMode):
             self._modes.close()
         try:
             self._cut(list(self.record.components), cause)
+            if leaves:
+                self._signals.close()
             yield
         finally:
-            if leaves and not self.is_stopped:
-                self._enter()
-            self.is_idle = was_idle
-            modes.recording.reset(token)
+            if self._others.recorder:  # an interrupt may put this off until the step has ended
+                if leaves and not self.obstacle:
+                    self._enter()
+                self.is_idle = was_idle
+                modes.recording.reset(token)
 
     def stop(self, cause: str) -> None:
+        """For code that may reach tensors unseen, now or later."""
         with self.paused(cause):
-            self.is_stopped = True
+            self.obstacle = "it uses {}, at {}:{}".format(cause, *_line_of_step())
 
     def _enter(self) -> None:
+        self._signals.enter_context(signals_deferred(can_hang=True))
         for mode in (self, self._others):
             self._modes.enter_context(mode)
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if self.is_idle or self.is_stopped:
-            return function(*args, **kwargs or {})
+        keywords = kwargs or {}
+        if self.is_idle or self.obstacle:
+            return function(*args, **keywords)
         self.seen += 1
         meaning = meaning_of(function)
-        if meaning.use is Use.NOTHING and len(args) == 1 and not meaning.name.endswith("_like"):
-            return function(*args, **kwargs or {})
+        if meaning.is_question:
+            return function(*args, **keywords)
+        if meaning.composition:
+            with self:  # whose own calls are recorded
+                result = composed(meaning.composition, self.calls.least, args, keywords)
+            if result is not None:
+                return result
         innermost, self.is_idle = modes.pop_dispatch_mode(None), True
         try:
-            if innermost is self._others:
-                return self._call(function, meaning, args, kwargs or {})
+            if innermost is self._others and not torch_private.is_transformed():
+                return self._call(function, meaning, args, keywords)
             self._cut(list(self.record.components), meaning.name)  # under a mode of the user's
         finally:
             modes.push_dispatch_mode(innermost)
             self.is_idle = False
-        return function(*args, **kwargs or {})
+        return function(*args, **keywords)
 
     def _call(self, function: Any, meaning: Meaning, args: Arguments, keywords: Keywords) -> Any:
         if meaning.writer and (result := meaning.writer(self.calls, args, keywords)) is not None:
             return result
-        if meaning.name.startswith("_foreach_") and (each := for_each(function, args, keywords)):
-            return self._call_each(function, meaning, args, keywords, each)
+        if meaning.each and foreach.can_split(args, keywords):
+            return self._call_each(function, meaning, args, keywords)
         return self._run(function, meaning, args, keywords)
 
     def _call_each(
-        self, function: Any, meaning: Meaning, args: Arguments, keywords: Keywords, each: list[Any]
+        self, function: Any, meaning: Meaning, args: Arguments, keywords: Keywords
     ) -> Any:
-        """The small tensors still go together."""
+        """A `_foreach_` call. The small tensors still go together."""
+        assert meaning.each
 
-        def run(places: list[int]) -> Any:
-            def some(x: Any) -> Any:
-                return [x[i] for i in places] if isinstance(x, list | tuple) else x
+        def run(places: list[int]) -> list[Any]:
+            results = self._run(function, meaning, *foreach.some(args, keywords, places))
+            return list(results or [None] * len(places))
 
-            own = {key: some(x) for key, x in keywords.items()}
-            return self._run(function, meaning, tuple(map(some, args)), own)
-
-        results, small = list[Any]([None] * len(each)), []
-        for i, (single, its, its_keywords) in enumerate(each):
-            if not isinstance(its[0], Tensor) or local(its[0]).numel() < self.calls.least:
+        results, small = list[Any]([None] * len(args[0])), []
+        for i, tensor in enumerate(args[0]):
+            if local(tensor).numel() < self.calls.least:
                 small.append(i)
-            elif (result := meaning_of(single).writer(self.calls, its, its_keywords)) is not None:  # type: ignore[misc]
-                results[i] = result
+            elif (result := meaning.each(self.calls, *foreach.one(args, keywords, i))) is None:
+                results[i] = run([i])[0]
             else:
-                results[i] = (run([i]) or [None])[0]
-        for i, result in zip(small, (run(small) or ()) if small else (), strict=False):
+                results[i] = result
+        for i, result in zip(small, run(small) if small else (), strict=True):
             results[i] = result
         return args[0] if meaning.name.endswith("_") else tuple(results)
 
     def _run(self, function: Any, meaning: Meaning, args: Arguments, keywords: Keywords) -> Any:
         """As it always did."""
-        use, record = meaning.use, self.record
-        if use is not Use.EVERYTHING and (keywords.get("out") is not None or "inplace" in keywords):
-            use = Use.WRITES
-        if record.components and use is not Use.NOTHING:
-            needed = self._needed((*args, *keywords.values()), use)
-            if needed := list(record.components) if needed is None else needed:
-                self._cut(needed, meaning.name)
+        use, tensors, least = (
+            meaning.use,
+            _tensors_in((*args, *keywords.values())),
+            self.calls.least,
+        )
+        if keywords.get("out") is not None or keywords.get("inplace"):
+            use = max(use, Use.WRITES)
+        if args and _shared_bytes(args[0], meaning) >= least:
+            self.stop(RAW_MEMORY)
+        elif use > Use.NOTHING:
+            is_large = use > Use.LAYOUT and any(x.numel() >= least for x in tensors)
+            self._cut(self._needed(tensors, use), meaning.name, is_large)
         result = function(*args, **keywords)
-        if (type(result) is Tensor and use is not Use.LAYOUT) or meaning.name.endswith("_like"):
-            self._made_bytes += 4 * result.numel()
-            if self._made_bytes > _MOST_KEPT_BYTES:
-                self._made_bytes = 0
-                record.run_what_holds_memory()
+        if use is not Use.LAYOUT and not (args and result is args[0]):
+            self._count_as_made(result)
         return result
 
-    def _needed(self, values: Iterable[Any], use: Use) -> list[Any] | None:
-        """The components that must run before these are so used. None for all."""
-        needed: list[Any] = []
-        for x in values:
-            if isinstance(x, list | tuple):
-                if (inner := self._needed(x, use)) is None:
-                    return None
-                needed += inner
-            elif isinstance(x, Tensor):
-                shard = local(x) if type(x) not in PLAIN and sharding_of(x) else x
-                if type(shard) not in PLAIN or shard.layout != torch.strided or shard.is_nested:
-                    return None
-                for cell in self.record.meeting(shard):
-                    is_read = cell.is_pending and (use is Use.READS or cell.held is None)
-                    needed += [cell.component] if is_read or use is Use.WRITES else []
-        return None if use is Use.EVERYTHING else needed
+    def _count_as_made(self, result: Any) -> None:
+        self._made_bytes += sum(4 * x.numel() for x in _tensors_in([result]))
+        if self._made_bytes > _MOST_KEPT_BYTES:
+            self._made_bytes = 0
+            self.record.run_what_holds_memory()
 
-    def _cut(self, components: list[Component], cause: str) -> None:
-        if any(cell.is_pending for component in components for cell in component.cells):
-            frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-            frame = next(x for x in frames if not x.f_code.co_filename.startswith(_PLUMBING))
-            self.cuts[frame.f_code.co_filename, frame.f_lineno, cause] += 1
-        self.record.run(components)
+    def _needed(self, tensors: list[Tensor], use: Use) -> list[Component]:
+        """The components that must run before these are so used."""
+        needed, everything = list[Any](), self.record.components
+        if use is Use.EVERYTHING or not everything:
+            return list(everything)
+        for x in tensors:
+            shard = local(x) if type(x) not in PLAIN and sharding_of(x) else x
+            if type(shard) not in PLAIN or shard.layout != torch.strided or shard.is_nested:
+                return list(everything)
+            for cell in self.record.meeting(shard):
+                if use >= Use.WRITES or cell.held is None or (use is Use.READS and cell.is_pending):
+                    needed.append(cell.component)
+        return needed
+
+    def _cut(self, components: list[Component], cause: str, is_large: bool = False) -> None:
+        needs_work = any(cell.is_pending for component in components for cell in component.cells)
+        if needs_work or is_large:
+            self.cuts[Cut(cause, *_line_of_step(), needs_work)] += 1
+        if components:
+            self.record.run(components)
+
+
+def _line_of_step() -> tuple[str, int]:
+    frames = traceback.walk_stack(inspect.currentframe())
+    lines = ((frame.f_code.co_filename, line) for frame, line in frames)
+    return next((x for x in lines if not x[0].startswith(_PLUMBING)), ("", 0))
+
+
+def _tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    found = []
+    for x in values:
+        if isinstance(x, Tensor):
+            found.append(x)
+        elif isinstance(x, list | tuple):
+            found += _tensors_in(x)
+    return found
+
+
+def _shared_bytes(x: Any, meaning: Meaning) -> int:
+    """Those of its first argument that a call may leave with both PyTorch and other code."""
+    if meaning.shares_memory and x.layout == torch.strided:
+        return int(max(x.numel(), x.untyped_storage().nbytes()))
+    return x.nbytes if type(x) is np.ndarray else 0
 
 
 class _OtherOperations(torch_private.DispatchMode):

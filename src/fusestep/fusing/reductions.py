@@ -49,9 +49,10 @@ class Asked(NamedTuple):
 
     def placed(self, shape: Sequence[int]) -> tuple[Reduction, int, list[int]] | None:
         """Also the number of rows that it sees, and its result's shape. None for other dims."""
-        rank, given = len(shape), [self.dims] if isinstance(self.dims, int) else self.dims
-        given = range(rank) if given is None or not len(given) else given
-        if not all(type(dim) is int and -rank <= dim < rank for dim in given):
+        rank = len(shape)
+        given = self.dims if isinstance(self.dims, tuple | list) else [self.dims]
+        given = list(range(rank)) if self.dims is None else given
+        if not (given and all(type(dim) is int and -rank <= dim < rank for dim in given)):
             return None
         dims, count = sorted(dim % rank for dim in given), len(given)
         kept = [1 if i in dims else x for i, x in enumerate(shape) if self.keepdim or i not in dims]

@@ -5,37 +5,48 @@ from __future__ import annotations
 import linecache
 from collections import Counter
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from fusestep.compiler.program import Program
 from fusestep.fusing.running import MOST_PROGRAMS, Programs
 
-_BYTES_WITHOUT_KERNEL = 1000  # for each element: more than the plain step's, whatever that moves
+
+class Cut(NamedTuple):
+    """A call on large tensors that ran as it always did."""
+
+    call: str
+    file: str
+    line: int
+    needed_work: bool  # which was recorded, and had to run first
 
 
-def bytes_moved(programs: Programs) -> float:
-    return sum(
-        count * matrix.rows * matrix.width * (x.bytes_per_element if x else _BYTES_WITHOUT_KERNEL)
-        for (x, matrix), count in programs.used.items()
-    )
+Cuts = Mapping[Cut, int]
 
 
-def of_step(name: str, programs: Programs, cuts: Mapping[tuple[str, int, str], int]) -> str:
+def lines(name: str, programs: Programs, cuts: Cuts) -> list[str]:
     tensors, elements = Counter[Program | None](), Counter[Program | None]()
     for (program, matrix), count in programs.used.items():
         tensors[program] += count
         elements[program] += count * matrix.rows * matrix.width
-    lines = [f"{name}: {len(tensors.keys() - {None})} programs; launches: {programs.launches}"]
+    found = [f"{name}: {len(tensors.keys() - {None})} programs; launches: {programs.launches}"]
     for program, count in tensors.items():
         size = f"tensors: {count:,}; elements: {elements[program]:,}"
         if program is None:
-            lines.append(f"  without a kernel, after {MOST_PROGRAMS} different records; {size}")
+            found.append(f"  without a kernel, after {MOST_PROGRAMS} different records; {size}")
             continue
         passes = sum(stage.bytes_per_element > 0 for stage in program.stages)
         kind = "reduction" if program.has_folds else "update"
         moved = f"bytes moved per element: {program.bytes_per_element:g}"
-        lines.append(f"  {kind}; {size}; passes: {passes}; {moved}")
-    lines.append("cut by:" if cuts else "nothing cut the record")
-    for (file, line, call), count in sorted(cuts.items(), key=lambda item: -item[1]):
-        lines.append(f"  {call}, {count} times, at {file}:{line}")
-        lines.append(f"      {linecache.getline(file, line).strip()}")
-    return "\n".join(lines)
+        found.append(f"  {kind}; {size}; passes: {passes}; {moved}")
+    cutting, others = (_listed(cuts, needed_work) for needed_work in (True, False))
+    found += ["cut by:", *cutting] if cutting else ["nothing cut the record"]
+    return found + (["left to PyTorch:", *others] if others else [])
+
+
+def _listed(cuts: Cuts, needed_work: bool) -> list[str]:
+    return [
+        f"  {cut.call}, {count} times, at {cut.file}:{cut.line}\n"
+        f"      {linecache.getline(cut.file, cut.line).strip()}"
+        for cut, count in Counter(cuts).most_common()
+        if cut.needed_work == needed_work
+    ]

@@ -22,6 +22,7 @@ from fusestep.runtime.schedule import Schedule
 
 MOST_PROGRAMS = 64  # for one optimizer: a record that never repeats must not compile without end
 _MOST_RUNNERS = 1024
+_BYTES_WITHOUT_KERNEL = 1000  # for each element: more than the plain step's, whatever that moves
 
 
 class Work(NamedTuple):
@@ -53,8 +54,19 @@ class Programs:
     def __init__(self) -> None:
         self._known: dict[Signature, Compiled | None] = {}
         self._runners: dict[Any, Runner] = {}
-        self.used: Counter[tuple[Program | None, Matrix]] = Counter()  # since it was last cleared
+        self.used: Counter[tuple[Program | None, Matrix]] = Counter()  # in this step
         self.launches = 0
+
+    def begin_step(self) -> None:
+        self.used.clear()
+        self.launches = 0
+
+    @property
+    def bytes_moved(self) -> float:
+        return sum(
+            count * rows * width * (x.bytes_per_element if x else _BYTES_WITHOUT_KERNEL)
+            for (x, (rows, width, _)), count in self.used.items()
+        )
 
     def _compiled(self, signature: Signature) -> Compiled | None:
         if (found := self._known.get(signature)) or signature in self._known:
