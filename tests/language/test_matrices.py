@@ -252,7 +252,8 @@ def test_the_last_dimension_of_a_matrix_or_vector_is_its_rows():
     [
         (lambda g: g.sum(**over(-2)), "stack", (3,), "rank 1 has no dimension -2"),
         (lambda g: g.sum(**over(0)), "stack", (2, 3, 4), "numbers the matrices"),
-        (lambda g: g.sum(-2), "stack", (3, 3), "keepdim=True"),
+        (lambda g: g.sum(-1), "stack", (3, 4), "keepdim=True"),
+        (lambda g: g.sum(-2), "stack", (3, 3, 3), "line a vector up"),
         (lambda g: g.shape[-1], "flatten", (2, 3, 4), "merged with others"),
         (lambda g: g.shape[0], "stack", (2, 3, 4, 5), "merged with others"),
         (lambda g: g.sum(**over(1)).add_(g.sum(**over(0))), "flatten", (3, 3), "value per column"),

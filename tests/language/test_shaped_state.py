@@ -241,7 +241,11 @@ def test_a_function_that_overwrites_an_argument_spoils_no_other_use():
     ("body", "message"),
     [
         (lambda g, left: left + g, r"shapes \(3, 3\) and \(3, 4\) do not match"),
-        (lambda g, left: left.copy_(g), r"\(3, 4\) does not fit into \(3, 3\)"),
+        (lambda g, left: left.copy_(g), r"\(3, 4\) and \(3, 3\) do not match"),
+        (lambda g, left: left.sum(1).copy_(left), r"\(3, 3\) does not fit into \(3,\)"),
+        (lambda g, left: g.sum(1, True).expand_as(g).mul_(2), "clone"),
+        (lambda g, left: g.dot(g), "two vectors"),
+        (lambda g, left: g.flatten().mT, "only a matrix"),
         (lambda g, left: g @ left, "3 by 4 cannot be multiplied with 3 by 3"),
         (lambda g, left: g @ 2, "takes matrices"),
         (lambda g, left: left[0], "only a window can be indexed"),

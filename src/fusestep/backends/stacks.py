@@ -12,8 +12,8 @@ from torch import Tensor
 from fusestep.compiler.program import MatrixStage
 from fusestep.language.graph import Buffer, Node
 from fusestep.language.matrices import MatrixCall, listed
+from fusestep.language.stacking import Product
 from fusestep.language.trace import RuleError
-from fusestep.language.views import Product
 
 Stacks = Mapping[Buffer, Tensor]  # of the same matrices
 Calls = Mapping[Any, Callable[..., Any]]  # for each of a user's functions, it with its fields
@@ -102,7 +102,6 @@ def _store(targets: Sequence[Tensor], results: Sequence[Tensor], stage: MatrixSt
     """A result may be a view of what another is about to replace."""
     copies = []
     for target, result in zip(targets, results, strict=True):
-        result = result.mT if target.shape[1] == result.shape[2] == 1 else result
         if result.shape[1:] != target.shape[1:]:
             raise RuleError(
                 f"the matrix function {stage.name} returned matrices of {tuple(result.shape[1:])}, "

@@ -101,7 +101,7 @@ class Oracle:
             p *= 1 - decay * (values["lr"] if values["decay_with_lr"] else 1)
         if "step" in states:
             states["step"] += 1
-        shaped = [states[name] for name, marker in markers.items() if marker.shape]
+        shaped = [states[name] for name, marker in markers.items() if _has_sides(marker, param)]
         key = values["seed"], ordinal, self._counts.get(param, 0) + 1
         rule: Any = self.rule._bind(values)
         with AsInARule(p, param, shaped, totals, key):
@@ -144,10 +144,10 @@ class Oracle:
         column = (*p.shape[:-2], 1, columns)[-p.dim() :]
         shapes = {"element": p.shape, "row": (*p.shape[:-1], 1), "column": column}
         shape = (resolved(marker.window),) if marker.window else shapes.get(marker.per, ())
-        if given := marker.shape:
+        if (given := marker.shape) and _has_sides(marker, param):
             sides: Any = given(self.rule._bind(values), rows, columns) if callable(given) else given
             sides = tuple(resolved(x) or 0 for x in sides)
-            shape = p.shape if sides == param.shape else (*p.shape[:-2], *sides)
+            shape = (*p.shape[:-2], *sides)
         if marker.is_identity:
             return (
                 torch.eye(*(*sides, 1)[:2], dtype=p.dtype)
@@ -155,6 +155,10 @@ class Oracle:
                 .reshape(shape)
             )
         return p.new_full(shape, resolved(marker.start))
+
+
+def _has_sides(marker: State, param: Tensor) -> bool:
+    return bool(marker.shape) and (param.dim() > 1 or not callable(marker.shape))
 
 
 def _number(value: Any) -> Any:

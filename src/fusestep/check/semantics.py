@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from fusestep.language.matrices import listed
 from fusestep.language.reductions import total
 
 _ABOUT_THE_SHAPE = (
@@ -19,6 +20,8 @@ _ABOUT_THE_SHAPE = (
 )
 _RESHAPES = (Tensor.view, Tensor.reshape, torch.reshape)
 _VIEWS = (*_RESHAPES, Tensor.flatten, torch.flatten)
+# These take a vector for what it is, and so does any function of what they return.
+_ON_VECTORS = "view reshape flatten unsqueeze squeeze __getitem__ matmul dot outer eye".split()  # noqa: SIM905
 
 
 class UnknownTotal(BaseException):  # which no `except Exception` of the rule's may swallow
@@ -38,7 +41,7 @@ class AsInARule(TorchFunctionMode):
         key: tuple[int, int, int],
     ) -> None:
         """The `matrices` have their own shape. `key` is the seed, the ordinal and the count."""
-        self._seen, self._param, self._matrices = p.shape, param, list(matrices)
+        self._seen, self._param, self._matrices = p.shape, param, {id(x): x for x in matrices}
         self._totals, self._key, self._draws = iter(totals), key, 0
 
     def __torch_function__(
@@ -49,19 +52,30 @@ class AsInARule(TorchFunctionMode):
                 raise UnknownTotal(torch.as_tensor(args[0], dtype=torch.float64))
             return known.clone()
         if function in (torch.rand_like, torch.randn_like):
-            return self._random(args[0].shape, function is torch.randn_like)
+            drawn = self._random(args[0].shape, function is torch.randn_like)
+            return self._with_own_shape(drawn) if id(args[0]) in self._matrices else drawn
         if function in _ABOUT_THE_SHAPE and self._stands_for_param(args[0]):
             args = (self._param, *args[1:])
+        elif self._param.dim() == 1 and self._takes_vectors(function, args):
+            args = [x.view(-1) if self._stands_for_param(x) else x for x in args]
+            return self._with_own_shape(function(*args, **(kwargs or {})))
         result = function(*args, **(kwargs or {}))
         is_reshaped = function in _RESHAPES and args[1:] != (-1,)
         if is_reshaped and result.shape == self._param.shape != self._seen:
             return result.view(self._seen)
-        self._matrices += [result] if function in _VIEWS else []
+        return self._with_own_shape(result) if function in _VIEWS else result
+
+    def _takes_vectors(self, function: Callable[..., Any], args: Any) -> bool:
+        has_matrix = any(id(x) in self._matrices for x in args)
+        return has_matrix or getattr(function, "__name__", "") in _ON_VECTORS
+
+    def _with_own_shape(self, result: Any) -> Any:
+        self._matrices |= {id(x): x for x in listed(result) if isinstance(x, Tensor)}
         return result
 
-    def _stands_for_param(self, x: Tensor) -> bool:
-        is_flattened = x.shape == self._seen and x.dim() != self._param.dim()
-        return is_flattened and not any(x is matrix for matrix in self._matrices)
+    def _stands_for_param(self, x: Any) -> bool:
+        is_seen = isinstance(x, Tensor) and x.shape == self._seen
+        return is_seen and x.dim() != self._param.dim() and id(x) not in self._matrices
 
     def _random(self, shape: torch.Size, is_normal: bool) -> Tensor:
         radius = np.sqrt(-2 * np.log(((self._bits(shape) >> 1) + 0.5) / 2**31)) if is_normal else 1

@@ -32,10 +32,10 @@ from fusestep.language.graph import (
     select,
 )
 from fusestep.language.reports import NORMS
+from fusestep.language.stacking import sides_for
 from fusestep.language.states import MAX_WINDOW, STEP, State, check_sides
 from fusestep.language.symbolic import Given, Symbolic, Window
 from fusestep.language.trace import Input, RuleError, Trace, tracing
-from fusestep.language.views import placed
 
 _SEED = [load(INPUTS, slot) for slot in SEED]
 
@@ -95,13 +95,16 @@ class Compilation:
     def _shape(self, name: str, marker: State) -> dict[str, Any]:
         """The sides and the rank of a state."""
         with tracing(self.trace, f"{self.name}: state {name!r}"):
+            if callable(marker.shape) and self.trace.ndim < 2:
+                return {}
             rule, (rows, columns) = self.settings.rule._bind(self.settings.values), self.trace.sides
             named = {**self.settings.values, "rows": rows, "columns": columns}
             given = marker.shape(rule, rows, columns) if callable(marker.shape) else marker.shape
             shape = tuple(named[x] if isinstance(x, str) else x for x in given or ())
             # A field that is None switches the state off, and the rule then leaves it alone.
             check_sides(shape := tuple(0 if x is None else x for x in shape))
-            return placed(shape)
+            is_like_p = len(shape) == 1 and shape == self.trace.ask("shape")
+            return {"sides": None if is_like_p else sides_for(shape), "rank": len(shape)}
 
     def _stored(self, name: str, marker: State) -> StoredState:
         window = self.settings.resolve(marker.window)

@@ -32,8 +32,8 @@ from fusestep.language.graph import (
     select,
     with_args,
 )
+from fusestep.language.stacking import Product
 from fusestep.language.trace import RuleError
-from fusestep.language.views import Product
 
 MAX_CHAIN = 32  # each link is another launch, and a pass repeats the work of all before it
 

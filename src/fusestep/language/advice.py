@@ -45,10 +45,9 @@ STACK = 'matrix_view: ClassVar[str] = "stack"'
 NO_READS = "keep it a tensor: use torch functions or ** 0.5 in place of math, float() and item()"
 
 _INSTEAD = {
-    "squeeze permute expand unflatten": NO_SHAPES,
+    "permute expand unflatten": NO_SHAPES,
     "item tolist numpy": NO_READS,
     "normal uniform bernoulli random": NO_RANDOM,
-    "addmm baddbmm": "write x + a @ b",
     "grad": "the gradient is the argument after p",
     "is_sparse is_complex is_cuda": "the same rule serves every layout, dtype and device",
     "any all count_nonzero": "count with mask.sum()",

@@ -12,12 +12,12 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from fusestep.language import views
 from fusestep.language.graph import Extent
 from fusestep.language.libraries import is_library
 from fusestep.language.mixing import mixing_operation
-from fusestep.language.shapes import matrix_of
+from fusestep.language.shapes import matrix_of, own_shape
 from fusestep.language.solvers import Solvers
+from fusestep.language.stacking import results_of
 from fusestep.language.symbolic import Symbolic, Traced
 from fusestep.language.trace import RuleError, current_trace, refuse, untraced
 
@@ -106,7 +106,10 @@ def _filled(value: Any, kind: type, fill: Callable[[Any], Any]) -> Any:
 
 
 def _like(returned: Any, results: Sequence[Any]) -> Any:
-    return tuple(results) if isinstance(returned, tuple | list) else results[0]
+    """A named tuple stays one, such as PyTorch's decompositions return."""
+    if not isinstance(returned, tuple | list):
+        return results[0]
+    return getattr(returned, "_make", type(returned))(results)
 
 
 def _on_tensors(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -130,14 +133,13 @@ def _on_tensors(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 def _traced(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     trace, operands = current_trace(), list[Symbolic]()
     call = MatrixCall(function, _frozen(args, operands), _frozen([*kwargs.items()], operands))
-    if all(x.rank == 1 for x in operands):
-        refuse(f"the matrix function {call.name} needs a matrix, such as a value shaped like p")
-    shapes = tuple(map(views.matrix_or_vector, operands))
-    (first, *others), shape = operands, trace.ask("shape")
-    is_of_p = not (others or first.rank) and first.extent == Extent.ELEMENT
+    is_of_p = [(x.rank, x.extent) for x in operands] == [(None, Extent.ELEMENT)]
     trace.needs_matrix |= is_of_p
+    if all(x.own_rank < 2 for x in operands):
+        refuse(f"the matrix function {call.name} needs a matrix: test p.ndim first")
+    shape, shapes = trace.ask("shape"), tuple(map(own_shape, operands))
     if is_of_p and (len(shape) < 2 or trace.traits["is_complex"] or not math.prod(shape)):
-        return views.results_of(call, operands, [matrix_of(first)])[0]  # refused, or never called
+        return results_of(call, operands, [matrix_of(operands[0])])[0]  # refused, or never called
     floats = {x.slot: x.value for x in trace.inputs.values()}
     try:
         with untraced():
@@ -145,9 +147,7 @@ def _traced(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     except RuleError as error:
         raise trace.refusal(error) from None
     call = replace(call, has_solver=has_solver)
-    return _like(
-        returned, views.results_of(call, operands, [x.shape[1:] for x in listed(returned)])
-    )
+    return _like(returned, results_of(call, operands, [x.shape[1:] for x in listed(returned)]))
 
 
 def _frozen(value: Any, operands: list[Symbolic]) -> Any:

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from fusestep.language import advice, noise, views
+from fusestep.language import advice, noise, products, views  # noqa: F401 (their operations)
+from fusestep.language.broadcasting import common_rank, lined_up
 from fusestep.language.graph import BOOL, F32, F64, I64, Extent, Node, broadcast, const, select
 from fusestep.language.states import MAX_WINDOW
 from fusestep.language.symbolic import (
@@ -29,12 +30,12 @@ from fusestep.language.trace import current_trace, is_tracing, refuse
 
 def _apply(build: Callable[..., Node], *values: Any, dtype: torch.dtype | None = None) -> Any:
     """Broadcast the values to their greatest extent, and compute in that extent's dtype."""
-    operands = views.lined_up([lift(value) for value in values])
+    operands = lined_up([lift(value) for value in values])
     extent = broadcast(*(x.extent for x in operands))
     result = build(*(x.node.cast(dtype or dtype_at(extent)) for x in operands))
     is_number, dtype = all(x.is_number for x in operands), _promoted(operands, result)
-    first = max(operands, key=lambda x: (x.extent > Extent.TENSOR, x.extent, x.rank is None))
-    return Temporary(result, extent, dtype, is_number=is_number, sides=first.sides, rank=first.rank)
+    sides, rank = next((x.sides for x in operands if x.sides), None), common_rank(operands)
+    return Temporary(result, extent, dtype, is_number=is_number, sides=sides, rank=rank)
 
 
 def _promoted(operands: Sequence[Symbolic], result: Node) -> torch.dtype:
@@ -255,7 +256,7 @@ operation("clamp_max")(lambda x, max: _clamp(x, max=max))
 def _where(condition: Any, input: Any, other: Any) -> Any:
     if not lift(condition).is_mask:
         raise TypeError("the condition of where must be a comparison, such as x != 0")
-    condition, input, other = views.lined_up([lift(x) for x in (condition, input, other)])
+    condition, input, other = lined_up([lift(x) for x in (condition, input, other)])
     dtype = BOOL if lift(input).is_mask and lift(other).is_mask else None
     chosen = _apply(
         lambda _, a, b: select(condition.node, a, b), condition, input, other, dtype=dtype
@@ -263,7 +264,7 @@ def _where(condition: Any, input: Any, other: Any) -> Any:
     return _clone(chosen)
 
 
-operation("detach contiguous")(lambda x: lift(x))
+operation("detach")(lambda x: lift(x))
 
 
 @operation("clone")
@@ -341,7 +342,10 @@ def _arange(*bounds: int, dtype: Any = None, device: Any = None) -> Window:
     return Window([Temporary(const(i), Extent.SHARED, dtype or I64) for i in positions])
 
 
-_FACTORIES = (torch.arange, torch.tensor, torch.as_tensor, torch.rand_like, torch.randn_like)
+_FACTORIES = (
+    *(torch.arange, torch.eye, torch.tensor, torch.as_tensor),
+    *(torch.rand_like, torch.randn_like),
+)
 _READ_VALUES = {
     *("item", "tolist", "numpy", "equal", "allclose", "is_nonzero", "data_ptr"),
     *("__bool__", "__int__", "__index__", "__float__", "__complex__", "__array__", "__contains__"),

@@ -138,13 +138,14 @@ def _span(x: Any, dim: Any, keepdim: bool) -> _Span:
     if x.extent <= Extent.TENSOR:
         return _Span([x.node], x.extent, x.extent, x.dtype)
     extent = shapes.reduced(x, dims) if dims else Extent.TENSOR
+    rank = x.rank
     if extent > Extent.TENSOR and not keepdim:
-        raise ValueError(
-            "a reduction covers the whole tensor (no dim), or keeps its dimension: "
-            f"write dim={dim}, keepdim=True"
-        )
+        rank = x.own_rank - len(dims)
+        if rank < 1 and (trace.stack_dims or (x.own_rank < 2 and dims not in ([0], [-1]))):
+            raise ValueError(f"this reduction must keep its dimensions: write {dim=}, keepdim=True")
+        extent = extent if rank == 1 else Extent.TENSOR
     trace.reduces_rows |= extent == Extent.ROW and not x.sides
-    return _Span([x.node], extent, x.extent, x.dtype, x.sides, x.rank)
+    return _Span([x.node], extent, x.extent, x.dtype, x.sides, rank)
 
 
 @operation("sum", WHOLE)

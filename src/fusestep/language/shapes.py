@@ -63,13 +63,18 @@ def matrix_of(x: Symbolic) -> tuple[int, int]:
     return rows if Axes.ROWS in axes else 1, columns if Axes.COLUMNS in axes else 1
 
 
+def own_shape(x: Symbolic) -> tuple[int, ...]:
+    """As a number, a vector or a matrix."""
+    return [(), (math.prod(matrix_of(x)),), matrix_of(x)][x.own_rank]
+
+
 def shape_of(x: Symbolic) -> tuple[int, ...]:
     trace = current_trace()
     if x.extent <= Extent.TENSOR:
         return ()
     if x.rank is None and x.extent == Extent.ELEMENT:
         return tuple(trace.ask("shape"))
-    return *trace.stack_dims, *([math.prod(matrix_of(x))] if x.rank == 1 else matrix_of(x))
+    return *trace.stack_dims, *own_shape(x)
 
 
 def reduced(x: Symbolic, dims: list[Any]) -> Extent:

@@ -40,7 +40,7 @@ class State:
         start: The first value, as a number or the name of a field. A matrix takes `"identity"`.
         shape: Makes it a matrix or a vector for each of the tensor's matrices. A side is `"rows"`,
             `"columns"`, a number or the name of a field. A function `(self, rows, columns)` may
-            give the sides instead.
+            give the sides instead; a parameter that is no matrix then gets a state like itself.
         per: One value for each element, row, column, tensor or group, or one for all tensors.
         window: Makes the state a vector of this length (a number or the name of a field),
             for each tensor or, with `per="all"`, for all together.

@@ -185,10 +185,19 @@ class Symbolic(Traced):
     def is_mask(self) -> bool:
         return self.node.dtype == BOOL
 
+    @property
+    def own_rank(self) -> int:
+        """Of a number, a vector or a matrix, without the dimensions of a stack."""
+        return self.rank or (min(current_trace().ndim, 2) if self.extent > Extent.TENSOR else 0)
+
     def lines_up_with(self, other: Symbolic) -> bool:
         """Whether one kernel can walk both."""
-        is_alike = (self.sides, self.rank == 1) == (other.sides, other.rank == 1)
-        return is_alike or min(self.extent, other.extent) <= Extent.TENSOR
+        extents = {self.extent, other.extent}
+        if min(extents) <= Extent.TENSOR or not (self.rank or other.rank):
+            return True
+        if (self.sides, self.own_rank) != (other.sides, other.own_rank):
+            return False
+        return self.own_rank == 2 or len(extents - {Extent.MATRIX}) < 2  # not a row and a column
 
     def fits_into(self, other: Symbolic) -> bool:
         return self.lines_up_with(other) and broadcast(self.extent, other.extent) == other.extent
@@ -208,8 +217,8 @@ class Symbolic(Traced):
         if self.is_number:
             refuse("a hyper-parameter cannot be changed in place")
         # Where shapes are known, a side of 1 needs no reduction.
-        has_shapes = value.extent > Extent.TENSOR and "shape" in current_trace().asked
-        if not value.lines_up_with(self) or (has_shapes and not value.fits_into(self)):
+        has_shapes = value.rank or self.rank or "shape" in current_trace().asked
+        if has_shapes and value.extent > Extent.TENSOR and not value.fits_into(self):
             value = call("expand_as", value, self)
         if not value.fits_into(self):
             refuse(

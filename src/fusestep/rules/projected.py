@@ -15,6 +15,8 @@ from fusestep.rules.markers import Squares
 Count = Annotated[int, Range(ge=1)]
 Left = Annotated[Tensor, State(shape=("rows", "rows"))]
 Right = Annotated[Tensor, State(shape=("columns", "columns"))]
+LeftBasis = Annotated[Tensor, State(shape=("rows", "rows"), start="identity")]
+RightBasis = Annotated[Tensor, State(shape=("columns", "columns"), start="identity")]
 
 _LARGEST_NORM = 1e18  # of a gradient whose square float32 can hold
 
@@ -90,16 +92,17 @@ class SOAP(Optimizer):
         exp_avg: Tensor,
         exp_avg_sq: Squares,
         left: Left,
-        left_basis: Left,
+        left_basis: LeftBasis,
         right: Right,
-        right_basis: Right,
+        right_basis: RightBasis,
     ) -> None:
-        on_left = (p.ndim > 1 or self.precondition_1d) and len(left) <= self.max_precond_dim
+        on_left = p.ndim > (0 if self.precondition_1d else 1) and len(left) <= self.max_precond_dim
         on_right = p.ndim > 1 and len(right) <= self.max_precond_dim
         g = _bounded(g) if on_left or on_right else g
+        matrices = [x[:, None] if on_left and p.ndim == 1 else x for x in (g, exp_avg, exp_avg_sq)]
         # The right side is the left side of the transpose.
-        sides = [(left, left_basis, g, exp_avg, exp_avg_sq)] if on_left else []
-        sides += [(right, right_basis, g.mT, exp_avg.mT, exp_avg_sq.mT)] if on_right else []
+        sides = [(left, left_basis, *matrices)] if on_left else []
+        sides += [(right, right_basis, *(x.mT for x in matrices))] if on_right else []
 
         if step > 1:
             turned = left_basis.mT @ g if on_left else g
@@ -179,8 +182,8 @@ class GaLoreAdamW(Optimizer):
         left: Annotated[Tensor, State(shape=lambda x, r, c: (r, _ranks(x, r, c)[0]))],
         right: Annotated[Tensor, State(shape=lambda x, r, c: (c, _ranks(x, r, c)[1]))],
     ) -> None:
-        on_left, on_right = ranks = _ranks(self, len(left), len(right))
-        if p.ndim < 2 or not (on_left or on_right):
+        on_left, on_right = ranks = _ranks(self, len(left), len(right)) if p.ndim > 1 else (0, 0)
+        if not (on_left or on_right):
             return _descend(self, p, _adam(self, g, exp_avg, exp_avg_sq), step)
         g = _bounded(g)
         if (step - 1) % self.update_proj_gap == 0:
