@@ -36,7 +36,8 @@ EXPRESSIONS = """
     A*A.numel()  A*A.shape[0]  A*A.shape[-1]  A*A.ndim  A>0.1  torch.ones_like(A)  torch.eye(len(A))
     A*B  A+B  A-B  A*B  A@B  A@B  A@B  A@B  A.dot(B)  A.outer(B)  A.addmm(B,C,beta=0.5,alpha=0.3)
     A.add_(B)  A.add_(B)  A.copy_(B)  A.mul_(B)  A.lerp_(B,0.3)  A.mul_(0.5)  A.addcmul(B,C)
-    torch.where(A>0,B,A)  A.masked_fill(B>0,0.3)  to_matrix(A*1.0)  to_vector(A*1.0)  pair(A*1.0,B)[1]
+    torch.where(A>0,B,A)  A.masked_fill(B>0,0.3)
+    to_matrix(A*1.0)  to_vector(A*1.0)  pair(A*1.0,B)[1]
 """.split()  # noqa: SIM905
 
 

@@ -31,6 +31,13 @@ def _keep(memory: object, owner: object) -> None:
     weakref.finalize(owner, [memory].clear)
 
 
+def flag_on(flag: Tensor | float, device: torch.device) -> Tensor:
+    """A boolean. Filling it in makes the host wait for nothing, as a copy from the CPU would."""
+    if isinstance(flag, Tensor) and not flag.is_cpu:
+        return flag.to(device, torch.bool).reshape(())
+    return torch.full((), bool(flag), device=device)
+
+
 def upload(values: NDArray[np.generic], target: Tensor) -> Tensor:
     source = torch.from_numpy(values)
     if not target.is_cuda:

@@ -5,6 +5,7 @@ The results are kept on the class, so they go with it, or when something that it
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import fields, replace
@@ -17,6 +18,7 @@ from fusestep.compiler.sensitivity import Sensitivity
 from fusestep.compiler.settings import Settings
 from fusestep.language import advice
 from fusestep.language.branches import MAX_BRANCHES, first_count_outside
+from fusestep.language.graph import Extent
 from fusestep.language.screening import screened
 from fusestep.language.trace import RuleError
 
@@ -81,11 +83,18 @@ def _traced_without_effects(settings: Settings, key: CacheKey) -> _Traced:
 
 def _traced(settings: Settings, key: CacheKey) -> _Traced:
     with screened(settings.rule._reads):
-        compilations, branches = _branches(settings, key, Findings())
+        try:
+            compilations, branches = _branches(settings, key, found := Findings())
+        except RuleError:
+            # An empty tensor has nothing to update, and its sizes may mean nothing to the rule.
+            shares = any(x.extent == Extent.SHARED for x in settings.rule._states.values())
+            if math.prod(key.shape) or shares:
+                raise
+            compilations, branches = _branches(settings, key, found := Findings(is_idle=True))
         sensitive = Sensitivity(
             *map(_union, zip(*(x.sensitive() for x in compilations), strict=True))
         )
-        found = Findings(sensitive, _union(x.copies for x in branches[1:]))
+        found = found._replace(sensitive=sensitive, weights=_union(x.copies for x in branches[1:]))
         if found.weights or Compilation(settings, key, found).states != compilations[0].states:
             compilations, branches = _branches(settings, key, found)
         branches = _agreed(compilations, branches)
@@ -118,10 +127,10 @@ def _branches(
 
 def _agreed(compilations: list[Compilation], branches: list[CompiledRule]) -> list[CompiledRule]:
     first = compilations[0]
-    if any(x.shared_stores != branches[0].shared_stores for x in branches):
+    if len({(x.stores_for_all, x.stores_for_group) for x in branches}) > 1:
         raise RuleError(
-            f"{first.name}: each tensor has a count of its own, so a state for all tensors cannot "
-            "follow a branch on step: write torch.where"
+            f"{first.name}: each tensor has a count of its own, so a state that tensors share "
+            "cannot follow a branch on step: write torch.where"
         )
     used = _union(x.states for x in branches)
     flags = (x.name for x in fields(CompiledRule) if x.default is False)

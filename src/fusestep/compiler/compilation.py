@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -57,6 +58,7 @@ class Findings(NamedTuple):
 
     sensitive: Sensitivity = Sensitivity()
     weights: frozenset[str] = frozenset()  # those that a first step has to fill
+    is_idle: bool = False
 
 
 class Compilation:
@@ -75,10 +77,10 @@ class Compilation:
         )
         master_bits = None if key.is_complex else settings["master_bits"]
         self.param = storage.param_format(key.param_dtype, master_bits)
-        markers = dict(settings.rule._states)
+        markers = {} if found.is_idle else dict(settings.rule._states)
         if settings["ema_decay"] is not None or key.has_average:
             markers |= modes.AVERAGE_STATES
-        if settings["skip_spikes"] is not None:
+        if settings.watches_spikes:
             markers |= options.SPIKE_STATES
         if settings["lazy"] == missed_decay.CATCH_UP or key.owes_decay:
             markers |= missed_decay.STATES
@@ -169,7 +171,7 @@ class Compilation:
                 ends = (*loaded[state.name], *nodes_of(values[state.name]))
                 self.state_values |= {x: state.name for x in ends if x.op != "const"}
         # A copy of the weights has to be stored even if the rule only reads it.
-        used = set(in_order([*(x for _, _, x in changes), *self.trace.totals.values()]))
+        used = set(in_order([*(x for _, _, x in changes), *self._measured()]))
         changes += [
             (state.format, 0, first)
             for state in self.states
@@ -192,7 +194,12 @@ class Compilation:
         own_totals = {x: its for x, its in trace.totals.items() if x.name not in options.OUTPUTS}
         own_stores = [x for x in stores if x.buffer.name != options.RECENT_NORMS]
         self.graph = Graph(own_stores, own_totals, trace.reports.values(), [prepared.scale])
-        reports = self._statistics(prepared, first_p, p.node, stores) if rule.statistics else {}
+        # Passes add up and round in the order of their walk, which must not follow `statistics`.
+        reported = in_order(trace.reports.values())
+        needs_tiles = any(x.extent in (Extent.COLUMN, Extent.MATRIX) for x in reported)
+        reports = trace.reports if needs_tiles and not key.sparse else {}
+        if self.settings.measures:
+            reports = self._statistics(prepared, first_p, p.node, stores)
         if skip is not None:
             stores = [_unless(skip, x, bool(reports)) if x in own_stores else x for x in stores]
 
@@ -203,8 +210,9 @@ class Compilation:
         program = replace(program, has_rough_norms=not reduces_tensor(set(own) - {prepared.scale}))
         outputs = frozenset(x.name for x in program.terms) & options.OUTPUTS
         program = replace(program, outputs=outputs, vetoes=outputs.intersection(options.VETOES))
-        for_all = {x.format.buffer for x in states if x.marker.per == "all"}
         program = replace(program, walk=self._walk(program, states))
+        program = program if self.settings.measures else replace(program, reports={})
+        has_calls = bool(program.stacks) or any(x.op == "matrix" for x in reported)
         has_rows = any(x.marker.per in ("row", "column") or x.marker.shape for x in states)
         has_blocks = any(isinstance(x.format, Blocks) for x in states)
         is_flat = program.walk == Walk.FLAT and not (trace.reads_positions or trace.draws)
@@ -215,13 +223,16 @@ class Compilation:
             states,
             False,
             trace.guards,
-            shared_stores=tuple(x for x in stores if x.buffer in for_all),
+            stores_for_all=_stores_to(states, "all", stores),
+            stores_for_group=_stores_to(states, "group", stores),
             stacked=trace.stacked,
-            needs_logical_order=has_rows or has_blocks or bool(program.stacks) or not is_flat,
+            needs_logical_order=has_rows or has_blocks or has_calls or not is_flat,
             has_matrices=bool(program.stacks or program.sides[1:]),
             has_totals=bool(own_totals),
             needs_matrix=trace.needs_matrix and bool(program.stacks),
             reads_positions=trace.reads_positions,
+            reads_shape="shape" in trace.asked,
+            is_idle=self.found.is_idle,
             draws=bool(trace.draws),
             limits=frozenset(trace.limits),
             answers=trace.answers,
@@ -256,7 +267,7 @@ class Compilation:
             if self.key.method == missed_decay.CATCH_UP:
                 missed_decay.catch_up(rule, p, values, is_step=False)
                 noise = Noise(_SEED, -count - 1) if rule.rounding == "stochastic" else None
-            elif self.key.method != "average":
+            elif self.key.method != "average" and not self.found.is_idle:
                 modes.call_method(rule, self.key.method, p, values)
             stores = [
                 store
@@ -275,8 +286,9 @@ class Compilation:
         # It needs only its own states, so those that the rule has not begun stay as they are.
         states = tuple(x for x in update.states if x.format.buffer in used)
         program = replace(program, walk=self._walk(program, states))
+        unshared: dict[str, Any] = {"stores_for_all": (), "stores_for_group": ()}
         return replace(
-            update, program=program, states=states, shared_stores=(), answers={}, branches=(1,)
+            update, program=program, states=states, answers={}, branches=(1,), **unshared
         )
 
     def _value(self, format: Format, slot: int = 0) -> Node:
@@ -321,13 +333,16 @@ class Compilation:
             key.checks_finite,
             key.checks_spikes,
         )
-        own = {name: values[name] for name in self.settings.rule._states}
+        own = {name: x for name, x in values.items() if name in self.settings.rule._states}
         with tracing(trace, self.name):
             if missed_decay.SUM in values:
                 missed_decay.catch_up(rule, p, values, is_step=True)
             recent = values.get(options.RECENT_NORMS)
             prepared = options.prepare_gradient(rule, p, g, around, recent)
-            options.run_update(rule, p, lambda rule: call_update(rule, p, prepared.gradient, own))
+            if self.found.is_idle:
+                trace.ask("shape")
+            else:
+                options.run_update(rule, p, lambda x: call_update(x, p, prepared.gradient, own))
         return prepared, rule
 
     def is_lazy(self, states: tuple[StoredState, ...], needs_all_rows: bool) -> bool:
@@ -356,22 +371,28 @@ class Compilation:
                 f"{self.name}: lazy=True and sum_duplicates=False cannot go with a state that "
                 "holds weights, such as ema_decay's, since every row has to follow: pass lazy=False"
             )
-        reduces = reduces_tensor(self.graph.needed_by(x.value for x in self.graph.stores))
+        nodes = self.graph.needed_by(x.value for x in self.graph.stores)
+        reduces = reduces_tensor(nodes) or any(x.op in ("sum", "max") for x in nodes)
         checks = key.checks_finite or key.checks_spikes
-        if not rule.sum_duplicates and (needs_all_rows or reduces or trace.reduces_rows or checks):
+        if not rule.sum_duplicates and (needs_all_rows or reduces or checks):
             raise ValueError(
                 f"{self.name}: sum_duplicates=False cannot go with a reduction, which needs the "
                 "summed gradient"
             )
         return lazy or key.masked
 
+    def _measured(self) -> list[Node]:
+        """With the reports that are switched off, so that the state does not follow the switch."""
+        return [*self.trace.totals.values(), *self.trace.reports.values()]
+
     def _touched(self, stores: list[Store]) -> tuple[StoredState, ...]:
-        nodes = in_order([*(store.value for store in stores), *self.trace.totals.values()])
+        nodes = in_order([*(store.value for store in stores), *self._measured()])
         used = {node.attr[0] for node in nodes if node.op == "load"} | {x.buffer for x in stores}
         touched = [state for state in self.states if state.format.buffer in used]
         # Rounding noise needs the count. A declared count stays beside any other state, as in
         # torch.optim's checkpoints.
-        counts = self.step.format.buffer in used or (touched and self.step in self.states)
+        has_state = any(x.name != options.RECENT_NORMS for x in touched)
+        counts = self.step.format.buffer in used or (has_state and self.step in self.states)
         counts = counts or bool(self.trace.answers)
         kept = [x for x in self.states if x in touched or (counts and x == self.step)]
         return (*kept, self.step) if counts and self.step not in kept else tuple(kept)
@@ -393,6 +414,11 @@ class Compilation:
         if has_columns:
             return Walk.TILES
         return Walk.ROWS if has_rows or (has_blocks and key.ragged) else Walk.FLAT
+
+
+def _stores_to(states: Sequence[StoredState], per: str, stores: list[Store]) -> tuple[Store, ...]:
+    buffers = {x.format.buffer for x in states if x.marker.per == per}
+    return tuple(x for x in stores if x.buffer in buffers)
 
 
 def _input(slot: int) -> Symbolic:

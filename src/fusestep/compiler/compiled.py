@@ -78,7 +78,8 @@ class CompiledRule:
     states: tuple[StoredState, ...]
     lazy: bool  # for a sparse gradient
     guards: Mapping[tuple[int, float], bool]
-    shared_stores: tuple[Store, ...]
+    stores_for_all: tuple[Store, ...]  # to the states that all tensors share
+    stores_for_group: tuple[Store, ...]
     stacked: bool = False  # it sees a stack of matrices over the last two dimensions
     # Rows, blocks, matrices and positions follow a tensor's shape, whatever its strides.
     needs_logical_order: bool = False
@@ -86,6 +87,8 @@ class CompiledRule:
     needs_matrix: bool = False
     has_totals: bool = False  # of the rule's own
     reads_positions: bool = False
+    reads_shape: bool = False
+    is_idle: bool = False  # for an empty tensor that the rule does not fit: only the options run
     draws: bool = False  # random numbers
     limits: frozenset[int] = frozenset()  # that the rule compares sizes with
     answers: Answers = field(default_factory=dict)

@@ -21,7 +21,9 @@ _NO_ARITHMETIC = "to type_as float double bool detach contiguous tensor as_tenso
 NAMES = {x for x in ELEMENTWISE if x not in _NO_ARITHMETIC.split() and not x.endswith("_like")}
 _COMPARISONS = {ELEMENTWISE[x] for x in ("lt", "le", "gt", "ge", "eq", "ne")}
 # PyTorch rounds the numbers of any other operation to the dtype of its tensors.
-_WITH_WIDE_NUMBERS = {ELEMENTWISE[x] for x in ["mul", "div", "floor_divide", "lerp", "addcmul", "addcdiv"]}
+_WITH_WIDE_NUMBERS = {
+    ELEMENTWISE[x] for x in ["mul", "div", "floor_divide", "lerp", "addcmul", "addcdiv"]
+}
 _WITH_WIDE_NUMBERS_ON_GPU = _WITH_WIDE_NUMBERS | {ELEMENTWISE[x] for x in ("add", "sub")}
 
 

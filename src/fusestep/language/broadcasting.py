@@ -18,7 +18,7 @@ from fusestep.language.trace import current_trace
 
 @dataclass(frozen=True)
 class Expansion:
-    """Broadcasts to a shape, lays that out as a matrix, and repeats the matrix to fill the sides."""
+    """Broadcasts to a shape, lays that out as a matrix, and repeats it to fill the sides."""
 
     shape: tuple[int, ...]
     matrix: tuple[int, int]

@@ -52,7 +52,7 @@ def _outer(x: Any, vec2: Any) -> Any:
 
 @operation("addmm baddbmm", WHOLE)
 def _addmm(x: Any, mat1: Any, mat2: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
-    kept = call("where", lift(beta) == 0, 0, x * beta)  # as in PyTorch, which then ignores NaN
+    kept = call("where", call("eq", beta, 0), 0, x * beta)  # as in PyTorch, which then ignores NaN
     return kept.add(mat1 @ mat2, alpha=alpha)
 
 

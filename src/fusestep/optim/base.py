@@ -161,6 +161,8 @@ class BaseOptimizer(torch.optim.Optimizer):
                 flag = None if skip is None else ranks.on_any(_as_flag(skip))
                 self._engine = self._engine.for_call(self.param_groups)
                 self._engine.run(self.param_groups, functools.partial(self._step_calls, rows, flag))
+            elif skip is not None:
+                raise ValueError("skip= comes too late: step_in_backward() has taken this step")
         except BaseException:
             for name in Scaling._fields:  # GradScaler would leave them for the next step
                 vars(self).pop(name, None)
@@ -325,7 +327,8 @@ class BaseOptimizer(torch.optim.Optimizer):
         def step(self: BaseOptimizer, *args: Any, **kwargs: Any) -> Any:
             if not (torch_private.is_dynamo_watching() or torch_private.is_step_observed(self)):
                 return func(self, *args, **kwargs)
-            if not any([*args, kwargs.get("closure")]) and self._is_already_taken():
+            is_bare = not any([*args, kwargs.get("closure")]) and kwargs.get("skip") is None
+            if is_bare and self._is_already_taken():
                 return None
             return observed(self, *args, **kwargs)
 

@@ -379,7 +379,7 @@ class Engine:
             for index in set(batch.bucket.groups[batch.rows].tolist()):
                 for state in (x for x in compiled.states if x.marker.extent == Extent.SHARED):
                     shared[Scope.of(state.marker, part, index)].add(state.name)
-                if compiled.shared_stores:
+                if compiled.stores_for_all:
                     writers[part].add((index, compiled))
         # Enough for the pieces of one step, or for two sets of gradients that take turns.
         if self._kept_parameters > 4 * len(members.params) * (1 + len(self.planner.questions)):

@@ -53,7 +53,8 @@ class Peers:
                 groups.setdefault(group, {}).setdefault(ordinal, len(groups[group]))
         for ordinal in range(members.count, len(members.params) * bool(self._process_group)):
             layout = layout_of(members.params[ordinal], members[ordinal].settings, {})
-            if any(x.terms for x in planner.programs(members[ordinal], layout)):
+            programs = planner.programs(members[ordinal], layout)
+            if layout.compiled.is_idle or any(x.terms for x in programs):
                 groups.setdefault(self._process_group, {})
         self.groups, self._are_known = groups, True
 

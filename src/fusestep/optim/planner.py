@@ -54,6 +54,7 @@ class Planner:
         self._forms: dict[Layout, tuple[Form, Form]] = {}  # of its parameters and their gradients
         self._tasks: dict[Any, Task] = {}
         self.compiled: dict[Task, CompiledRule] = {}
+        self._of_groups: list[set[CompiledRule]] = [set() for _ in settings]
         # For each group, what each `if` has asked, and the answer.
         self.guards: list[dict[tuple[int, float], bool]] = [{} for _ in settings]
         self.questions: dict[Question, None] = {}  # that any branch asks about the count
@@ -162,6 +163,9 @@ class Planner:
         compiled = self.compiled_for(member, layout, grad, count)
         self.guards[member.group] |= compiled.guards
         self.questions |= dict.fromkeys(compiled.answers)
+        if layout.key.method == "update":
+            refusals.check_same_sharing(member, compiled, self._of_groups[member.group])
+            self._of_groups[member.group].add(compiled)
         if compiled.answers and compiled.states != layout.compiled.states:
             raise RuleError(
                 f"{member.title}: the branch of step {count} needs a state that no earlier one "

@@ -73,11 +73,17 @@ def _check_flattened(
     wrapper: wrappers.Wrapper, member: Member, program: Program, layout: Layout, group: Any | None
 ) -> None:
     rule, name = member.settings.rule.__name__, wrapper.name
-    reads_shape = layout.compiled.reads_positions or _depends_on_rank(member.settings, layout)
+    reads_shape = layout.compiled.reads_positions or layout.compiled.reads_shape
+    reads_shape = reads_shape or _depends_on_rank(member.settings, layout)
     if reads_shape or program.reports or _needs_whole_tensors(program):
         raise ValueError(
             f"{rule}: {name} has flattened and cut {member.label}, so its shape is lost, and a "
             "reduction over the tensor or its rows would cover one piece: use FSDP2 (fully_shard)"
+        )
+    if layout.compiled.draws and (group is None or wrapper.pieces > 1):
+        raise ValueError(
+            f"{rule}: {name} has cut {member.label} into pieces, which would draw the same random "
+            "numbers: use FSDP2 (fully_shard), or a single piece on each rank and process_group="
         )
     shared = {x.marker.per for x in layout.compiled.states if x.marker.extent == Extent.SHARED}
     clips = wrapper is not wrappers.FSDP1 and member.settings["max_grad_norm"]
@@ -120,10 +126,23 @@ def _depends_on_rank(settings: Settings, layout: Layout) -> bool:
         return True
 
 
+def check_same_sharing(member: Member, compiled: CompiledRule, others: set[CompiledRule]) -> None:
+    """The tensors of a group cannot each write another value to a state that they share."""
+    for other in others:
+        both_write = compiled.stores_for_all and other.stores_for_all
+        if compiled.stores_for_group != other.stores_for_group or (
+            both_write and compiled.stores_for_all != other.stores_for_all
+        ):
+            raise RuleError(
+                f"{member.title}: a state that tensors share cannot follow a branch on their "
+                "sizes or dtypes, which differ: change it outside the branch"
+            )
+
+
 def check_agreement(uses: Iterable[tuple[int, CompiledRule]], settings: Sequence[Settings]) -> None:
     """One state for all tensors of a part can follow only one set of hyper-parameters."""
     (first, compiled), *others = sorted(uses, key=lambda use: use[0])
-    stores, rule = compiled.shared_stores, settings[first].rule
+    stores, rule = compiled.stores_for_all, settings[first].rule
     if all(group == first for group, _ in others):
         return
     loads = [node.attr for node in in_order(store.value for store in stores) if node.op == "load"]
@@ -137,7 +156,7 @@ def check_agreement(uses: Iterable[tuple[int, CompiledRule]], settings: Sequence
         names = [
             x for i, x in feeding.items() if not settings[first].agrees_with(settings[group], i)
         ]
-        if names or compiled.shared_stores != stores:
+        if names or compiled.stores_for_all != stores:
             raise ValueError(
                 f"{rule.__name__} keeps one state for all tensors, so groups {first} and {group} "
                 f"must agree on {', '.join(names) or 'the fields that shape it'}"

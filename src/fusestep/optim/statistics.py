@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
@@ -49,11 +50,14 @@ class Statistics(Mapping[str, Tensor]):
         """`{"update_norm/layer.weight": 0.01, ...}`, of those that were measured, with one sync.
 
         The names are those that the optimizer was given, or else the model's, or else positions.
+        Where two are equal, each gets its position too.
         """
         if not any(self._measured.values()):
             return {}
         names = {id(x): name for name, x in model.named_parameters()} if model is not None else {}
         labels = [x.name or names.get(id(x.param), x.ordinal) for x in self._members]
+        uses = Counter(labels)
+        labels = [x if uses[x] == 1 else f"{x}#{i}" for i, x in enumerate(labels)]
         return {
             f"{name}/{labels[ordinal]}": values[ordinal]
             for name, values in zip(self._rows, self._values.tolist(), strict=True)

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fusestep.backends.transfer import flag_on
 from fusestep.language.trace import RuleError
 from fusestep.parameters import shards
 
@@ -63,6 +64,7 @@ def on_any(flag: Tensor) -> Tensor:
     """Whether it is set on any rank of the job, with no sync."""
     if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
         return flag
-    values = flag.float()[None]
+    # On one device, whichever each rank's flag is on, so that all use the same back end.
+    values = flag_on(flag, shards.usual_device(dist.group.WORLD)).float()[None]
     shards.complete([shards.Partial(values, "max", (dist.group.WORLD,))])
     return values[0] != 0

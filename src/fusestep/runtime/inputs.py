@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from fusestep.backends.launcher import Call
-from fusestep.backends.transfer import is_capturing, on_device, upload
+from fusestep.backends.transfer import flag_on, is_capturing, on_device, upload
 from fusestep.compiler.settings import GRAD_SCALE, SKIP, Live
-from fusestep.language.graph import BOOL, F64
+from fusestep.language.graph import F64
 
 
 class Floats(Protocol):
@@ -60,7 +60,7 @@ class Inputs:
             matrix[:, GRAD_SCALE] = torch.as_tensor(grad_scale).reshape(()).to(device)
         if self.skip is None:
             return
-        skips = [torch.as_tensor(flag).to(device, BOOL).reshape(()) for flag in skips]
+        skips = [flag_on(flag, device) for flag in skips]
         if self._remote:
             places, lowest, highest = self._remote
             tensors = [live.tensor for one in groups for _, live in sorted(one.remote.items())]

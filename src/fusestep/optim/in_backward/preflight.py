@@ -99,7 +99,7 @@ class Preflight:
                 f"{members.settings[task.group].rule.__name__} cannot step inside backward, since "
                 f"its fusestep.total needs every gradient first: {_SEPARATELY}"
             )
-        if compiled.shared_stores:
+        if compiled.stores_for_all:
             self._writers[task.key.scope].add((task.group, compiled))
             self.sharing_groups.add(task.group)
 
@@ -119,9 +119,8 @@ def _storage_of(param: Tensor) -> int:
 def refuse_options(members: Members) -> None:
     for settings in members.settings:
         name, limit = settings.rule.__name__, settings["max_grad_norm"]
-        for option in (
-            x for x in ("skip_nonfinite", "skip_spikes") if settings[x] not in (None, False)
-        ):
+        if settings["skip_nonfinite"] or settings.watches_spikes:
+            option = "skip_spikes" if settings.watches_spikes else "skip_nonfinite"
             raise ValueError(
                 f"{name}: {option} needs every gradient before the first update. Leave it "
                 f"out, or {_SEPARATELY}"
