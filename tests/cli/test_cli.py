@@ -60,7 +60,8 @@ def test_list_shows_what_each_optimizer_reports():
         assert rule.display_name in text
         for state in rule([torch.zeros(100, 64)]).state_spec():
             dtype = arguments.dtype_name(state.dtype)
-            line = f"{state.name} {state.extent} {dtype} {state.start:g} {state.bytes:,}"
+            start = state.start if state.start == "identity" else f"{state.start:g}"
+            line = f"{state.name} {state.extent} {dtype} {start} {state.bytes:,}"
             place = text.index(line, place)
 
 

@@ -386,8 +386,9 @@ def test_a_wide_checkpoint_of_any_rule_loads_narrow_and_back(name):
     narrow.load_state_dict(wide.state_dict())
     returned = widened(narrow)
     for key, state in wide.state_dict()["state"][0].items():
-        # Half a step of the coarsest levels, and what rounding to bfloat16 first adds.
-        torch.testing.assert_close(returned[key], state, rtol=1 / 8 + 2**-8, atol=0)
+        # Half a step of the coarsest levels: a block's smallest numbers may have two in an octave.
+        torch.testing.assert_close(returned[key], state, rtol=1 / 4, atol=0)
+        assert (returned[key] - state).norm() <= 0.04 * state.norm()
 
 
 def test_saving_does_not_narrow_the_state_of_a_sparse_vector():

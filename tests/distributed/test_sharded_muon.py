@@ -70,7 +70,8 @@ def test_a_batch_takes_one_exchange_each_way_and_ranks_share_its_work():
         with collectives() as sent, mock.patch.object(stacks, "_apply") as apply:
             optimizer.step()
         assert sent == [16, 0, 16, 0]  # ranks agree before the first write, and after the function
-        assert [call.args[1].shape for call in apply.call_args_list] == [(count // 3, 7, 5)]
+        (call,) = apply.call_args_list
+        assert {x.shape for x in call.args[2].values()} == {(count // 3, 7, 5)}
 
 
 @on_ranks(3)

@@ -263,7 +263,7 @@ def test_a_nonnegative_state_never_rounds_to_zero_in_int8(fast_device):
 
     rule = rule_of(body, {"signed": State(), "nonnegative": State(nonnegative=True)})
     param = parameter(4096, device=fast_device)
-    param.grad = torch.tensor([1, 1e-12], device=fast_device).repeat(2048)
+    param.grad = torch.tensor([1, 1e-20], device=fast_device).repeat(2048)
     stepped(stepped(rule([param], state_dtype=torch.int8, rounding="nearest")))
     assert param[:2].tolist() == [3, 1]
 

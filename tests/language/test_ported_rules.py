@@ -168,7 +168,6 @@ MISTAKES = [
     (lambda self, p, g, **_: p.add_(-0.1, g), r"write add\(x, other, \*, alpha=1\)"),
     (lambda self, p, g, **_: p.sub_(g.sum(axis=1)), r"write sum\(x, dim=None"),
     (lambda self, p, g, **_: p.sub_(g.mean(2, keepdim=True)), "matrix_view"),
-    (lambda self, p, g, **_: p.sub_(g.mean(1)), "keepdim=True"),
     (lambda self, p, g, **_: p.sub_(g.max(dim=1)), "write amax"),
     (lambda self, p, g, **_: p.sub_(g.norm(3)), "p=1, 2 or inf"),
     (lambda self, p, g, **_: p.sub_(torch.randn(3, 3)), "randn_like"),

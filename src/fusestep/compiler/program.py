@@ -167,12 +167,6 @@ class Program:
         return any(store.fold for stage in self.stages for store in stage.stores)
 
     @cached_property
-    def param_stage(self) -> int:
-        """The one that writes the parameter, or else one past the last."""
-        writers = (any(x.role == Role.PARAM for x in stage.writes) for stage in self.stages)
-        return [*writers, True].index(True)
-
-    @cached_property
     def matrix_stages(self) -> list[MatrixStage]:
         return [stage for stage in self.stages if isinstance(stage, MatrixStage)]
 

@@ -19,14 +19,7 @@ from fusestep.parameters.groups import PART, Group
 
 _METHODS = {x for x in [*vars(BaseOptimizer), "add_param_group"] if x[0] != "_"} - {STATISTICS}
 # These change a step before or after the rule's `update`.
-_APPLIED = Options._fields.keys() - {
-    "seed",
-    "lazy",
-    "rounding",
-    STATISTICS,
-    *STORAGE_OPTIONS,
-    *SWITCHES,
-}
+_APPLIED = Options._fields.keys() - {"seed", "lazy", "rounding", *STORAGE_OPTIONS, *SWITCHES}
 
 
 class Optimizer(Options, BaseOptimizer):
@@ -52,8 +45,9 @@ class Optimizer(Options, BaseOptimizer):
         update: ClassVar[Callable[..., None]]
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
+        defined = set(vars(cls)) if "update" in vars(cls) else set()
         super().__init_subclass__(**kwargs)
-        _check_names(cls)
+        _check_names(cls, defined)
         cls.display_name = vars(cls).get("display_name", cls.__name__)
         if torch.optim.Adagrad in cls.__bases__:
             cls.defaults = AdagradDefaults()  # type: ignore[assignment]
@@ -98,12 +92,14 @@ def _in_groups(params: Any) -> Any:
     return [Group(params=listed)] if is_bare else listed
 
 
-def _check_names(rule: type[Optimizer]) -> None:
+def _check_names(rule: type[Optimizer], defined: set[str]) -> None:
+    """`defined` has the names in its body. Inside `update`, an option would hide such a name."""
     if taken := _METHODS & rule._fields.keys():
         raise TypeError(f"{rule.__name__}: a field cannot be called {min(taken)!r}")
     declared = {name for name, x in rule._own_fields.items() if not x.parts[0].takes_true}
+    declared |= defined - rule._own_fields.keys()
     if twice := _APPLIED & declared & rule._reads.attributes:
         raise TypeError(
             f"{rule.__name__}: {min(twice)} is an option that fusestep applies around update(), "
-            "which would apply it again. Leave it to fusestep, or give your field another name"
+            "which would apply it again. Leave it to fusestep, or give yours another name"
         )

@@ -123,7 +123,8 @@ class Runner:
             self._checked = b""
             if not self._ranges.are_apart():
                 self._refuse_overlap(names)
-        calls, copies = [], self._allocate() if self._needs_memory and not self._stacks else {}
+        is_kept = self._is_static and self._stacks
+        calls, copies = [], self._allocate() if self._needs_memory and not is_kept else {}
         for launch in self.launches.values():
             launch.load(has_moved, copies.get(launch.key.device))
             # Before the writes, so that autograd also hears of those of a step that raises.
@@ -150,7 +151,7 @@ class Runner:
 
     def _allocate(self) -> dict[torch.device, Tensor]:
         """The batches use this memory in turn."""
-        copies = {}
+        copies, stacks = {}, {}
         for device in self.inputs:
             batches = [x for x in self.launches if x.bucket.key.device == device]
             sizes = max(x.stack_bytes for x in batches), max(x.copy_bytes for x in batches)
@@ -158,10 +159,11 @@ class Runner:
                 torch.empty(size, dtype=torch.uint8, device=device) for size in sizes
             )
             for batch in batches:
-                stacks = {x: memory[place].view(x.dtype) for x, place in batch.stacks.items()}
-                for buffer, its in self._stacks.setdefault(batch, stacks).items():
+                stacks[batch] = {x: memory[at].view(x.dtype) for x, at in batch.stacks.items()}
+                for buffer, its in stacks[batch].items():
                     offsets = batch.exchanges[buffer.sides].offsets
                     self.launches[batch].attach_at(buffer, its, offsets)
+        self._stacks = stacks
         return copies
 
     def _calls_of(self, item: Item) -> list[Call]:
@@ -186,8 +188,7 @@ class Runner:
             )
         except Exception as error:
             earlier = self.schedule.items[: self.schedule.items.index(item)]
-            kernels = {x.batch: x.stage for x in earlier if isinstance(x, Kernel)}
-            done = [x for x, stage in kernels.items() if stage >= x.bucket.program.param_stage]
+            done = dict.fromkeys(x.batch for x in earlier if isinstance(x, Kernel) and _updates(x))
             ordinals = [i for x in done for i in self.launches[x].ordinals.tolist()]
             error.add_note(
                 f"This came from the matrix function {functions.stage.name}. The step had updated "
@@ -256,6 +257,11 @@ def overlap(first: str, second: str) -> ValueError:
         f"{first} shares memory with {second.partition(': ')[2]}, so the result would depend on "
         "the order of writes; list it once, or clone() it"
     )
+
+
+def _updates(kernel: Kernel) -> bool:
+    writes = kernel.batch.bucket.program.stages[kernel.stage].writes
+    return any(x.role in (Role.PARAM, Role.STATE) for x in writes)
 
 
 def _words_for(buffer: Buffer) -> str:
