@@ -186,9 +186,10 @@ class Settings:
         return self.floats[slot] == other.floats[slot]
 
     def satisfies(self, guards: Mapping[tuple[int, float], bool]) -> bool:
+        floats, remote = self.floats, self.remote
         for (slot, constant), is_equal in guards.items():
-            found = slot in self.live if constant is None else self.known(slot) == constant
-            if found != is_equal:
+            found = floats[slot] == constant and slot not in remote
+            if (slot in self.live if constant is None else found) != is_equal:
                 return False
         return True
 

@@ -50,6 +50,7 @@ from fusestep.tables.lookups import FusedLookups
 
 T = TypeVar("T")
 Flag = bool | Tensor | None
+_UNSCALED = Scaling()
 
 
 class _Reading(Generic[T]):
@@ -159,8 +160,8 @@ class BaseOptimizer(torch.optim.Optimizer):
         try:
             if self._phase is _Phase.BETWEEN_STEPS or not self._is_already_taken():
                 flag = None if skip is None else ranks.on_any(_as_flag(skip))
-                self._engine = self._engine.for_call(self.param_groups)
-                self._engine.run(self.param_groups, functools.partial(self._step_calls, rows, flag))
+                vars(self)["_engine"] = engine = self._engine.for_call(self.param_groups)
+                engine.run(self.param_groups, functools.partial(self._step_calls, rows, flag))
             elif skip is not None:
                 raise ValueError("skip= comes too late: step_in_backward() has taken this step")
         except BaseException:
@@ -175,7 +176,9 @@ class BaseOptimizer(torch.optim.Optimizer):
         members = self._members_to_step()
         grads = members.gradients()
         grads = grads if rows is None else row_selection.masked(members, grads, rows)
-        scaling = Scaling._make(map(vars(self).get, Scaling._fields))
+        scaling, own = _UNSCALED, vars(self)
+        if "found_inf" in own or "grad_scale" in own:
+            scaling = Scaling(own.get("grad_scale"), own.get("found_inf"))
         if skip is not None:
             found = scaling.found_inf
             either = skip if found is None else torch.as_tensor(found).reshape(()) + skip

@@ -41,6 +41,7 @@ from fusestep.runtime.runner import Runner
 from fusestep.runtime.schedule import Schedule
 
 _part, _structure = operator.attrgetter("part"), operator.attrgetter("structure")
+_part_named = operator.methodcaller("get", PART, 0)
 _has_folds, _watches_spikes = map(operator.attrgetter, ("has_folds", "watches_spikes"))
 
 
@@ -104,7 +105,7 @@ class Engine:
     def for_call(self, groups: Groups) -> Engine:
         """Where a wrapper shows each `step()` another piece, each has a twin with its own plans."""
         self.look_for_wrapper()
-        if not self._is_piecewise:
+        if self.wrapper is None or not self._is_piecewise:
             return self
         key = tuple(id(param) for group in groups for param in group["params"])
         if key not in self._of_pieces:
@@ -124,7 +125,7 @@ class Engine:
 
     def members(self, groups: Groups) -> Members:
         """Reads the groups again."""
-        parts = [group.get(PART, 0) for group in groups]
+        parts = list(map(_part_named, groups))
         if parts != list(map(_part, self._settings)):
             if len(self.parts) > 1 and any(PART not in group for group in groups):
                 raise ValueError(
@@ -134,8 +135,7 @@ class Engine:
             self.planner, self._settings = None, []
             pairs = zip(parts, groups, strict=True)
             self._settings = [Settings(self.parts[i], group, i) for i, group in pairs]
-        for settings, group in zip(self._settings, groups, strict=True):
-            settings.refresh(group)
+        list(map(Settings.refresh, self._settings, groups))
         shares = self._shares or any(map(_watches_spikes, self._settings))
         if len(self._placeholders) != len(groups) * shares:
             self.planner, self._placeholders = None, self._new_placeholders(groups) * shares
@@ -192,7 +192,8 @@ class Engine:
     def _stepping(
         self, groups: Groups, prepare: Callable[[], list[Call]], waiting: Waiting
     ) -> Iterator[None]:
-        self._loaded = loaded = list[Runner]()
+        loaded: list[Runner] = []
+        self._loaded = loaded
         try:
             try:
                 calls = prepare()
@@ -279,7 +280,7 @@ class Engine:
             return [], None
         assert self.planner
         allocation.refuse_inherited_files(members, ordinals, states)
-        work, calls = _Work(method, is_piece, ordinals, ()), list[Call]()
+        work, calls = _Work(method, is_piece, ordinals, ()), []
         if self.planner.questions:
             work = self._with_branches(work, members, states)
         kept, plan = self._kept.get(work), self._plans.get(method)

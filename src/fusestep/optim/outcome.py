@@ -26,6 +26,7 @@ class Outcome:
     def __init__(self) -> None:
         self.has_norm = self.could_skip = False
         self._runners: Sequence[Runner] = ()  # of the last step, whose scratch has its statistics
+        self._kept: tuple[Runner | None, list[Call]] = None, []  # a steady step's calls
         self._names: dict[str, None] = {}
         self.skipped_steps = torch.zeros((), dtype=I64, device="cpu")
         self._move_to(torch.device("cpu"))
@@ -41,6 +42,14 @@ class Outcome:
 
     def calls(self, runners: Sequence[Runner], group: Any | None = None) -> list[Call]:
         """What records a step. One that came in pieces has yet to sum its norm over the `group`."""
+        if len(runners) != 1 or group is not None:
+            return self._new_calls(runners, group)
+        if self._kept[0] is not runners[0]:
+            self._kept = runners[0], self._new_calls(runners, group)
+        return self._kept[1]
+
+    def _new_calls(self, runners: Sequence[Runner], group: Any | None) -> list[Call]:
+        self._kept = None, []
         home = runners[0].home if runners else self._device
         squares, skips = list[Any](), list[Any]()
         for runner in runners:
@@ -69,6 +78,7 @@ class Outcome:
         return Statistics(names | self._names, self._runners, members, self._device)
 
     def forget(self) -> None:
+        self._kept = None, []
         self._runners = ()
 
 

@@ -53,18 +53,15 @@ class Guard:
     ) -> None:
         self._expected = expected  # which keeps its words alive
         self.addresses = addresses.reshape(-1, len(rows))  # after `holds`: a row for each operand
-        self._holds: Callable[[list[Any]], bool]
+        self.holds: Callable[[list[Any]], bool]
         if expected.words is not None:
-            self._holds = inspection.Inspection(expected.words.take(rows, 1).ravel(), addresses)
+            self.holds = inspection.Inspection(expected.words.take(rows, 1).ravel(), addresses)
             return
         forms = list(chain(*zip(*map(expected.forms.__getitem__, rows.tolist()), strict=True)))
         if expected.are_ordinary:
-            self._holds = _FieldByField(forms, expected.spans.take(rows, 1).ravel(), addresses)
+            self.holds = _FieldByField(forms, expected.spans.take(rows, 1).ravel(), addresses)
         else:
-            self._holds = partial(_tensor_by_tensor, forms, addresses)
-
-    def holds(self, tensors: list[Any]) -> bool:
-        return self._holds(tensors)
+            self.holds = partial(_tensor_by_tensor, forms, addresses)
 
 
 class _FieldByField:

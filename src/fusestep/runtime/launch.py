@@ -24,6 +24,8 @@ from fusestep.runtime.batches import Batch, padded_bytes
 from fusestep.runtime.guard import Guard
 from fusestep.runtime.plan import Indices
 
+_PARAM = Role.PARAM  # an enum is slow to give its members
+
 
 class Launch:
     """It holds the user's tensors only from `take` to `release`, so they can be offloaded."""
@@ -98,13 +100,13 @@ class Launch:
     ) -> bool:
         """Picks its own from the step's tensors, and says whether they are as it was planned."""
         params, grads, entries = self._pick(params), self._pick(grads), self._pick(entries)
-        self.tensors = tensors = list[Any]()
+        tensors: list[Any] = []
         for role, name, _, _, _ in self.key.operands:
             if name:
                 tensors += map(dict.get, entries, repeat(name))  # type: ignore[arg-type]
             else:
-                tensors += params if role is Role.PARAM else grads
-        self.written = tensors[: self._written_count]
+                tensors += params if role is _PARAM else grads
+        self.tensors, self.written = tensors, tensors[: self._written_count]
         return (self.is_plain or self._unwrap(params, grads)) and self._guard.holds(self.tensors)
 
     def _unwrap(self, params: Sequence[Tensor], grads: Sequence[Any]) -> bool:

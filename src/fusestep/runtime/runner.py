@@ -124,9 +124,9 @@ class Runner:
             if not self._ranges.are_apart():
                 self._refuse_overlap(names)
         is_kept = self._is_static and self._stacks
-        calls, copies = [], self._allocate() if self._needs_memory and not is_kept else {}
+        calls, copies = [], self._allocate() if self._needs_memory and not is_kept else None
         for launch in self.launches.values():
-            launch.load(has_moved, copies.get(launch.key.device))
+            launch.load(has_moved, copies[launch.key.device] if copies else None)
             # Before the writes, so that autograd also hears of those of a step that raises.
             calls.append(partial(version_incrementer(), launch.written))
         self._checked = addresses

@@ -65,6 +65,9 @@ def _codes(dtype: torch.dtype, device: torch.device) -> list[int]:
     return [code.value for code in codes]
 
 
+_TENSORS, _HOLDS = int(_Job.TENSORS), int(_Job.HOLDS)  # an enum is slow to give its members
+
+
 class Inspection:
     """Calling it with the tensors says whether all are as expected, and fills in `addresses`."""
 
@@ -80,9 +83,9 @@ class Inspection:
     def __call__(self, tensors: list[Any]) -> bool:
         if len(tensors) != self._count:
             return False
-        self._job[_Job.TENSORS] = id(tensors)
+        self._job[_TENSORS] = id(tensors)
         self._inspect()
-        return bool(self._job[_Job.HOLDS])
+        return bool(self._job[_HOLDS])
 
 
 class _Loops(NamedTuple):

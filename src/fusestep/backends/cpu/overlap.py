@@ -24,7 +24,7 @@ class _Job(IntEnum):
     READ = 4  # the indices of the others
     READ_COUNT = 5
     SORTED = 6  # room for the start and end of each written range
-    ARE_APART = 7
+    ARE_APART = 7  # the last
 
 
 class Ranges:
@@ -45,9 +45,11 @@ class Ranges:
 
     def are_apart(self) -> bool:
         self._check()
-        if not self._job[_Job.ARE_APART]:  # or the written ones have changed their order
-            self._written[:] = self._written[self._starts[self._written].argsort(kind="stable")]
-            self._check()
+        if self._job[-1]:
+            return True
+        # The written ones may have changed their order.
+        self._written[:] = self._written[self._starts[self._written].argsort(kind="stable")]
+        self._check()
         return bool(self._job[_Job.ARE_APART])
 
     def meeting(self) -> list[tuple[int, int]]:
