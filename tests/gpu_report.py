@@ -29,6 +29,14 @@ TESTS = [
     "tests/optim/test_in_backward.py",
     "tests/fusing/test_ways_of_writing.py",
     "tests/fusing/test_random_steps.py",
+    "tests/compiler/test_int8.py",
+    "tests/language/test_noise.py",
+    "tests/language/test_shaped_state.py",
+    "tests/language/test_branches.py",
+    "tests/rules/test_projected.py",
+    "tests/optim/test_statistics.py",
+    "tests/optim/test_catch_up.py",
+    "tests/tables/test_embedding_bags.py",
 ]
 SHARE_OF_TESTS = 0.6  # of the time
 NO_TESTS = 5  # pytest's status for an empty shard

@@ -26,7 +26,7 @@ from fusestep.optim.engine import Engine, Scaling
 from fusestep.optim.optimizer import Optimizer
 from fusestep.optim.registry import find
 from fusestep.parameters.layout import layout_of
-from fusestep.parameters.state import Entry, States
+from fusestep.parameters.state import StateEntry, States
 
 __all__ = ["init", "update", "update_"]
 
@@ -126,7 +126,7 @@ def _structure(option: Any) -> Any:
     return float if isinstance(option, float | np.floating | Tensor) else repr(option)
 
 
-def _as_tensors(entries: Sequence[Entry]) -> list[Entry]:
+def _as_tensors(entries: Sequence[StateEntry]) -> list[StateEntry]:
     return [{k: _tensor(x, f"state {k!r}", writes=True) for k, x in e.items()} for e in entries]
 
 
@@ -151,7 +151,7 @@ def _check_made_alike(call: _Call, engine: Engine, states: States) -> _Guards:
             )
     members = engine.members([call.group(engine)])
     layouts = (layout_of(x.param, x.settings, states[x.param]) for x in members)
-    return {key: answer for x in layouts for key, answer in x.compiled.guards.items()}
+    return {key: answer for x in layouts for key, answer in x.compiled.assumptions.items()}
 
 
 class _Call:
@@ -186,7 +186,7 @@ class _Call:
     def like_params(self, values: list[Any]) -> Any:
         return values[0] if self.is_single else values
 
-    def conformed(self, engine: Engine, states: States) -> list[Entry]:
+    def conformed(self, engine: Engine, states: States) -> list[StateEntry]:
         members = engine.members([self.group(engine)])
         draft = engine.transaction(members, states)
         for member in members:
@@ -196,7 +196,7 @@ class _Call:
                 draft.conform(member, layout_of(member.param, member.settings, draft.found(member)))
         return [draft.entries[param] for param in self.params]
 
-    def as_given(self, entry: Entry) -> Entry:
+    def as_given(self, entry: StateEntry) -> StateEntry:
         """NumPy state for NumPy parameters, except in bfloat16, which NumPy lacks."""
         if not any(isinstance(x, np.ndarray) for x in self.given):
             return entry

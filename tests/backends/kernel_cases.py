@@ -21,6 +21,8 @@ def cases(everything):
     yield "float32", fusestep.AdamW, torch.float32, "dense", {}
     yield "bfloat16", fusestep.AdamW, bf16, "dense", {"max_grad_norm": 1, "skip_nonfinite": True}
     yield "int8", fusestep.AdamW, bf16, "dense", {"state_dtype": torch.int8, "master_bits": 24}
+    yield "tapered int8", fusestep.Momentum, bf16, "dense", {"state_dtype": torch.int8}
+    yield "statistics", fusestep.AdamW, bf16, "dense", {"statistics": True, "skip_spikes": 6}
     yield "float16", fusestep.SGD, torch.float16, "dense", {"master_bits": 32}
     yield "sparse", fusestep.Adam, torch.float32, "sparse", {}
     yield "sparse int8", fusestep.Adagrad, bf16, "sparse", {"state_dtype": torch.int8}

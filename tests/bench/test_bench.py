@@ -13,7 +13,7 @@ import fusestep
 from fusestep.bench import contenders, goals, memory, models, roof, suites, timing
 from fusestep.bench.check import WrongResult, check
 from fusestep.bench.contenders import FUSED, FUSESTEP, Contender, Stepper, Work
-from fusestep.bench.entrant import Entrant, Entry
+from fusestep.bench.entrant import Candidate, Entrant
 from fusestep.bench.session import Session
 from fusestep.bench.trials import Race
 from fusestep.cli.main import app
@@ -32,7 +32,7 @@ def bench(*words, status=0):
 
 
 def race(*rivals, work=ADAMW):
-    entries = {x.name: Entry(x, work) for x in (FUSESTEP, *rivals)}
+    entries = {x.name: Candidate(x, work) for x in (FUSESTEP, *rivals)}
     return {row["label"]: row for row in Race("", entries).run(Session(CPU, 1, 2))}
 
 
@@ -224,7 +224,7 @@ def test_targets_are_judged_against_their_bounds():
 def entrant(contender, work):
     tensors = models.Tensors(work.model, work.dtype, CPU)
     tensors.reset_weights()
-    return Entrant(Entry(contender, work), tensors, check(contender, work, CPU))
+    return Entrant(Candidate(contender, work), tensors, check(contender, work, CPU))
 
 
 def test_gradients_that_a_contender_spoils_are_restored():

@@ -177,3 +177,20 @@ def test_it_cannot_be_captured():
         torch.cuda.graph(torch.cuda.CUDAGraph()),
     ):
         optimizer.step()
+
+
+def test_tensors_cannot_write_different_values_to_a_state_that_they_share():
+    def by_count(self, p, g, step, shared):
+        p -= shared.add_(1 if step == 1 else 100)
+
+    def by_size(self, p, g, step, shared):
+        p -= shared.add_(1 if len(p) > 2 else 100)
+
+    for body, per in ((by_count, "group"), (by_size, "group"), (by_size, "all")):
+        params = [torch.zeros(3), torch.zeros(2)]
+        for param in params:
+            param.grad = torch.ones_like(param)
+        rule = rule_of(body, {"step": State(per="tensor"), "shared": State(per=per)})
+        with pytest.raises(RuleError, match="share cannot follow a branch"):
+            rule(params).step()
+        assert not any(param.any() for param in params)

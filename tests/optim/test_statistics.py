@@ -288,3 +288,53 @@ def test_a_gpu_is_never_waited_for():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert_close(found.cpu(), norms([param.grad]), rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [lambda g: g.sum(0, keepdim=True).amax(), lambda g: (g @ g.mT).norm(), lambda g: g.std()],
+    ids=["columns", "product", "two passes"],
+)
+def test_a_report_of_any_kind_changes_no_bit(value):
+    def body(self, p, g, mean):
+        p -= mean.lerp_(g, 0.1) / mean.norm()
+        fusestep.report("own", value(g))
+
+    rule, results = rule_of(body, {"mean": State()}), []
+    for is_on in (False, True):
+        torch.manual_seed(0)
+        param = parameter(300, 333, dtype=torch.float64)
+        param.grad = torch.randn_like(param)
+        (optimizer := rule([param], statistics=is_on)).step()
+        results.append(snapshot(optimizer))
+    assert results[0] == results[1]
+    assert_close(optimizer.statistics["own"][0], value(param.grad))
+
+
+def test_equal_names_are_told_apart():
+    layers = nn.Linear(2, 1, bias=False), nn.Linear(2, 1, bias=False)
+    optimizer = Combined(*(SGD(x.named_parameters()) for x in layers), statistics=True)
+    for size, layer in enumerate(layers, 1):
+        layer.weight.grad = torch.tensor([[size, 0.0]])
+    optimizer.step()
+    found = optimizer.statistics.by_name()
+    assert [found[f"grad_norm/weight#{i}"] for i in range(2)] == [1, 2]
+
+
+def test_a_step_that_backward_has_taken_cannot_be_skipped():
+    optimizer = AdamW([param := parameter(3)])
+    with optimizer.step_in_backward():
+        param.sum().backward()
+    with pytest.raises(ValueError, match="too late"):
+        optimizer.step(skip=True)
+
+
+@pytest.mark.parametrize("own", [3.0, property(lambda self: 3.0), lambda self: 3.0])
+@pytest.mark.parametrize("name", ["statistics", "skip_spikes"])
+def test_a_rule_cannot_read_something_of_its_own_under_an_options_name(name, own):
+    updates = {
+        "statistics": lambda self, p, g: p.sub_(g * self.statistics),
+        "skip_spikes": lambda self, p, g: p.sub_(g * self.skip_spikes),
+    }
+    with pytest.raises(TypeError, match=f"{name} is an option"):
+        type("Mine", (fusestep.Optimizer,), {name: own, "update": updates[name]})

@@ -269,3 +269,25 @@ def test_apollo_as_a_user_writes_it():
         projections.add(optimizer.state[param]["projection"].sum().item())
     assert_close(param, weight)
     assert len(projections) == 3
+
+
+def test_an_error_names_the_parameters_whose_state_alone_has_changed():
+    params = [torch.zeros(4, 4), torch.zeros(5, 3)]
+    params[0].grad, params[1].grad = torch.eye(4), torch.full((5, 3), torch.inf)
+    optimizer = fusestep.SOAP(params)
+    with pytest.raises(Exception, match="NaN or inf") as caught:
+        optimizer.step()
+    assert [int(optimizer.state[x]["step"]) for x in params] == [1, 0]
+    assert caught.value.__notes__[-1].endswith("1 of 2 parameters: parameter 0")
+
+
+@pytest.mark.parametrize("rule", [fusestep.SOAP, fusestep.GaLoreAdamW])
+def test_empty_tensors_beside_others(rule):
+    params = [torch.zeros(shape) for shape in ((0, 3), (3, 0), (0,), (4, 3))]
+    optimizer = rule(params, **({"rank": 2} if rule is fusestep.GaLoreAdamW else {}))
+    for _ in range(3):
+        for param in params:
+            param.grad = torch.randn_like(param)
+        optimizer.step()
+    assert params[-1].isfinite().all()
+    assert params[-1].all()

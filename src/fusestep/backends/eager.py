@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fusestep.backends.launcher import Call, Entries, Launcher, Matrix, Shapes
+from fusestep.backends.launcher import Call, Launcher, Matrix, Shapes, SparseEntries
 from fusestep.compiler.program import Program, Stage, Store, Walk
 from fusestep.language.graph import BLOCK, F32, F64, I32, Buffer, Extent, Node, Role
 
@@ -58,7 +58,7 @@ class _Listing(NamedTuple):
     values: Tensor
 
 
-def _listing(entries: Entries, rows: int, is_summed: bool, every_row: bool) -> _Listing:
+def _listing(entries: SparseEntries, rows: int, is_summed: bool, every_row: bool) -> _Listing:
     ids, values = entries.one_by_one()
     is_row = (ids >= 0) & (ids < rows)
     ids, values = ids[is_row], values[is_row]
@@ -93,7 +93,9 @@ class EagerLauncher(Launcher):
     def attach_at(self, buffer: Buffer, memory: Tensor, offsets: NDArray[np.int64]) -> None:
         self._tensors[buffer] = [memory.view(-1)[offset:] for offset in offsets.tolist()]
 
-    def attach_entries(self, gradients: Sequence[Entries], every_row: bool) -> NDArray[np.int64]:
+    def attach_entries(
+        self, gradients: Sequence[SparseEntries], every_row: bool
+    ) -> NDArray[np.int64]:
         is_summed = self.program.walk == Walk.SUMMED_ROWS
         pairs = zip(gradients, self._shapes, strict=True)
         self._listings = [_listing(x, shape.rows, is_summed, every_row) for x, shape in pairs]

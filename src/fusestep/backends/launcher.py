@@ -28,7 +28,7 @@ Shapes = Sequence[Matrix] | NDArray[np.int64]  # one row of the array for each t
 Call = partial[Any]
 
 
-class Entries(NamedTuple):
+class SparseEntries(NamedTuple):
     """A sparse gradient: entry i adds `weights[i] * values[places[i]]` to the row `ids[i]`.
 
     An entry whose id is not a row is left out. A boolean mask in place of the ids names rows of a
@@ -51,7 +51,7 @@ class Entries(NamedTuple):
         return torch.promote_types(self.values.dtype, torch.float32)
 
     @classmethod
-    def joined(cls, parts: Sequence[Entries]) -> Entries:
+    def joined(cls, parts: Sequence[SparseEntries]) -> SparseEntries:
         if len(parts) == 1:
             return parts[0]
         places, weights, start = [], [], 0
@@ -106,7 +106,9 @@ class Launcher(ABC):
         raise NotImplementedError
 
     @abstractmethod
-    def attach_entries(self, gradients: Sequence[Entries], every_row: bool) -> NDArray[np.int64]:
+    def attach_entries(
+        self, gradients: Sequence[SparseEntries], every_row: bool
+    ) -> NDArray[np.int64]:
         """Sets each tensor's sparse gradient. With `every_row`, rows not named get zeros.
 
         Returns how many results a reduction over rows leaves for each tensor.

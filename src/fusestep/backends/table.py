@@ -14,7 +14,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from fusestep.backends.launcher import Call, Entries, Launcher, Shapes
+from fusestep.backends.launcher import Call, Launcher, Shapes, SparseEntries
 from fusestep.backends.tiling import Sizes, Tile, Tiling, offsets_for
 from fusestep.compiler.program import Program, Stage, Store, Walk
 from fusestep.language.graph import F32, F64, Buffer, Extent, Role, load
@@ -58,16 +58,16 @@ class Sorted(NamedTuple):
     bitmaps: Sizes | int = 0
 
 
-def _folds_in_parts(program: Program) -> list[Store]:
-    """The reductions of which each tile finds a part. Where the parts go has a word of its own."""
+def _folds_in_partials(program: Program) -> list[Store]:
+    """The reductions of which each tile finds a partial. Where those go has a word of its own."""
     stages = program.stages if program.walk == Walk.TILES else ()
     return [x for stage in stages for x in stage.folds(Extent.ROW) + stage.folds(Extent.COLUMN)]
 
 
 def column_of(program: Program, stage: Stage, buffer: Buffer) -> int:
-    in_parts = [store.buffer for store in _folds_in_parts(program)]
-    if buffer in in_parts and buffer in stage.writes:
-        return tile_column(program, len(Tile) + in_parts.index(buffer))
+    in_partials = [store.buffer for store in _folds_in_partials(program)]
+    if buffer in in_partials and buffer in stage.writes:
+        return tile_column(program, len(Tile) + in_partials.index(buffer))
     return len(Column) + program.buffers.index(buffer)
 
 
@@ -76,7 +76,7 @@ def tile_column(program: Program, word: int) -> int:
 
 
 def row_length(program: Program) -> int:
-    words = len(Tile) + len(_folds_in_parts(program)) if program.walk == Walk.TILES else 0
+    words = len(Tile) + len(_folds_in_partials(program)) if program.walk == Walk.TILES else 0
     return tile_column(program, len(Listed) if program.walk.is_sparse else words)
 
 
@@ -85,7 +85,9 @@ def own_dtype(program: Program) -> torch.dtype:
     return next((x.dtype for x in program.buffers if x.role == Role.GRAD), F32)
 
 
-def in_one_dtype(gradients: Sequence[Entries], takes_half: bool = True) -> Sequence[Entries]:
+def in_one_dtype(
+    gradients: Sequence[SparseEntries], takes_half: bool = True
+) -> Sequence[SparseEntries]:
     """A kernel widens narrow values as it reads them, but only those of one dtype."""
     dtypes = {x.values.dtype for x in gradients}
     if len(dtypes) == 1 and (takes_half or torch.float16 not in dtypes):
@@ -93,23 +95,25 @@ def in_one_dtype(gradients: Sequence[Entries], takes_half: bool = True) -> Seque
     return [x._replace(values=x.values.to(x.sum_dtype)) for x in gradients]
 
 
-_PARTS = Buffer(Role.SCRATCH, "parts", Extent.ELEMENT, F64)
+_PARTIALS = Buffer(Role.SCRATCH, "partials", Extent.ELEMENT, F64)
 _WHOLE = Buffer(Role.SCRATCH, "whole", Extent.COLUMN, F64)
 
 
 @cache
 def _combining(fold: str) -> Program:
     """Partial results are the rows of a matrix, so they combine as its columns are reduced."""
-    return Program((Stage(Extent.ELEMENT, (Store(_WHOLE, load(_PARTS), fold=fold),)),), Walk.TILES)
+    return Program(
+        (Stage(Extent.ELEMENT, (Store(_WHOLE, load(_PARTIALS), fold=fold),)),), Walk.TILES
+    )
 
 
-class _Parts(NamedTuple):
+class _Partials(NamedTuple):
     """Of one reduction over rows or columns. A tensor with a single part needs no combining."""
 
     stage: int
     column: int
-    tensors: Sizes  # those with several parts
-    addresses: Sizes  # of their parts
+    tensors: Sizes  # those with several partials
+    addresses: Sizes  # of their partials
     combiner: Launcher | None
 
 
@@ -124,7 +128,7 @@ class TableLauncher(Launcher):
         self._memory_in_use: object = None  # that the words point into, during a sparse step
         self._folds = [stage.folds(Extent.TENSOR) for stage in program.stages]
         self._columns = {buffer: i for i, buffer in enumerate(program.buffers, len(Column))}
-        self._parts: dict[Buffer, _Parts] = {}
+        self._of_tiles: dict[Buffer, _Partials] = {}
         super().__init__(program, device, shapes, scratch)
         rows, widths, matrices = np.asarray(shapes, np.int64).T
         self.words[:, Column.ROWS], self.words[:, Column.WIDTH] = rows, widths
@@ -145,7 +149,8 @@ class TableLauncher(Launcher):
             Extent.COLUMN: (tiling.bands, tiling.matrices * self.words[:, Column.WIDTH]),
         }
         places = {
-            x: offsets_for(parts * length * (parts > 1)) for x, (parts, length) in sides.items()
+            x: offsets_for(partials * length * (partials > 1))
+            for x, (partials, length) in sides.items()
         }
         # Parts are combined within their stage, so all stages use the same memory for them.
         sizes = [sum(len(x.folds(y)) * places[y][1] for y in sides) for x in program.stages]
@@ -153,16 +158,18 @@ class TableLauncher(Launcher):
         for index, stage in enumerate(program.stages):
             start = 0
             for store in stage.folds(Extent.ROW) + stage.folds(Extent.COLUMN):
-                parts, length = sides[store.buffer.extent]
+                partials, length = sides[store.buffer.extent]
                 offsets, size = places[store.buffer.extent]
-                tensors, combiner = np.flatnonzero(parts > 1), None
+                tensors, combiner = np.flatnonzero(partials > 1), None
                 addresses = self._memory.data_ptr() + F64.itemsize * (start + offsets[tensors])
                 if len(tensors):
-                    shapes = np.stack([parts, length, np.ones_like(parts)], 1)[tensors]
+                    shapes = np.stack([partials, length, np.ones_like(partials)], 1)[tensors]
                     combiner = type(self)(_combining(store.fold), self.device, shapes)
-                    combiner._attach(_PARTS, addresses)
+                    combiner._attach(_PARTIALS, addresses)
                 column = column_of(program, stage, store.buffer)
-                self._parts[store.buffer] = _Parts(index, column, tensors, addresses, combiner)
+                self._of_tiles[store.buffer] = _Partials(
+                    index, column, tensors, addresses, combiner
+                )
                 start += size
 
     def _divide(self, counts: Sequence[int] | Sizes) -> None:
@@ -191,24 +198,30 @@ class TableLauncher(Launcher):
         for buffer, its in zip(buffers, addresses, strict=True):
             if column := self._columns.get(buffer):
                 calls.append(partial(put, by_column[column], ..., its))
-            if parts := self._parts.get(buffer):
-                calls.append(partial(put, by_column[parts.column], ..., its))
-                calls.append(partial(put, by_column[parts.column], parts.tensors, parts.addresses))
-                if parts.combiner:
-                    wholes = np.empty_like(parts.addresses)
-                    calls.append(partial(its.take, parts.tensors, out=wholes))
-                    calls += parts.combiner.address_calls([_WHOLE], wholes[None])
+            if partials := self._of_tiles.get(buffer):
+                calls.append(partial(put, by_column[partials.column], ..., its))
+                calls.append(
+                    partial(put, by_column[partials.column], partials.tensors, partials.addresses)
+                )
+                if partials.combiner:
+                    wholes = np.empty_like(partials.addresses)
+                    calls.append(partial(its.take, partials.tensors, out=wholes))
+                    calls += partials.combiner.address_calls([_WHOLE], wholes[None])
         return calls
 
     def calls(self, index: int) -> list[Call]:
         calls = self._stage_calls(index)
-        for parts in self._parts.values():
-            if parts.stage == index and parts.combiner:
-                calls += parts.combiner.calls(0)
+        for partials in self._of_tiles.values():
+            if partials.stage == index and partials.combiner:
+                calls += partials.combiner.calls(0)
         return calls
 
     def _list(
-        self, gradients: Sequence[Entries], found: Sorted, every_row: bool, sums: ArrayLike = 0
+        self,
+        gradients: Sequence[SparseEntries],
+        found: Sorted,
+        every_row: bool,
+        sums: ArrayLike = 0,
     ) -> Sizes:
         """Returns the number of units in each tensor."""
         self.words[:, Column.IDS], self.words[:, Column.PLACES] = found.ids, found.places

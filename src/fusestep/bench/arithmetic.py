@@ -6,7 +6,7 @@ import torch
 
 from fusestep.bench import models, roof, timing
 from fusestep.bench.check import Habits
-from fusestep.bench.entrant import Entrant, Entry
+from fusestep.bench.entrant import Candidate, Entrant
 from fusestep.bench.results import Row
 from fusestep.bench.session import Session
 from fusestep.bench.trials import OneByOne
@@ -20,7 +20,7 @@ _LAUNCHES_IN_A_TURN = 100
 class InCache(OneByOne):
     """Takes the least time, since other users of the core can only add to it."""
 
-    def _measure_one(self, entry: Entry, row: Row, session: Session) -> None:
+    def _measure_one(self, entry: Candidate, row: Row, session: Session) -> None:
         short, long = (_stepped(entry, model, session) for model in (SHORT, LONG))
         # The last step's launches again. The optimizers keep their tensors alive.
         launches = [timing.Timed(roof.launches_alone(x)) for x in (short, long)]
@@ -35,7 +35,7 @@ class InCache(OneByOne):
         row["gb_per_s"] = torch.get_num_threads() * moved / seconds / 1e9
 
 
-def _stepped(entry: Entry, model: models.Model, session: Session) -> Optimizer:
+def _stepped(entry: Candidate, model: models.Model, session: Session) -> Optimizer:
     work = replace(entry.work, model=model)
     tensors = session.tensors(work)
     tensors.reset_weights()

@@ -8,7 +8,7 @@ import torch
 
 from fusestep.bench import contenders, models, timing
 from fusestep.bench.check import Habits
-from fusestep.bench.entrant import Entrant, Entry
+from fusestep.bench.entrant import Candidate, Entrant
 from fusestep.optim.registry import find_or_import
 
 
@@ -17,7 +17,7 @@ def main(contender: str, rule: str, device_name: str, scale: str, answer: str) -
     work = contenders.Work(cast(Any, find_or_import(rule)), models.gpt("small", float(scale)))
     tensors = models.Tensors(work.model, work.dtype, device)
     tensors.reset_weights()
-    entry = Entry(contenders.BY_NAME[contender], work)
+    entry = Candidate(contenders.BY_NAME[contender], work)
     entrant = Entrant(entry, tensors, Habits(spoils_gradients=False))
     Path(answer).write_text(repr(timing.seconds(entrant.timed, device)))
 

@@ -17,7 +17,7 @@ from fusestep.bench.timing import Timed
 from fusestep.optim.reports import dtype_name
 
 
-class Entry(NamedTuple):
+class Candidate(NamedTuple):
     contender: Contender
     work: Work
 
@@ -59,7 +59,7 @@ def failure_noted_in(row: Row) -> Iterator[None]:
 
 class Entrant:
     def __init__(
-        self, entry: Entry, tensors: Tensors, habits: Habits, place: Placer = unsharded
+        self, entry: Candidate, tensors: Tensors, habits: Habits, place: Placer = unsharded
     ) -> None:
         self._work, self._tensors, self._habits, self._place = entry.work, tensors, habits, place
         # Parameters of its own on the shared memory, since peers may change their attributes.

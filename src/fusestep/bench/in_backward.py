@@ -12,7 +12,7 @@ from torch import Tensor
 from fusestep.bench import goals, memory, models, sharding, timing
 from fusestep.bench.check import WrongResult
 from fusestep.bench.contenders import FUSED, FUSESTEP, Work
-from fusestep.bench.entrant import Entry, failure_noted_in
+from fusestep.bench.entrant import Candidate, failure_noted_in
 from fusestep.bench.results import OURS, Row
 from fusestep.bench.session import Session
 from fusestep.bench.setup import Setup
@@ -31,7 +31,7 @@ def suite(setup: Setup) -> Iterator[Trial]:
     layers = models.Model("24 linear layers", ((4 * width, width), (width, 4 * width)) * 12)
     for tokens in (32, 128, 256, 1024):
         rivals = (SEPARATE, FUSED, HOOKS) if tokens < 1024 else (FUSED,)
-        entries = {x.name: Entry(x, Work(AdamW, layers)) for x in (INSIDE, *rivals)}
+        entries = {x.name: Candidate(x, Work(AdamW, layers)) for x in (INSIDE, *rivals)}
         has_target = tokens in (128, 256) and not setup.session.on_gpu
         targets = [goals.speedup(FUSED.name, at_least=1.15 if has_target else None)]
         if HOOKS in rivals:
@@ -40,7 +40,7 @@ def suite(setup: Setup) -> Iterator[Trial]:
 
     counts = setup.scaled(400), setup.scaled(4000)
     works = [Work(AdamW, models.Model(f"{x:,} layers", ((16, 16),) * x)) for x in counts]
-    entries = {work.model.name: Entry(INSIDE, work) for work in works}
+    entries = {work.model.name: Candidate(INSIDE, work) for work in works}
     before, after = entries
     growth = goals.ratio("growth in time", after, before, at_most=12)
     yield WholeStep("AdamW inside backward at ten times the tensors", entries, [growth], 1)
@@ -50,7 +50,7 @@ def suite(setup: Setup) -> Iterator[Trial]:
     formats = {"int8": (narrow, 4.2), "int8, master_bits=24": (with_master, 5.2)}
     yield Peak(
         "AdamW inside backward, beside a backward pass that keeps no gradient",
-        {label: Entry(INSIDE, work) for label, (work, _) in formats.items()},
+        {label: Candidate(INSIDE, work) for label, (work, _) in formats.items()},
         [
             goals.figure(
                 f"{label}: peak bytes a parameter", "bytes_per_parameter", label, at_most=x
@@ -102,7 +102,7 @@ class Peak(WholeStep):
 
 
 class _Training:
-    def __init__(self, entry: Entry, weights: Sequence[Tensor], tokens: int) -> None:
+    def __init__(self, entry: Candidate, weights: Sequence[Tensor], tokens: int) -> None:
         self._contender, build = (
             entry.contender,
             functools.partial(entry.contender.build, entry.work),
@@ -146,13 +146,13 @@ def _update(optimizer: torch.optim.Optimizer, *_: object) -> None:
     optimizer.zero_grad()
 
 
-def _check(entry: Entry, device: torch.device) -> None:
+def _check(entry: Candidate, device: torch.device) -> None:
     """Wherever the update happens, it must be that of the same optimizer's separate step."""
     plain = SEPARATE if entry.contender is INSIDE else FUSED if entry.contender is HOOKS else None
     results = []
     for contender in (entry.contender, plain) if plain else ():
         weight = torch.linspace(-0.02, 0.02, 64 * 64).view(64, 64).to(device, entry.work.dtype)
-        training = _Training(Entry(contender, entry.work), [weight, weight.T.clone()], 4)
+        training = _Training(Candidate(contender, entry.work), [weight, weight.T.clone()], 4)
         training.step()
         results.append(torch.cat(training.params))
     if results and not torch.equal(*results):

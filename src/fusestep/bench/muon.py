@@ -11,7 +11,7 @@ from fusestep.backends.stacks import budget_on
 from fusestep.bench import goals, models
 from fusestep.bench.check import Habits, WrongResult
 from fusestep.bench.contenders import DEFAULT, FUSESTEP, Contender, Stepper, Work
-from fusestep.bench.entrant import Entry, failure_noted_in
+from fusestep.bench.entrant import Candidate, failure_noted_in
 from fusestep.bench.results import Row
 from fusestep.bench.setup import Setup
 from fusestep.bench.sharding import Placer, unsharded
@@ -50,7 +50,7 @@ LOOP = Contender("plain float32 loop", _plain_loop)
 TORCH = replace(DEFAULT, name="torch.optim.Muon")
 
 
-class _OnMatrices(Entry):
+class _OnMatrices(Candidate):
     """Checked against the plain loop in float64, since the namesake computes in bfloat16."""
 
     def admit(self, row: Row, device: torch.device, place: Placer = unsharded) -> Habits | None:

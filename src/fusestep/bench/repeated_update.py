@@ -6,14 +6,14 @@ import torch
 
 from fusestep import functional
 from fusestep.bench import timing
-from fusestep.bench.entrant import Entry
+from fusestep.bench.entrant import Candidate
 from fusestep.bench.results import Row
 from fusestep.bench.session import Session
 from fusestep.bench.trials import OneByOne
 
 
 class RepeatedUpdate(OneByOne):
-    def _measure_one(self, entry: Entry, row: Row, session: Session) -> None:
+    def _measure_one(self, entry: Candidate, row: Row, session: Session) -> None:
         rule, (shape,) = entry.work.rule, entry.work.model.shapes
         param, grad = (torch.ones(shape, device=session.device) for _ in range(2))
         state = functional.init(rule, param)

@@ -10,7 +10,7 @@ from torch import Tensor
 from fusestep.bench import contenders, goals, models
 from fusestep.bench.check import Habits, WrongResult
 from fusestep.bench.contenders import FUSESTEP, Contender, Stepper, Work
-from fusestep.bench.entrant import Entry, failure_noted_in
+from fusestep.bench.entrant import Candidate, failure_noted_in
 from fusestep.bench.results import Row
 from fusestep.bench.setup import Setup
 from fusestep.bench.sharding import Placer, unsharded
@@ -30,7 +30,7 @@ def _over_ten_steps(contender: Contender) -> Contender:
     return replace(contender, build=build)
 
 
-class _OnFullRank(Entry):
+class _OnFullRank(Candidate):
     """Checked on a square matrix, since eigenvectors of equal eigenvalues are arbitrary."""
 
     def admit(self, row: Row, device: torch.device, place: Placer = unsharded) -> Habits | None:

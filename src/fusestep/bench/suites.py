@@ -19,7 +19,7 @@ from fusestep.bench import (
     tables,
 )
 from fusestep.bench.contenders import DEFAULT, FOREACH, FUSED, FUSESTEP, Contender, Work
-from fusestep.bench.entrant import Entry
+from fusestep.bench.entrant import Candidate
 from fusestep.bench.repeated_update import RepeatedUpdate
 from fusestep.bench.results import OURS
 from fusestep.bench.session import Session
@@ -39,8 +39,8 @@ _INT8 = {"state_dtype": torch.int8}
 _INT8_WITH_MASTER = _INT8 | {"master_bits": 24}
 
 
-def _beside(work: Work, *rivals: Contender) -> dict[str, Entry]:
-    return {contender.name: Entry(contender, work) for contender in (FUSESTEP, *rivals)}
+def _beside(work: Work, *rivals: Contender) -> dict[str, Candidate]:
+    return {contender.name: Candidate(contender, work) for contender in (FUSESTEP, *rivals)}
 
 
 def _adamw(setup: Setup) -> Iterator[Trial]:
@@ -79,7 +79,7 @@ def _bfloat16(setup: Setup) -> Iterator[Trial]:
     """stochastic bfloat16 against our float32 and fused bfloat16"""
     wide = f"{OURS} float32"
     entries = _beside(Work(AdamW, setup.large, torch.bfloat16), FUSED)
-    entries[wide] = Entry(FUSESTEP, Work(AdamW, setup.large))
+    entries[wide] = Candidate(FUSESTEP, Work(AdamW, setup.large))
     targets = [
         goals.speedup(wide, at_least=setup.by_device(1.7, None)),
         goals.speedup(FUSED.name, at_least=setup.by_device(None, 1.3)),
@@ -106,7 +106,7 @@ def _memory(setup: Setup) -> Iterator[Trial]:
         "int8, master_bits=24": (replace(narrow, storage=_INT8_WITH_MASTER), 7.2),
         "int8": (replace(narrow, storage=_INT8), 6.2),
     }
-    entries = {label: Entry(FUSESTEP, work) for label, (work, _) in formats.items()}
+    entries = {label: Candidate(FUSESTEP, work) for label, (work, _) in formats.items()}
     targets = [x for label, (_, most) in formats.items() for x in goals.footprint(label, most)]
     yield Race(f"AdamW's storage formats, {setup.large.name}", entries, targets, with_roof=False)
 
@@ -141,7 +141,7 @@ def _arithmetic(setup: Setup) -> Iterator[Trial]:
             "bfloat16, with clipping": replace(narrow, max_grad_norm=1.0),
             "bfloat16, int8 state": replace(narrow, storage=_INT8),
         }
-        entries = {label: Entry(FUSESTEP, work) for label, work in works.items()}
+        entries = {label: Candidate(FUSESTEP, work) for label, work in works.items()}
         yield arithmetic.InCache(f"{rule.__name__} in the cache", entries)
 
 
@@ -151,7 +151,7 @@ def _int8(setup: Setup) -> Iterator[Trial]:
     entries, wide = _beside(work, contenders.FLASHOPTIM), f"{OURS} float32"
     targets = [goals.speedup(contenders.FLASHOPTIM.name, at_least=3)]
     if not setup.session.on_gpu:
-        entries[wide] = Entry(FUSESTEP, Work(AdamW, setup.largest))
+        entries[wide] = Candidate(FUSESTEP, Work(AdamW, setup.largest))
         targets = [goals.speedup(wide, at_least=1.0)]
     yield Race(f"AdamW with int8 state, {work.model.name}", entries, targets)
 
@@ -160,7 +160,7 @@ def _statistics(setup: Setup) -> Iterator[Trial]:
     """AdamW with statistics against without, and against fused AdamW with norms by hand"""
     work, plain = Work(AdamW, setup.large), f"{OURS} without statistics"
     entries = _beside(replace(work, storage={"statistics": True}), contenders.WITH_NORMS)
-    entries[plain] = Entry(FUSESTEP, work)
+    entries[plain] = Candidate(FUSESTEP, work)
     targets = [
         goals.speedup(plain, at_least=0.95),
         goals.speedup(contenders.WITH_NORMS.name, at_least=setup.by_device(2.5, None)),
@@ -193,8 +193,8 @@ def _growth(setup: Setup) -> Iterator[Trial]:
         entries, targets = {}, []
         for contender in (FUSESTEP, FUSED):
             before, after = (f"{contender.name}, {model.name}" for model in (base, grown))
-            entries[before] = Entry(contender, Work(AdamW, base))
-            entries[after] = Entry(contender, Work(AdamW, grown))
+            entries[before] = Candidate(contender, Work(AdamW, base))
+            entries[after] = Candidate(contender, Work(AdamW, grown))
             is_ours = contender is FUSESTEP
             name, bound = f"growth in time, {contender.name}", 12 if is_ours else None
             targets.append(goals.ratio(name, after, before, at_most=bound))
@@ -207,7 +207,7 @@ def _growth(setup: Setup) -> Iterator[Trial]:
     yield RepeatedUpdate("functional.update_ on one small tensor, repeated", entries, [goal])
 
     tables = [setup.table(rows, skewed=True) for rows in (10**6, 10**7)]
-    entries = {table.name: Entry(FUSESTEP, Work(SparseAdam, table)) for table in tables}
+    entries = {table.name: Candidate(FUSESTEP, Work(SparseAdam, table)) for table in tables}
     before, after = (table.name for table in tables)
     targets = [
         goals.ratio("growth in time", after, before, at_most=2),
@@ -220,7 +220,7 @@ def _sharded(setup: Setup) -> Iterator[Trial]:
     """1,000 small DTensors against plain tensors, and memory over 1,000 steps"""
     plain, label = Work(AdamW, models.alike(setup.scaled(1000), 256)), f"{OURS}, plain tensors"
     sharded, title = replace(plain, sharded=True), f"AdamW on DTensors, {plain.model.name}"
-    entries = _beside(sharded, FUSED) | {label: Entry(FUSESTEP, plain)}
+    entries = _beside(sharded, FUSED) | {label: Candidate(FUSESTEP, plain)}
     targets = [goals.ratio("time over plain tensors", OURS, label, at_most=2)]
     yield Race(title, entries, [*targets, goals.speedup(FUSED.name)], with_roof=False)
     flat = [

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from fusestep.bench import memory, models, roof, sharding, timing
-from fusestep.bench.entrant import Entrant, Entry, failure_noted_in
+from fusestep.bench.entrant import Candidate, Entrant, failure_noted_in
 from fusestep.bench.goals import Goal
 from fusestep.bench.results import ROOF, Row
 from fusestep.bench.session import Session
@@ -26,7 +26,7 @@ _LARGE_COPY = 1 << 32  # bytes
 @dataclass
 class Trial(ABC):
     title: str
-    entries: Mapping[str, Entry]  # by label
+    entries: Mapping[str, Candidate]  # by label
     goals: Sequence[Goal] = ()
 
     def run(self, session: Session) -> list[Row]:
@@ -160,7 +160,7 @@ class OneByOne(Trial):
                     self._measure_one(entry, rows[label], session)
 
     @abstractmethod
-    def _measure_one(self, entry: Entry, row: Row, session: Session) -> None:
+    def _measure_one(self, entry: Candidate, row: Row, session: Session) -> None:
         """Fills in the row."""
 
 
@@ -170,7 +170,7 @@ class ColdStart(OneByOne):
 
     rule_name: str = "AdamW"  # as the command line takes it
 
-    def _measure_one(self, entry: Entry, row: Row, session: Session) -> None:
+    def _measure_one(self, entry: Candidate, row: Row, session: Session) -> None:
         with tempfile.TemporaryDirectory() as folder:
             caches = dict.fromkeys(("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"), folder)
             answer = Path(folder, "seconds")

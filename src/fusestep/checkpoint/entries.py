@@ -32,7 +32,7 @@ from fusestep.parameters.layout import Layout, Spec, layout_of
 from fusestep.parameters.members import Member, Members
 from fusestep.parameters.memory import Form, check_backed
 from fusestep.parameters.shards import Sharding, local
-from fusestep.parameters.state import Entry, Scope, StateOwner, States, Transaction, with_count
+from fusestep.parameters.state import Scope, StateEntry, StateOwner, States, Transaction, with_count
 
 _OF_OPTIONS = AVERAGE_STATES | missed_decay.STATES
 
@@ -53,12 +53,12 @@ class EntryReader:
         self._is_emptied = HEADER not in saved and all(
             isinstance(key, str) and entry == {} for key, entry in saved["state"].items()
         )
-        self.entries: dict[Tensor, Entry] = {}
+        self.entries: dict[Tensor, StateEntry] = {}
         self.left_out: dict[str | int, str] = {}
         self.loses_low_bits = False
         self.unfilled: list[tuple[Tensor, Tensor]] = []  # new memory, and the values that it gets
         self._draft = Transaction(StateOwner(), members, self.entries)
-        self._unstarted: list[tuple[Member, Layout, Entry]] = []
+        self._unstarted: list[tuple[Member, Layout, StateEntry]] = []
         self._shared_from: dict[int, int] = {}  # for each part, the saved part that it continues
 
     def read(self, matching: Matching, was_captured: bool) -> None:
@@ -102,7 +102,7 @@ class EntryReader:
         else:
             self._take(member, layout, found)
 
-    def _check_complete(self, member: Member, layout: Layout, found: Entry) -> None:
+    def _check_complete(self, member: Member, layout: Layout, found: StateEntry) -> None:
         if not found and layout.specs:
             raise ValueError(
                 "its state is empty, as optimizer.state's entry was: clear that mapping, "
@@ -148,7 +148,7 @@ class EntryReader:
             if member.param not in self.entries and installing.stays(old, was_captured):
                 self._take(member, layout_of(member.param, member.settings, old), {})
 
-    def _take(self, member: Member, layout: Layout, found: Entry) -> None:
+    def _take(self, member: Member, layout: Layout, found: StateEntry) -> None:
         old = self._states.get(member.param, {})
         with member.named_in_errors():
             new = {key: x for key, x in found.items() if x is not old.get(key)}
@@ -186,7 +186,7 @@ class EntryReader:
         self.left_out[member.ordinal if member.name is None else member.name] = reason
 
 
-def _as_entry(member: Member, given: Any, group: Mapping[str, Any]) -> Entry:
+def _as_entry(member: Member, given: Any, group: Mapping[str, Any]) -> StateEntry:
     """A saved entry with tensors for its states, whatever has carried them."""
     if not isinstance(given, Mapping | None):
         raise ValueError(f"its state must be a dict, got {type(given).__name__}")

@@ -14,7 +14,7 @@ from torch import Tensor
 from fusestep.compiler.settings import Settings
 from fusestep.parameters.memory import is_backed, is_in_shared_memory
 from fusestep.parameters.shards import Sharding, local
-from fusestep.parameters.state import Entry, States
+from fusestep.parameters.state import StateEntry, States
 
 
 def stays(entry: Mapping[str, Any], was_captured: bool) -> bool:
@@ -22,7 +22,7 @@ def stays(entry: Mapping[str, Any], was_captured: bool) -> bool:
 
 
 def home_states(
-    states: States, entries: Mapping[Tensor, Entry], was_captured: bool
+    states: States, entries: Mapping[Tensor, StateEntry], was_captured: bool
 ) -> list[tuple[Tensor, Tensor]]:
     """Puts the tensors that must stay into the new entries, and returns the copies to make."""
     copies = []
@@ -51,7 +51,7 @@ def _can_hold(old: Any, new: Any) -> bool:
 
 
 def assign_states(
-    states: States, entries: Mapping[Tensor, Entry], others: Mapping[Any, Any]
+    states: States, entries: Mapping[Tensor, StateEntry], others: Mapping[Any, Any]
 ) -> None:
     states.clear()
     states.update(entries)

@@ -9,14 +9,16 @@ import torch
 
 from fusestep.checkpoint.format import number_in
 from fusestep.language.states import State, shown_keys
-from fusestep.parameters.state import Entry
+from fusestep.parameters.state import StateEntry
 
 _NARROW = (torch.float32, torch.bfloat16, torch.float16)
 _TIMM_MARK = "max_lr_snapshot"
 _TIMM_SWITCHES = ("corrected_weight_decay", "clipping_threshold")
 
 
-def with_shown(entry: Entry, group: Mapping[str, Any], states: Mapping[str, State]) -> Entry:
+def with_shown(
+    entry: StateEntry, group: Mapping[str, Any], states: Mapping[str, State]
+) -> StateEntry:
     """A saved entry with the states that its group shows.
 
     A package keeps them only in the group, and lets our copies in the entries go stale. In a

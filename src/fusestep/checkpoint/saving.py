@@ -27,7 +27,7 @@ from fusestep.parameters.layout import Layout, layout_of
 from fusestep.parameters.members import Member, Members
 from fusestep.parameters.memory import Form, dense_strides, is_backed
 from fusestep.parameters.shards import Sharding, is_sharded, local
-from fusestep.parameters.state import Entry, States, Transaction
+from fusestep.parameters.state import StateEntry, States, Transaction
 
 
 def save(
@@ -94,7 +94,7 @@ def _detached(value: Any) -> Any:
     return value.detach().clone() if isinstance(value, Tensor) else value
 
 
-def _saved_entry(member: Member, draft: Transaction) -> Entry:
+def _saved_entry(member: Member, draft: Transaction) -> StateEntry:
     """With temporaries for what has not started, since distributed checkpoints load into them."""
     found = draft.found(member)
     if not member.can_have_state or member.param.is_meta:
@@ -110,7 +110,7 @@ def _saved_entry(member: Member, draft: Transaction) -> Entry:
     return _with_weights(member, layout, draft.entries[member.param])
 
 
-def _with_weights(member: Member, layout: Layout, entry: Entry) -> Entry:
+def _with_weights(member: Member, layout: Layout, entry: StateEntry) -> StateEntry:
     """Our kernels copy the weights at a tensor's first step. A package takes that for done."""
     names, param = layout.compiled.copies, member.param
     if not names or number_in(entry["step"]) or not is_backed(local(param)):
@@ -129,7 +129,7 @@ def _copy_of(member: Member, dtype: torch.dtype) -> Tensor:
     return sharding.wrap(copy, member.param.shape) if sharding else copy
 
 
-def _sliced(member: Member, entry: Entry) -> Entry:
+def _sliced(member: Member, entry: StateEntry) -> StateEntry:
     """Shards, and int8 codes, keep their shape."""
     for name, marker in member.settings.rule._states.items():
         state = None if marker.saved_every is None else entry.get(name)

@@ -45,7 +45,7 @@ def compile_rule(settings: Settings, key: CacheKey) -> CompiledRule:
         for asked, compiled in _known(settings, general):
             has_answers = all(getattr(key, name) == x for name, x in asked.items())
             is_taken = has_answers and compiled.is_taken_at(key.count)
-            if is_taken and settings.satisfies(compiled.guards):
+            if is_taken and settings.satisfies(compiled.assumptions):
                 return compiled
         asked, branches = _traced_without_effects(settings, key)
         known = _known(settings, general)
@@ -140,7 +140,9 @@ def _agreed(compilations: list[Compilation], branches: list[CompiledRule]) -> li
     common |= {
         "states": states,
         "lazy": min(x.is_lazy(states, needs_all_rows) for x in compilations),
-        "guards": {question: answer for x in branches for question, answer in x.guards.items()},
+        "assumptions": {
+            question: answer for x in branches for question, answer in x.assumptions.items()
+        },
         "limits": _union(x.limits for x in branches),
         "branches": tuple(x.key.count for x in compilations),
     }

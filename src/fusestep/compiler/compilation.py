@@ -18,7 +18,7 @@ from fusestep.compiler.rounding import Noise
 from fusestep.compiler.sensitivity import Sensitivity, sensitivity
 from fusestep.compiler.settings import GRAD_SCALE, SEED, SKIP, Settings, slot_of
 from fusestep.compiler.stages import split
-from fusestep.compiler.storage import Blocks, Coding, Format, Plain, Split
+from fusestep.compiler.storage import Blocks, Coding, Plain, Split, StorageFormat
 from fusestep.language.calling import call_update, nodes_of
 from fusestep.language.graph import (
     F32,
@@ -49,7 +49,7 @@ class _Fields(dict[str, Any]):
 
     def __missing__(self, name: str) -> Any:
         value = self._settings[name]
-        self._trace.guards |= {(slot, self._settings.floats[slot]): True for slot in SEED}
+        self._trace.assumptions |= {(slot, self._settings.floats[slot]): True for slot in SEED}
         return value
 
 
@@ -222,7 +222,7 @@ class Compilation:
             grad,
             states,
             False,
-            trace.guards,
+            trace.assumptions,
             stores_for_all=_stores_to(states, "all", stores),
             stores_for_group=_stores_to(states, "group", stores),
             stacked=trace.stacked,
@@ -291,7 +291,7 @@ class Compilation:
             update, program=program, states=states, answers={}, branches=(1,), **unshared
         )
 
-    def _value(self, format: Format, slot: int = 0) -> Node:
+    def _value(self, format: StorageFormat, slot: int = 0) -> Node:
         is_f64 = format.buffer.extent <= Extent.TENSOR or format.buffer.name in missed_decay.STATES
         return format.load(slot).cast(F64 if is_f64 else self.key.compute_dtype)
 

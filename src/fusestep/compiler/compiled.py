@@ -10,7 +10,7 @@ import torch
 
 from fusestep.compiler.modes import AVERAGE
 from fusestep.compiler.program import Program, Store
-from fusestep.compiler.storage import Format
+from fusestep.compiler.storage import StorageFormat
 from fusestep.language.branches import Answers
 from fusestep.language.graph import (
     F32,
@@ -63,7 +63,7 @@ class CacheKey:
 class StoredState:
     name: str
     marker: State
-    format: Format
+    format: StorageFormat
     window: int | None
     is_vector: bool = False  # kernels take it for one column
 
@@ -73,11 +73,11 @@ class CompiledRule:
     """For one branch on the count. All but its program and answers hold for every branch."""
 
     program: Program
-    param: Format
+    param: StorageFormat
     grad: Buffer
     states: tuple[StoredState, ...]
     lazy: bool  # for a sparse gradient
-    guards: Mapping[tuple[int, float], bool]
+    assumptions: Mapping[tuple[int, float], bool]
     stores_for_all: tuple[Store, ...]  # to the states that all tensors share
     stores_for_group: tuple[Store, ...]
     stacked: bool = False  # it sees a stack of matrices over the last two dimensions

@@ -10,7 +10,7 @@ import torch
 from fusestep.compiler import rounding
 from fusestep.compiler.options import Options
 from fusestep.compiler.rounding import Noise
-from fusestep.compiler.storage import Format, Split
+from fusestep.compiler.storage import Split, StorageFormat
 from fusestep.language.graph import F32, Extent, Node, select
 from fusestep.language.operations import Factories
 from fusestep.language.states import State, signature_of
@@ -33,7 +33,7 @@ def has_modes(rule: type[Options], group: Mapping[str, Any]) -> bool:
 
 
 def fold(
-    param: Format, p: Node, states: Mapping[str, Any], seed: Sequence[Node], owed: Any = None
+    param: StorageFormat, p: Node, states: Mapping[str, Any], seed: Sequence[Node], owed: Any = None
 ) -> None:
     """Takes the last step's weights into the average. A new step makes a new decay `owed`."""
     average, decay, count = (states[name] for name in AVERAGE_STATES)
@@ -63,7 +63,7 @@ def call_method(rule: Options, name: str, p: Symbolic, states: Mapping[str, Any]
         raise TypeError(f"{name}() must change p in place (p -= ...); what it returns is not used")
 
 
-def _on_grid_of(param: Format, value: Node, noise: Noise) -> Node:
+def _on_grid_of(param: StorageFormat, value: Node, noise: Noise) -> Node:
     """Rounds the average to a value that the weight can hold, so that swapping loses nothing."""
     dtype, extra_bits = param.buffer.dtype, param.extra_bits if isinstance(param, Split) else 0
     if dtype == torch.float16 and not extra_bits:

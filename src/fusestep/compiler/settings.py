@@ -185,9 +185,9 @@ class Settings:
             return self.remote[slot].tensor is other.remote[slot].tensor
         return self.floats[slot] == other.floats[slot]
 
-    def satisfies(self, guards: Mapping[tuple[int, float], bool]) -> bool:
+    def satisfies(self, assumptions: Mapping[tuple[int, float], bool]) -> bool:
         floats, remote = self.floats, self.remote
-        for (slot, constant), is_equal in guards.items():
+        for (slot, constant), is_equal in assumptions.items():
             found = floats[slot] == constant and slot not in remote
             if (slot in self.live if constant is None else found) != is_equal:
                 return False

@@ -294,15 +294,15 @@ class Split:
         return weight, above.cast(I32) - half
 
 
-Format = Plain | Blocks | Split
+StorageFormat = Plain | Blocks | Split
 
 
-def param_format(dtype: torch.dtype, master_bits: int | None) -> Format:
+def param_format(dtype: torch.dtype, master_bits: int | None) -> StorageFormat:
     buffer = Buffer(Role.PARAM, "", Extent.ELEMENT, dtype)
     return Split(buffer, master_bits - 16) if master_bits and dtype.itemsize == 2 else Plain(buffer)
 
 
-def state_format(name: str, extent: Extent, dtype: torch.dtype, coding: Coding) -> Format:
+def state_format(name: str, extent: Extent, dtype: torch.dtype, coding: Coding) -> StorageFormat:
     buffer = Buffer(Role.STATE, name, extent, dtype)
     blocks = TaperedBlocks if coding == Coding.TAPERED else Blocks
     return blocks(buffer, coding) if dtype == torch.int8 else Plain(buffer)

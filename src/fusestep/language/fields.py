@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from fusestep.language.quoting import quoted
-from fusestep.language.unions import Forms
+from fusestep.language.unions import Alternatives
 
 ORDERED = "low <= high"  # marks a pair of bounds in an `Annotated`
 OPTION = "option"  # marks a field that groups and checkpoints hold only where it is set
@@ -98,7 +98,7 @@ class _Unfit(Exception):
 class FieldPart:
     """A field's single value, or one member of its tuple."""
 
-    kind: type | Forms | tuple[Any, ...]  # a tuple lists the choices
+    kind: type | Alternatives | tuple[Any, ...]  # a tuple lists the choices
     range: Range
     optional: bool
     takes_true: bool = False  # a float that may also be a switch
@@ -122,7 +122,7 @@ class FieldPart:
         elif isinstance(self.kind, tuple):
             if not isinstance(value, Tensor | np.ndarray) and value in self.kind:
                 return self.kind[self.kind.index(value)]
-        elif isinstance(self.kind, Forms):
+        elif isinstance(self.kind, Alternatives):
             if (clean := self.kind.clean(value)) is not None:
                 return clean
         elif self.kind is bool:  # a string would be true whatever it says
@@ -141,7 +141,7 @@ class FieldPart:
     def __str__(self) -> str:
         if isinstance(self.kind, tuple):
             text = "one of " + ", ".join(map(repr, self.kind))
-        elif isinstance(self.kind, Forms):
+        elif isinstance(self.kind, Alternatives):
             text = str(self.kind)
         else:
             nouns = {
@@ -229,7 +229,7 @@ def _part(name: str, annotation: Any, usual: Range) -> FieldPart:
     kind, marks, optional = _unwrap(annotation)
     if get_origin(kind) is Literal:
         return FieldPart(get_args(kind), Range(), optional)
-    if forms := Forms.of(kind):
+    if forms := Alternatives.of(kind):
         return FieldPart(forms, Range(), optional)
     if kind not in (float, int, bool, str, torch.dtype):
         raise TypeError(

@@ -179,9 +179,9 @@ def with_annotations(read: Callable[..., T], owner: Any, keyword: str) -> T:
         return read(owner)
     except NameError:
         if sys.version_info >= (3, 14):
-            from annotationlib import Format
+            from annotationlib import StorageFormat
 
-            return read(owner, **{keyword: Format.STRING})
+            return read(owner, **{keyword: StorageFormat.STRING})
         raise
 
 

@@ -59,7 +59,7 @@ class Trace:
     limits: set[int] = field(default_factory=set)  # that sizes were compared with
     # The graph holds only while each (slot, constant) is equal, or unequal, as noted here.
     # A field that is given as a tensor also equals None.
-    guards: dict[tuple[int, Any], bool] = field(default_factory=dict)
+    assumptions: dict[tuple[int, Any], bool] = field(default_factory=dict)
     totals: dict[Buffer, Node] = field(default_factory=dict)
     reports: dict[str, Node] = field(default_factory=dict)
     reduces_rows: bool = False
@@ -104,7 +104,7 @@ class Trace:
     def is_tensor(self, number: Node) -> bool:
         """Whether a value that is made of fields is a tensor, since one of them is."""
         fields = self.fields_in(number)
-        self.guards |= {(x.slot, None): x.is_tensor for x in fields}
+        self.assumptions |= {(x.slot, None): x.is_tensor for x in fields}
         return any(x.is_tensor for x in fields)
 
     def count(self, operations: int) -> None:
@@ -168,7 +168,7 @@ class Trace:
         known = [factor for factor in factors if factor]
         if len(known) < len(factors) or (value.op == "mul" and constant != 0):
             return None
-        self.guards |= {(x.slot, constant): x.value == constant for x in known}
+        self.assumptions |= {(x.slot, constant): x.value == constant for x in known}
         return all(x.value != constant for x in known)
 
     def total(self, value: Node, name: str) -> Node:

@@ -14,13 +14,13 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 
 @dataclass(frozen=True)
-class Forms:
+class Alternatives:
     """Each is a `Literal`, or a tuple of floats or of such tuples."""
 
     forms: tuple[Any, ...]
 
     @classmethod
-    def of(cls, annotation: Any) -> Forms | None:
+    def of(cls, annotation: Any) -> Alternatives | None:
         forms = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else ()
         return cls(forms) if forms and all(map(_is_form, forms)) else None
 

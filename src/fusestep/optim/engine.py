@@ -157,7 +157,7 @@ class Engine:
         structures, is_scaled = list(map(_structure, settings)), scaling.grad_scale is not None
         conditions = requested.get(), members.ends, structures, is_scaled, self._takes_flags
         is_alike = planner is not None and conditions == planner.conditions
-        if planner and is_alike and all(map(Settings.satisfies, settings, planner.guards)):
+        if planner and is_alike and all(map(Settings.satisfies, settings, planner.assumptions)):
             return planner
         self.planner = None
         planner = Planner(Conditions(*conditions), settings, self.process_group)

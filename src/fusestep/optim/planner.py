@@ -56,7 +56,7 @@ class Planner:
         self.compiled: dict[Task, CompiledRule] = {}
         self._of_groups: list[set[CompiledRule]] = [set() for _ in settings]
         # For each group, what each `if` has asked, and the answer.
-        self.guards: list[dict[tuple[int, float], bool]] = [{} for _ in settings]
+        self.assumptions: list[dict[tuple[int, float], bool]] = [{} for _ in settings]
         self.questions: dict[Question, None] = {}  # that any branch asks about the count
         self.asking: set[int] = set()  # the parameters whose rules have any
 
@@ -137,7 +137,7 @@ class Planner:
                 error.add_note(f"It was compiled for {member.label}, of shape {tuple(param.shape)}")
                 raise
             self._forms[layout], self._layouts[key] = forms, layout
-            self.guards[member.group] |= layout.compiled.guards
+            self.assumptions[member.group] |= layout.compiled.assumptions
             for count in layout.compiled.branches if layout.compiled.answers else ():
                 branch = compile_rule(settings, replace(layout.key, count=count))
                 self.questions |= dict.fromkeys(branch.answers)
@@ -161,7 +161,7 @@ class Planner:
                     "elements share memory; clone() it"
                 )
         compiled = self.compiled_for(member, layout, grad, count)
-        self.guards[member.group] |= compiled.guards
+        self.assumptions[member.group] |= compiled.assumptions
         self.questions |= dict.fromkeys(compiled.answers)
         if layout.key.method == "update":
             refusals.check_same_sharing(member, compiled, self._of_groups[member.group])

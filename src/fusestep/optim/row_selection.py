@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusestep.backends.launcher import Call, Entries
+from fusestep.backends.launcher import Call, SparseEntries
 from fusestep.compiler.missed_decay import ROW_SUMS, SUM
 from fusestep.compiler.storage import LOW_BITS, Blocks, Coding, state_format
 from fusestep.host import torch_private
@@ -24,7 +24,7 @@ from fusestep.parameters.members import Member, Members
 from fusestep.parameters.memory import Form, check_backed, share_elements
 from fusestep.parameters.shards import Sharding, is_sharded, local, local_shards
 from fusestep.parameters.sparse import Rows
-from fusestep.parameters.state import Entry, States, Transaction
+from fusestep.parameters.state import StateEntry, States, Transaction
 from fusestep.runtime.atomic import run_atomically
 from fusestep.tables import bags
 
@@ -49,7 +49,7 @@ def masked(members: Members, grads: Sequence[Any], masks: Masks) -> list[Any]:
             values = (
                 values.clone() if any(share_elements(values, x) for x in neighbours) else values
             )
-            result[ordinal] = Rows.of(param, Entries(mask, values))
+            result[ordinal] = Rows.of(param, SparseEntries(mask, values))
     return result
 
 
@@ -159,7 +159,7 @@ def _selected(
 
 def _selected_state(
     member: Member, draft: Transaction, select: partial[Tensor], rows: Tensor | None
-) -> Entry:
+) -> StateEntry:
     """It keeps its formats. The next step converts any that the new size does not allow."""
     layout = layout_of(member.param, member.settings, draft.found(member))
     if any(state.marker.shape for state in layout.compiled.states):

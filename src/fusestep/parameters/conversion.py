@@ -15,7 +15,7 @@ from torch import Tensor
 from fusestep.backends.eager import EagerLauncher
 from fusestep.compiler.compiled import StoredState
 from fusestep.compiler.program import Program, Stage, Walk
-from fusestep.compiler.storage import LOW_BITS, Blocks, Coding, Format, state_format
+from fusestep.compiler.storage import LOW_BITS, Blocks, Coding, StorageFormat, state_format
 from fusestep.language.graph import F32, Buffer, Extent
 from fusestep.language.trace import stack_shape
 from fusestep.parameters.allocation import Allocator
@@ -27,7 +27,9 @@ from fusestep.parameters.shards import Sharding, is_sharded, local
 _PIECE = 1 << 22  # elements that are compared at a time
 
 
-def transcode(source: Format, old: Sequence[Tensor], target: Format, new: Sequence[Tensor]) -> None:
+def transcode(
+    source: StorageFormat, old: Sequence[Tensor], target: StorageFormat, new: Sequence[Tensor]
+) -> None:
     """Rewrites contiguous tensors in another format, rounding to nearest."""
     first = old[0].squeeze(-1) if old[0].dtype == torch.int8 else old[0]
     ranges = old[-1] if isinstance(source, Blocks) else new[-1]  # with the dimensions of the rows
@@ -39,7 +41,7 @@ def transcode(source: Format, old: Sequence[Tensor], target: Format, new: Sequen
     launcher.run(0)
 
 
-def format_found(state: StoredState, found: Mapping[str, Any]) -> Format:
+def format_found(state: StoredState, found: Mapping[str, Any]) -> StorageFormat:
     """That of a state as it lies in an entry, where any numbers count as float32."""
     is_coded = getattr(found[state.name], "dtype", None) == torch.int8
     usual = Coding.NONNEGATIVE if state.marker.nonnegative else Coding.SIGNED
@@ -133,7 +135,7 @@ class Converter:
         pairs = zip(specs, self.start_in(state.format, state), strict=True)
         return [self._allocator.filled(spec.form, value) for spec, value in pairs]
 
-    def start_in(self, format: Format, state: StoredState) -> list[Any]:
+    def start_in(self, format: StorageFormat, state: StoredState) -> list[Any]:
         """The number that each of the format's tensors starts with."""
         if state.marker.start == 0:
             return [0] * len(format.buffers)
@@ -261,7 +263,7 @@ def _in_pieces(a: Tensor, b: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
     return zip(a.chunk(count, dim), b.chunk(count, dim), strict=True)
 
 
-def _wide(format: Format) -> Format:
+def _wide(format: StorageFormat) -> StorageFormat:
     return state_format(format.buffer.name, Extent.ELEMENT, F32, Coding.SIGNED)
 
 

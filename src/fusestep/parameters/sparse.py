@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusestep.backends.launcher import Entries
+from fusestep.backends.launcher import SparseEntries
 from fusestep.compiler import settings
 from fusestep.compiler.compiled import CompiledRule
 from fusestep.host import torch_private
@@ -24,12 +24,12 @@ class Rows(NamedTuple):
     Its maker has checked the ids, so one that is not a row is meant to be left out.
     """
 
-    entries: Entries
+    entries: SparseEntries
     height: int  # of this rank's part of the tensor
     sharding: Sharding | None
 
     @classmethod
-    def of(cls, param: Tensor, entries: Entries) -> Rows:
+    def of(cls, param: Tensor, entries: SparseEntries) -> Rows:
         return cls(entries, local(param).shape[0], Sharding.of(param))
 
     @property
@@ -82,7 +82,7 @@ def row_dims(grad: Form, compiled: CompiledRule) -> int:
 
 def entries_of(
     grad: Gradient, dims: int, dtype: torch.dtype, device: torch.device
-) -> tuple[Entries, Tensor | None]:
+) -> tuple[SparseEntries, Tensor | None]:
     """The entries, and on a device that is not read, whether an id is out of range.
 
     `dims` make a row's id, and `dtype` is the one that the values are summed in.
@@ -96,10 +96,10 @@ def entries_of(
     places = None if places is None else _plain(places, device, torch.int64)
     weights = None if weights is None else _plain(weights, device, F64 if dtype == F64 else F32)
     ids = _plain(ids, device, torch.bool if entries.is_mask else torch.int64)
-    return Entries(ids, values, places, weights, entries.is_coalesced), out_of_range
+    return SparseEntries(ids, values, places, weights, entries.is_coalesced), out_of_range
 
 
-def copy_rows(target: Tensor, source: Tensor, entries: Entries, dims: int) -> None:
+def copy_rows(target: Tensor, source: Tensor, entries: SparseEntries, dims: int) -> None:
     """Writes only the rows that are named, since another process may be writing the others."""
     if not target.numel():
         return
@@ -128,7 +128,7 @@ def _plain(tensor: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
     return (tensor.resolve_neg() if tensor.is_neg() else tensor).contiguous()
 
 
-def _of_coo(grad: Tensor, dims: int) -> tuple[Entries, Tensor | None]:
+def _of_coo(grad: Tensor, dims: int) -> tuple[SparseEntries, Tensor | None]:
     """As `entries_of`, with values as they are. Nothing has checked a hand-built gradient."""
     indices, values = torch_private.entries(grad.detach())
     for part in (indices, values):
@@ -143,7 +143,7 @@ def _of_coo(grad: Tensor, dims: int) -> tuple[Entries, Tensor | None]:
     if is_in_parts := dims < len(sizes):
         values = _in_whole_rows(values, _linear(columns[1:], sizes[1:]), math.prod(sizes[1:]))
     ids, is_coalesced = _linear(columns[:dims], sizes[:dims]), grad.is_coalesced()
-    return Entries(ids, values, is_coalesced=is_coalesced and not is_in_parts), out_of_range
+    return SparseEntries(ids, values, is_coalesced=is_coalesced and not is_in_parts), out_of_range
 
 
 def _check_range(columns: tuple[Tensor, ...], sizes: torch.Size) -> Tensor | None:

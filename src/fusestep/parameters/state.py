@@ -20,13 +20,13 @@ from fusestep.parameters.memory import Form
 from fusestep.parameters.room import check_room
 from fusestep.parameters.shards import local
 
-Entry = dict[str, Any]  # one parameter's state, by checkpoint key
-States = MutableMapping[Tensor, Entry]
+StateEntry = dict[str, Any]  # one parameter's state, by checkpoint key
+States = MutableMapping[Tensor, StateEntry]
 
-_NO_STATE: Entry = {}
+_NO_STATE: StateEntry = {}
 
 
-def entries_for(params: Sequence[Tensor], states: States) -> list[Entry]:
+def entries_for(params: Sequence[Tensor], states: States) -> list[StateEntry]:
     """A tensor's hash is a Python function, and `states` mostly has just these, in this order."""
     if len(states) == len(params) and all(map(operator.is_, states, params)):
         return list(states.values())
@@ -60,11 +60,11 @@ class StateOwner:
     """A shared state is one tensor, which each entry of its scope names."""
 
     def __init__(self) -> None:
-        self.of_placeholders: dict[Tensor, Entry] = {}
+        self.of_placeholders: dict[Tensor, StateEntry] = {}
         self.scopes_in_entries: set[Scope] = set()  # whose state the user could see, and clear
         self.shapes: dict[int, tuple[int, torch.Size]] = {}  # of those whose state holds weights
 
-    def entries_of(self, scope: Scope, members: Members, states: States) -> Iterator[Entry]:
+    def entries_of(self, scope: Scope, members: Members, states: States) -> Iterator[StateEntry]:
         groups = [scope.group] if scope.group is not None else members.of_part(scope.part)
         params = chain.from_iterable(members.groups[i]["params"] for i in groups)
         entries = filter(None, map(states.get, params))
@@ -90,13 +90,15 @@ class Transaction:
 
     def __init__(self, owner: StateOwner, members: Members, states: States) -> None:
         self._owner, self._members, self._states = owner, members, states
-        self.entries: dict[Tensor, Entry] = {}
+        self.entries: dict[Tensor, StateEntry] = {}
         self.shared: dict[tuple[Scope, str], Tensor] = {}  # with the state's name
         self.changed: list[Member] = []
         self._shapes: dict[int, tuple[int, torch.Size]] = {}
         self._has_room = False
         self.is_temporary = False  # its entries only fill in a checkpoint
-        self._fresh: dict[Layout, Entry] = {}  # small ones, which are quicker to copy than to make
+        self._fresh: dict[
+            Layout, StateEntry
+        ] = {}  # small ones, which are quicker to copy than to make
 
     def found(self, member: Member) -> Mapping[str, Any]:
         return self._home(member).get(member.param) or {}
@@ -154,7 +156,7 @@ class Transaction:
                         "zeros. Add and remove rows with optimizer.select_rows"
                     )
 
-    def _drafted(self, member: Member, layout: Layout, found: Mapping[str, Any]) -> Entry:
+    def _drafted(self, member: Member, layout: Layout, found: Mapping[str, Any]) -> StateEntry:
         compiled = layout.compiled
         if any(state.name == "step" for state in compiled.states):
             found = with_count(found)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fusestep.backends.launcher import Call, Entries, Launcher
+from fusestep.backends.launcher import Call, Launcher, SparseEntries
 from fusestep.backends.tiling import offsets_for
 from fusestep.backends.transfer import on_device
 from fusestep.compiler.passes import ELEMENTS, passes_of, seen_from, shapes_seen_from
@@ -38,7 +38,7 @@ class Launch:
         self.tensors: list[Any] = []  # this rank's memory, operand by operand
         self.written: list[Any] = []  # whose version counters rise
         self._sparse: Sequence[Any] = ()
-        self._entries: Sequence[Entries] = ()
+        self._entries: Sequence[SparseEntries] = ()
         self._recycler = Recycler()  # for the results of listed rows
         self._copies: list[tuple[Buffer, int, Tensor, Tensor]] = []  # with member and original
         self._pick, self._guard = picker(batch.positions), Guard(bucket.expected, rows, addresses)

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from fusestep.backends.launcher import Entries
+from fusestep.backends.launcher import SparseEntries
 from fusestep.host import torch_private
 from fusestep.host.recycling import Recycler
 from fusestep.tables.gradients import LookupGradient, as_coo, is_bound_for_grad
@@ -35,7 +35,7 @@ class Pooling(NamedTuple):
         return cls(getattr(module, "mode", "sum"), index, module.sparse)
 
 
-class Batch(NamedTuple):
+class BagInputs(NamedTuple):
     """Bags that come table by table."""
 
     ids: Tensor  # flat
@@ -63,7 +63,7 @@ _memories: WeakKeyDictionary[nn.Module, Memory] = WeakKeyDictionary()
 class Bags:
     """Copies what a lookup's backward needs, since a loader may fill the same memory again."""
 
-    def __init__(self, module: nn.Module, batch: Batch, poolings: Sequence[Pooling]) -> None:
+    def __init__(self, module: nn.Module, batch: BagInputs, poolings: Sequence[Pooling]) -> None:
         self.memory = _memories.get(module) or _memories.setdefault(
             module, Memory(*(Recycler() for _ in Memory._fields))
         )
@@ -77,12 +77,14 @@ class Bags:
         else:
             self.edges = nn.functional.pad(batch.starts.long(), (0, 1), value=len(ids))
 
-    def entries(self, grad: Tensor, widths: Sequence[int]) -> list[Entries]:
+    def entries(self, grad: Tensor, widths: Sequence[int]) -> list[SparseEntries]:
         """For each table."""
         batch, count = self.batch, len(widths)
         places = [self._places] * count if self._places is not None else self._ragged_places()
         scales = [None] * count if batch.scales is None else batch.by_table(batch.scales)
-        found = map(Entries, batch.by_table(batch.ids), self._parted(grad, widths), places, scales)
+        found = map(
+            SparseEntries, batch.by_table(batch.ids), self._parted(grad, widths), places, scales
+        )
         return list(map(_pooled, found, self.poolings))
 
     def _parted(self, grad: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
@@ -123,7 +125,7 @@ def _regular(tables: int, samples: int, ids: int, device: torch.device) -> tuple
         return torch.arange(tables * samples + 1, device=device) * size, places
 
 
-def _pooled(entries: Entries, pooling: Pooling) -> Entries:
+def _pooled(entries: SparseEntries, pooling: Pooling) -> SparseEntries:
     ids, values, places, *_ = entries
     if pooling.padding_idx is not None:
         entries = entries._replace(ids=(ids := ids.masked_fill(ids == pooling.padding_idx, -1)))
@@ -151,7 +153,9 @@ class _Lookup(torch.autograd.Function):
         return None, None, *map(_gradient, ctx.weights, ctx.shapes, entries, nodes)
 
 
-def _gradient(weight: Tensor, shape: torch.Size, entries: Entries, node: Any) -> Tensor | None:
+def _gradient(
+    weight: Tensor, shape: torch.Size, entries: SparseEntries, node: Any
+) -> Tensor | None:
     """What autograd has to be given, which is nothing if the entries can go to `.grad`."""
     if node is None:  # it was frozen
         return None

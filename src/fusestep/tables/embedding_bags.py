@@ -18,7 +18,7 @@ from fusestep.language.quoting import quoted
 from fusestep.parameters.memory import check_backed
 from fusestep.parameters.shards import Sharding, is_sharded, local
 from fusestep.tables import exchange, inputs
-from fusestep.tables.bags import Bags, Batch, Pooling, attached
+from fusestep.tables.bags import BagInputs, Bags, Pooling, attached
 from fusestep.tables.weights import Weights
 
 _MODES = ("sum", "mean", "max")
@@ -122,13 +122,13 @@ class EmbeddingBags(nn.Module):
             output = self._one_by_one([x.detach() for x in weights], batch)
         return attached(output, bags, weights)
 
-    def _batch(self, weights: Sequence[Tensor], given: Sequence[Any]) -> Batch:
+    def _batch(self, weights: Sequence[Tensor], given: Sequence[Any]) -> BagInputs:
         (ids, offsets, scales), device = given, local(weights[0]).device
         return inputs.batch_of(
             ids, offsets, scales, self.poolings, device, self.include_last_offset
         )
 
-    def _has_kernel(self, weights: Sequence[Tensor], batch: Batch) -> bool:
+    def _has_kernel(self, weights: Sequence[Tensor], batch: BagInputs) -> bool:
         if batch.scales is not None and batch.scales.requires_grad and torch.is_grad_enabled():
             return False
         is_linear = all(x.mode != "max" for x in self.poolings)
@@ -147,7 +147,7 @@ class EmbeddingBags(nn.Module):
                 _check_ids(weights, batch)
         return output
 
-    def _one_by_one(self, weights: Sequence[Tensor], batch: Batch) -> Tensor:
+    def _one_by_one(self, weights: Sequence[Tensor], batch: BagInputs) -> Tensor:
         """By PyTorch's own lookups, which on a GPU check the ids themselves."""
         if batch.ids.is_cpu and _is_real(batch):
             for i, weight in enumerate(weights):
@@ -171,7 +171,7 @@ class EmbeddingBags(nn.Module):
 
 
 def _pooled(
-    weights: Sequence[Tensor], poolings: Sequence[Pooling], ids: Sequence[Tensor], batch: Batch
+    weights: Sequence[Tensor], poolings: Sequence[Pooling], ids: Sequence[Tensor], batch: BagInputs
 ) -> list[Tensor]:
     count = len(weights)
     if batch.starts is None:
@@ -208,7 +208,7 @@ def _pooled_table(
     )
 
 
-def _is_real(batch: Batch) -> bool:
+def _is_real(batch: BagInputs) -> bool:
     """Whether its tensors are just their memory, unlike those of a tracer or a transform."""
     tensors = [x for x in (batch.ids, batch.starts, batch.scales) if x is not None]
     if torch_private.is_transformed() or not {*map(type, tensors)} <= {Tensor, nn.Parameter}:
@@ -223,7 +223,7 @@ def _is_in_plain_memory(weight: Tensor) -> bool:
     return bool(weight.data_ptr() and end <= weight.untyped_storage().nbytes())
 
 
-def _check_ids(weights: Sequence[Tensor], batch: Batch) -> None:
+def _check_ids(weights: Sequence[Tensor], batch: BagInputs) -> None:
     for i, ids in enumerate(batch.by_table(batch.ids)):
         inputs.check_ids(ids, len(weights[i]), f"table {i}")
 

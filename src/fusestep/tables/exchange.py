@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fusestep.backends.launcher import Entries
+from fusestep.backends.launcher import SparseEntries
 from fusestep.host import torch_private
 from fusestep.parameters import ranks
 from fusestep.parameters.shards import local
@@ -141,12 +141,12 @@ class _Fetch(torch.autograd.Function):
             ids, (_, padding, is_sparse) = exchange.asked[i], exchange.poolings[i]
             if padding is not None:
                 ids = ids.masked_fill(ids == padding - exchange.firsts[i], -1)
-            entries = Entries(ids, values.div_(exchange.group.size()))
+            entries = SparseEntries(ids, values.div_(exchange.group.size()))
             results[i] = _gradient(ctx.weights[i], entries, is_sparse, nodes[i])
         return None, *results
 
 
-def _gradient(weight: Tensor, entries: Entries, is_sparse: bool, node: Any) -> Tensor | None:
+def _gradient(weight: Tensor, entries: SparseEntries, is_sparse: bool, node: Any) -> Tensor | None:
     from fusestep.tables.sharded_gradients import ShardedGradient, as_dense  # imports DTensor
 
     if is_sparse and is_bound_for_grad(weight, node):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusestep.backends.launcher import Entries
+from fusestep.backends.launcher import SparseEntries
 from fusestep.host import torch_private
 from fusestep.parameters.sparse import Deferred, Gradient, Rows
 
@@ -20,7 +20,7 @@ def is_bound_for_grad(weight: Tensor, node: Any) -> bool:
     return is_trained and not torch.is_grad_enabled() and weight.grad_dtype == weight.dtype
 
 
-def as_coo(entries: Entries, shape: torch.Size) -> Tensor:
+def as_coo(entries: SparseEntries, shape: torch.Size) -> Tensor:
     """The gradient that PyTorch's own backward gives."""
     ids, values = entries.one_by_one()
     ids, values = ids[None, ids >= 0], values[ids >= 0]
@@ -34,11 +34,11 @@ class LookupGradient(Deferred, Tensor):
     """
 
     __torch_function__ = torch_private.no_torch_function
-    parts: list[Entries]
+    parts: list[SparseEntries]
     _has_entries: bool
 
     @classmethod
-    def accumulate(cls, weight: Tensor, entries: Entries) -> bool:
+    def accumulate(cls, weight: Tensor, entries: SparseEntries) -> bool:
         """False if `.grad` is a tensor of another kind, to which autograd has to add."""
         if (grad := weight.grad) is None:
             empty = torch.empty(
@@ -53,7 +53,7 @@ class LookupGradient(Deferred, Tensor):
     def resolved(self) -> Gradient:
         if self._has_entries or not self.parts:
             return self.detach()
-        return Rows(Entries.joined(self.parts), self.shape[0], None)
+        return Rows(SparseEntries.joined(self.parts), self.shape[0], None)
 
     def _fill(self) -> None:
         with torch_private.without_subclasses(), torch.no_grad():

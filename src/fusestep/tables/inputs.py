@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusestep.tables.bags import Batch, Pooling
+from fusestep.tables.bags import BagInputs, Pooling
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
@@ -20,7 +20,7 @@ def batch_of(
     poolings: Sequence[Pooling],
     device: torch.device,
     has_last_offset: bool,
-) -> Batch:
+) -> BagInputs:
     count = len(poolings)
     _check_tensor("ids", ids, device, _INTEGERS)
     if scales is not None:
@@ -35,7 +35,7 @@ def batch_of(
         scales = scales.flatten()
     if offsets is None and ids.dim() == 3 and len(ids) == count:
         bounds = [i * ids.shape[1] * ids.shape[2] for i in range(count + 1)]
-        return Batch(ids.flatten(), bounds, ids.shape[1], None, scales)
+        return BagInputs(ids.flatten(), bounds, ids.shape[1], None, scales)
     if offsets is None or ids.dim() != 1:
         raise ValueError(
             f"ids of shape {tuple(ids.shape)} with{'out' * (offsets is None)} offsets. It takes "
@@ -47,7 +47,7 @@ def batch_of(
     starts = _starts(offsets.to(torch.long, copy=True), len(ids), count, has_last_offset)
     samples = len(starts) // count
     firsts = starts[::samples].tolist() if samples else [0] * count
-    return Batch(ids, [*firsts, len(ids)], samples, starts, scales)
+    return BagInputs(ids, [*firsts, len(ids)], samples, starts, scales)
 
 
 def _check_tensor(

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fusestep.host import torch_private
-from fusestep.tables.bags import Bags, Batch, Pooling, attached
+from fusestep.tables.bags import BagInputs, Bags, Pooling, attached
 
 
 class FusedLookups:
@@ -74,7 +74,7 @@ class _FusedBag(nn.EmbeddingBag):
         starts = None if offsets is None else offsets[: len(offsets) - self.include_last_offset]
         samples = len(input if starts is None else starts)
         flat = None if scales is None else scales.flatten()
-        bags = Bags(self, Batch(ids, (0, len(ids)), samples, starts, flat), [Pooling.of(self)])
+        bags = Bags(self, BagInputs(ids, (0, len(ids)), samples, starts, flat), [Pooling.of(self)])
         table = weight.detach()  # for which PyTorch prepares no backward
         is_usual = offsets is None and scales is None and input.dtype in (torch.int32, torch.int64)
         if is_usual and self.max_norm is None and self.padding_idx is None:

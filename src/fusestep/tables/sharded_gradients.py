@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from fusestep.backends.launcher import Entries
+from fusestep.backends.launcher import SparseEntries
 from fusestep.host import torch_private
 from fusestep.parameters.shards import Sharding, local
 from fusestep.parameters.sparse import Deferred, Gradient, Rows
@@ -20,11 +20,11 @@ from fusestep.parameters.sparse import Deferred, Gradient, Rows
 _aten = torch.ops.aten
 
 
-def as_dense(weight: Tensor, parts: list[Entries]) -> Tensor:
+def as_dense(weight: Tensor, parts: list[SparseEntries]) -> Tensor:
     """Narrow rows are summed in float32."""
     shard, sharding = local(weight), Sharding.of(weight)
     total = shard.new_zeros(shard.shape, dtype=torch.promote_types(shard.dtype, torch.float32))
-    for ids, values in map(Entries.one_by_one, parts):
+    for ids, values in map(SparseEntries.one_by_one, parts):
         total.index_put_((ids[ids >= 0],), values[ids >= 0], accumulate=True)
     assert sharding
     return sharding.wrap(total.to(shard.dtype), weight.shape)
@@ -35,7 +35,7 @@ class _Value:
     """What a gradient has in common with its aliases."""
 
     weight: Tensor
-    parts: list[Entries] = field(default_factory=list)  # one for each lookup
+    parts: list[SparseEntries] = field(default_factory=list)  # one for each lookup
     dense: Tensor | None = None  # once it has been used. The parts then only name the rows
     is_sparse: bool = True  # until a dense gradient is added
 
@@ -54,7 +54,7 @@ class ShardedGradient(Deferred, DTensor):
         pass
 
     @classmethod
-    def accumulate(cls, weight: Tensor, entries: Entries) -> bool:
+    def accumulate(cls, weight: Tensor, entries: SparseEntries) -> bool:
         """False if `.grad` is a tensor of another kind, to which autograd has to add."""
         if weight.grad is None:
             weight.grad = cls(_Value(weight.detach()))
@@ -69,12 +69,12 @@ class ShardedGradient(Deferred, DTensor):
         value, shard = self._value, local(self._value.weight)
         if not value.is_sparse:
             return self._dense()
-        none = Entries(shard.new_zeros(0, dtype=torch.long), shard[:0])
-        entries = Entries.joined(value.parts or [none])
+        none = SparseEntries(shard.new_zeros(0, dtype=torch.long), shard[:0])
+        entries = SparseEntries.joined(value.parts or [none])
         if value.dense is not None:
             named = (values := local(value.dense)).any(1)
             named[entries.ids[entries.ids >= 0]] = True
-            entries = Entries(named.nonzero()[:, 0], values[named])
+            entries = SparseEntries(named.nonzero()[:, 0], values[named])
         # A program is compiled for the dtype of the entries, which has to be every rank's.
         return Rows.of(value.weight, entries._replace(values=entries.values.to(entries.sum_dtype)))
 

@@ -10,7 +10,7 @@ from fusestep.backends.cpu.values import TYPES, Values
 from fusestep.language.graph import BLOCK, Buffer, Extent, Node
 
 
-class Batch:
+class BlockBatch:
     """`rings` hold a value for each of its blocks or elements, from one phase to another."""
 
     def __init__(self, size: int, elements: Values, rings: Mapping[Node, Value]) -> None:

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from enum import IntEnum
 from typing import NamedTuple
 
-from fusestep.backends.cpu.blocks import Batch
+from fusestep.backends.cpu.blocks import BlockBatch
 from fusestep.backends.cpu.ir import Function, Value, vector, word
 from fusestep.backends.cpu.jit import Target
 from fusestep.backends.cpu.phases import MOST_PHASES, Phase, phases_of
@@ -278,7 +278,7 @@ class Pass:
         self, length: Value, first_block: Value, in_use: Value
     ) -> Iterator[tuple[Phase, Value]]:
         """Writes a loop in which each phase goes through a batch of blocks before the next does."""
-        f, batch = self.f, Batch(self._batch, self.values, self.rings)
+        f, batch = self.f, BlockBatch(self._batch, self.values, self.rings)
         with f.loop(0, length, self._batch * BLOCK) as start:
             count = f.least(f.binary("udiv", f.binary("sub", length, start), BLOCK), self._batch)
             block = f.add(first_block, f.binary("udiv", start, BLOCK))

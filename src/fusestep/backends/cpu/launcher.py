@@ -16,7 +16,7 @@ from fusestep.backends.cpu.kernels import Job
 from fusestep.backends.cpu.listed_pass import Traits
 from fusestep.backends.cpu.shares import Shares
 from fusestep.backends.cpu.sums import Room
-from fusestep.backends.launcher import Call, Entries, Shapes
+from fusestep.backends.launcher import Call, Shapes, SparseEntries
 from fusestep.backends.table import (
     FAN_IN,
     Column,
@@ -155,7 +155,7 @@ class CpuLauncher(TableLauncher):
             calls += [vacate, self._shares.reset, kernel.call(job, self._threads)]
         return calls + self._fold_calls[index]
 
-    def attach_entries(self, gradients: Sequence[Entries], every_row: bool) -> Sizes:
+    def attach_entries(self, gradients: Sequence[SparseEntries], every_row: bool) -> Sizes:
         target = jit.host()
         gradients = in_one_dtype(gradients, takes_half=target.converts_half)
         found = sorting.sort(gradients, self.words[:, Column.ROWS], self._keys)
@@ -168,7 +168,7 @@ class CpuLauncher(TableLauncher):
         self._memory_in_use = gradients, found, room
         return units
 
-    def _traits(self, gradients: Sequence[Entries], units: int) -> list[Traits]:
+    def _traits(self, gradients: Sequence[SparseEntries], units: int) -> list[Traits]:
         """Much work gets a kernel for each width, which is quicker but takes longer to compile."""
         dtype = gradients[0].values.dtype
         widths = sorted(set(self.words[:, Column.WIDTH].tolist()))

@@ -13,7 +13,7 @@ from fusestep.backends.cpu import jit
 from fusestep.backends.cpu.ir import Function, Value
 from fusestep.backends.cpu.masks import Listing, listing_of
 from fusestep.backends.cpu.shares import Shares, claimed_chunks
-from fusestep.backends.launcher import Entries
+from fusestep.backends.launcher import SparseEntries
 from fusestep.backends.table import Sorted
 from fusestep.backends.tiling import Sizes, offsets_for
 from fusestep.host import pool
@@ -44,7 +44,7 @@ class _Word(IntEnum):
     KEYS = 6
 
 
-def sort(gradients: Sequence[Entries], rows: Sizes, recycler: Recycler) -> Sorted:
+def sort(gradients: Sequence[SparseEntries], rows: Sizes, recycler: Recycler) -> Sorted:
     """Equal ids keep their order, so the result depends on nothing but the entries."""
     tasks = np.array(list(map(_task, gradients, rows.tolist())))
     lengths = tasks[:, _Word.LENGTH]
@@ -71,7 +71,7 @@ def sort(gradients: Sequence[Entries], rows: Sizes, recycler: Recycler) -> Sorte
     return Sorted(lengths, keys, places, weights, (memory, listings), bits, bitmaps)
 
 
-def _task(entries: Entries, rows: int) -> list[int]:
+def _task(entries: SparseEntries, rows: int) -> list[int]:
     length = 0 if entries.is_mask else entries.ids.numel()
     id_bits, number_bits = max(rows - 1, 0).bit_length(), length.bit_length()
     if id_bits + number_bits > 64:

@@ -20,7 +20,7 @@ from fusestep.backends.gpu import kernels, library, sorting, sums
 from fusestep.backends.gpu.launching import launch
 from fusestep.backends.gpu.listed import ListedPass
 from fusestep.backends.gpu.writer import type_of
-from fusestep.backends.launcher import Call, Entries, Shapes
+from fusestep.backends.launcher import Call, Shapes, SparseEntries
 from fusestep.backends.table import FAN_IN, Column, Sorted, TableLauncher, in_one_dtype, own_dtype
 from fusestep.backends.tiling import LEAST_BAND, Sizes, Tiling, offsets_for, pieces
 from fusestep.backends.transfer import is_capturing, keep_for_replays, on_device, upload
@@ -142,7 +142,7 @@ class GpuLauncher(TableLauncher):
             results = (self.scratch, store.slot, slots, store.fold)
             start(library.fold_partials, device, tensors, *partials, *results)
 
-    def attach_entries(self, gradients: Sequence[Entries], every_row: bool) -> Sizes:
+    def attach_entries(self, gradients: Sequence[SparseEntries], every_row: bool) -> Sizes:
         gradients = in_one_dtype(gradients)
         found = sorting.sort(gradients, self.words[:, Column.ROWS])
         addresses, memory = self._sum_long_runs(gradients, found)
@@ -154,7 +154,7 @@ class GpuLauncher(TableLauncher):
         return units
 
     def _sum_long_runs(
-        self, gradients: Sequence[Entries], found: Sorted
+        self, gradients: Sequence[SparseEntries], found: Sorted
     ) -> tuple[Sizes, Tensor | None]:
         """Returns the address of each tensor's sums, or 0 if it needs none, and their memory."""
         has_runs = [not (x.is_mask or x.is_coalesced) and len(x.ids) > FAN_IN for x in gradients]

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from fusestep.backends.gpu.launching import launch
 from fusestep.backends.gpu.library import search
-from fusestep.backends.launcher import Entries
+from fusestep.backends.launcher import SparseEntries
 from fusestep.backends.table import Sorted
 from fusestep.backends.tiling import Sizes
 from fusestep.backends.transfer import on_device
@@ -28,7 +28,7 @@ _AT_A_TIME = tl.constexpr(256)  # entries
 _STOP, _START, _ROWS, _FIRST_KEY, _IDS, _PLACES, _WEIGHTS = map(tl.constexpr, range(7))
 
 
-def sort(gradients: Sequence[Entries], rows: Sizes) -> Sorted:
+def sort(gradients: Sequence[SparseEntries], rows: Sizes) -> Sorted:
     """Every entry stays, since the host cannot count those whose ids are not rows."""
     lengths = np.array([x.ids.shape[0] for x in gradients])
     addresses = np.zeros((3, len(gradients)), np.int64)  # of ids, places and weights
@@ -58,12 +58,12 @@ def _addresses(tensors: Sequence[Tensor | None]) -> list[int]:
     return [0 if x is None else x.data_ptr() for x in tensors]
 
 
-def _numbers(entries: Entries) -> Tensor:
+def _numbers(entries: SparseEntries) -> Tensor:
     return torch.arange(len(entries.ids), device=entries.ids.device)
 
 
 def _sorted_together(
-    gradients: Sequence[Entries], rows: Sizes
+    gradients: Sequence[SparseEntries], rows: Sizes
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     lengths, device = np.array([x.ids.shape[0] for x in gradients]), gradients[0].ids.device
     stops, key_stops = lengths.cumsum(), (rows + 1).cumsum()
