@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fusestep.bench import goals, models, sharding, timing
+from fusestep.bench import goals, memory, models, sharding, timing
 from fusestep.bench.check import WrongResult
 from fusestep.bench.contenders import Work
 from fusestep.bench.entrant import failure_noted_in
@@ -23,6 +23,7 @@ from fusestep.rules.adam import AdamW
 FUSED, PLAIN = "after fuse", "plain"
 _SHAPES = ((64, 128), (33, 70), (257,))
 _WARM_STEPS = 3
+_MOST_BYTES = 1000  # for each element. Without opt_einsum, an einsum may build an outer product
 
 
 def suite(setup: Setup) -> Iterator[Trial]:
@@ -88,7 +89,10 @@ class _Pair(Trial):
                     optimizer.step()
         except Exception:
             return "it needs more than parameters and gradients"
-        has_products = counter.get_total_flops() > 20 * sum(x.numel() for x in params)
+        elements = sum(x.numel() for x in params)
+        if memory.peak_extra_bytes(optimizer.step, params[0].device) > _MOST_BYTES * elements:
+            return "its temporaries would not fit in memory"
+        has_products = counter.get_total_flops() > 20 * elements
         return "it multiplies matrices" if has_products and self.skips_products else None
 
     def _measure(

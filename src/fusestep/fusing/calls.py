@@ -123,7 +123,10 @@ class Calls:
         self, name: str, arguments: Sequence[Any], shape: torch.Size
     ) -> tuple[list[Kind], list[Any], list[Cell]] | None:
         """Each argument's kind and value, and the cells of those that have the result's shape."""
-        record, kinds, values, cells = self.record, list[Kind](), list[Any](), list[Cell]()
+        record = self.record
+        kinds: list[Kind] = []
+        values: list[Any] = []
+        cells: list[Cell] = []
         for x in arguments:
             kind: Any = type(x)
             if kind in _NUMBERS:

@@ -11,7 +11,8 @@ from fusestep.fusing.recorder import Recorder
 from fusestep.fusing.running import Programs
 
 # The host's microseconds for a call that it sees, for one that it records, and for a launch.
-_SEEN, _RECORDED, _LAUNCH = 4, 20, 150
+# They were fitted to whole steps of 57 classes at three sizes, on a Zen 3.
+_SEEN, _RECORDED, _LAUNCH = 12, 55, 400
 
 
 class Rates(NamedTuple):
@@ -25,5 +26,5 @@ class Rates(NamedTuple):
 
 
 def on(devices: Iterable[torch.device]) -> Rates:
-    has_gpu = any(x.type != "cpu" for x in devices)
-    return Rates(2_000_000, 1 << 22) if has_gpu else Rates(50_000, 1 << 18)
+    has_gpu = any(x.type != "cpu" for x in devices)  # which hides most of the host's time
+    return Rates(700_000, 1 << 22) if has_gpu else Rates(50_000, 1 << 18)

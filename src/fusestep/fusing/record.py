@@ -59,7 +59,8 @@ class Component:
     __slots__ = ("cells", "operations", "order", "rows", "tensors")
 
     def __init__(self, order: Order) -> None:
-        self.order, self.cells = order, list[Cell]()
+        self.order = order
+        self.cells: list[Cell] = []
         self.operations = self.tensors = 0
         self.rows = 0  # once a value for each row or column has fixed that
 

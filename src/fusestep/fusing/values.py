@@ -44,7 +44,8 @@ def work_for(
     places = {x: i for i, x in enumerate(_needed_for([value for _, value in stores]))}
     held = [x for x in (*places, *(target for target, _ in stores)) if x.operation is None]
     operands = {x: i for i, x in enumerate(dict.fromkeys(held))}
-    instructions, numbers = list[Any](), list[Any]()
+    instructions: list[Any] = []
+    numbers: list[Any] = []
     for value in places:
         own = [places[x] if type(x) is Value else None for x in value.arguments]
         numbers += [x for x in value.arguments if x is not None and type(x) is not Value]
