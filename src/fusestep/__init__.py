@@ -27,6 +27,7 @@ from fusestep.language.positions import positions
 from fusestep.language.reductions import total
 from fusestep.language.reports import report
 from fusestep.language.states import MAX_WINDOW, State
+from fusestep.language.symmetric import symmetric_product
 from fusestep.language.trace import RuleError
 from fusestep.optim.combined import Combined
 from fusestep.optim.distributed import load_distributed
@@ -135,6 +136,7 @@ __all__ = [
     "report",
     "schedules",
     "shard_table",
+    "symmetric_product",
     "total",
     "unfuse",
 ]

@@ -154,3 +154,16 @@ def test_an_operation_at_the_edges(name, dtype, has_kernels, monkeypatch):
         return found
 
     assert_close(fuse(optimizer_with(outcomes)([a.float()])).step(), outcomes(), equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_foreach_rounds_its_factor_as_pytorch_does(dtype):
+    class Shrinks(torch.optim.SGD):
+        @torch.no_grad()
+        def step(self):
+            torch._foreach_mul_(self.param_groups[0]["params"], 0.123456)
+
+    plain, fused = (torch.linspace(1, 2, 500).to(dtype) for _ in range(2))
+    Shrinks([plain]).step()
+    fusestep.fuse(Shrinks([fused]), always=True).step()
+    assert fused.equal(plain)

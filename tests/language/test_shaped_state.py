@@ -290,3 +290,15 @@ def test_what_needs_rows_or_real_numbers_is_refused():
         optimizer.step()
     with pytest.raises(ValueError, match="real matrix"):
         follow_without_oracle(rule([parameter(3, 2, dtype=torch.complex64)]))
+
+
+def test_a_large_gram_matrix_is_computed_in_bands():
+    def body(self, p, g, left):
+        left += g @ g.mT
+
+    param = torch.zeros(531, 260)
+    param.grad = torch.randn(531, 260)
+    optimizer = rule_of(body, {"left": State(shape=("rows", "rows"))})([param])
+    optimizer.step()
+    exact = param.grad.double() @ param.grad.double().mT
+    assert (optimizer.state[param]["left"] - exact).abs().max() < 1e-6 * exact.max()

@@ -467,3 +467,12 @@ def test_the_default_is_the_processors_fastest_dtype(has_bfloat16, dtype, monkey
             optimizer.step()
     assert found.equal(expected)
     assert Comparison(afresh, shapes=((96, 64),)).error(torch.device("cpu")) <= 1
+
+
+@pytest.mark.parametrize("shape", [(520, 530), (1100, 513)])
+def test_large_matrices_whose_symmetric_products_go_in_bands(shape):
+    param, grad = torch.zeros(shape), torch.randn(shape) * torch.logspace(0, -3, shape[1])
+    param.grad = grad
+    fusestep.Muon([param], lr=1, momentum=0, adjust_lr_fn="match_rms_adamw").step()
+    expected = -0.2 * max(shape) ** 0.5 * fusestep.orthogonalize(grad.double())
+    assert (param - expected).norm() < 1e-3 * expected.norm()

@@ -87,7 +87,7 @@ def evaluate(stage: MatrixStage, calls: Calls, stacks: Stacks) -> list[Tensor]:
             result = listed(args[0])[node.attr]
             values[node] = result[(..., *[None] * (3 - result.dim()))]
         elif type(node.attr) is Product:
-            values[node] = node.attr(*(x.to(node.dtype) for x in args), out=homes.get(node))
+            values[node] = node.attr(*(_as(x, node.dtype) for x in args), out=homes.get(node))
         elif type(node.attr) is MatrixCall:
             # It may overwrite its arguments, or change their strides.
             is_last_use = len(stage.calls) == len(args) == len(stage.buffers) == 1
@@ -96,6 +96,10 @@ def evaluate(stage: MatrixStage, calls: Calls, stacks: Stacks) -> list[Tensor]:
         else:
             values[node] = node.attr(*args)
     return [values[store.value] for store in stage.stores]
+
+
+def _as(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype == dtype else x.to(dtype)  # `to` takes microseconds to do nothing
 
 
 def _store(targets: Sequence[Tensor], results: Sequence[Tensor], stage: MatrixStage) -> None:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fusestep.fusing.calls import Calls
 from fusestep.fusing.writers import Arguments, Keywords, Writer, writer_for
+from fusestep.host import torch_private
 
 # These also take numbers, which their namesakes do not.
 _SINGLE_NAMES = {"maximum": "clamp_min", "minimum": "clamp_max", "norm": "linalg_vector_norm"}
@@ -20,12 +22,22 @@ def writer_of_each(name: str) -> Writer | None:
     single = _SINGLE_NAMES.get(bare, bare) + "_" * name.endswith("_")
     if not (name.startswith("_foreach_") and (writer := writer_for(single))):
         return None
+    if single == "mul_":
+        return functools.partial(_with_rounded_factor, writer)
     return functools.partial(_with_value, writer) if bare in ("addcmul", "addcdiv") else writer
 
 
 def _with_value(writer: Writer, calls: Calls, args: Arguments, keywords: Keywords) -> Any:
     """A tensor's own method takes that only by its keyword."""
     return writer(calls, args[:3], {"value": args[3]} if len(args) == 4 else keywords)
+
+
+def _with_rounded_factor(writer: Writer, calls: Calls, args: Arguments, keywords: Keywords) -> Any:
+    if len(args) == 2 and type(args[1]) in (int, float) and (x := args[0]).itemsize == 2:
+        is_rounded = x.is_cpu and x.is_floating_point() and torch_private.foreach_rounds_factors()
+        factor = torch.tensor(args[1], dtype=x.dtype, device="cpu") if is_rounded else None
+        args = args if factor is None else (x, factor.item())
+    return writer(calls, args, keywords)
 
 
 def can_split(args: Arguments, keywords: Keywords) -> bool:

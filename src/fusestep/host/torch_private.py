@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import sys
 import traceback
@@ -255,3 +256,12 @@ def is_unflattening() -> bool:
     It takes the names of the states from `optimizer.state`, and would bring none to a new one.
     """
     return sys._getframe(2).f_code.co_name == "_unflatten_optim_state_dict"
+
+
+@functools.cache
+def foreach_rounds_factors() -> bool:
+    """Unlike `mul_`, a CPU's `_foreach_mul_` may round its number to a 16-bit tensor's dtype."""
+    x = torch.linspace(1, 2, 64, dtype=torch.bfloat16, device="cpu")
+    exact = x * 0.9
+    torch._foreach_mul_([x], 0.9)
+    return not x.equal(exact)

@@ -12,6 +12,7 @@ from torch import Tensor
 from fusestep.language.graph import BOOL, Extent, Node, Sides, node
 from fusestep.language.shapes import AXES, Axes
 from fusestep.language.symbolic import Symbolic, Temporary, call, lift
+from fusestep.language.symmetric import symmetric_product
 from fusestep.language.trace import current_trace
 
 
@@ -35,7 +36,10 @@ class Product:
     name = "product"
 
     def __call__(self, left: Tensor, right: Tensor, /, *, out: Tensor | None = None) -> Tensor:
-        return torch.bmm(left, right if right.dim() == 3 else right[..., None], out=out)
+        if right.dim() < 3:
+            return torch.bmm(left, right[..., None], out=out)
+        is_gram = left.is_cpu and left.is_set_to(right.mT)
+        return (symmetric_product if is_gram else torch.bmm)(left, right, out=out)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.overrides import is_tensor_like
 
 from fusestep.language.matrices import matrix_function
+from fusestep.language.symmetric import symmetric_product
 
 Triple = tuple[float, float, float]
 
@@ -133,7 +134,7 @@ def _steps(x: Tensor, triples: Sequence[Triple], eps: float, dtype: torch.dtype)
     x = _normalized(x, eps).to(dtype)
     for a, b, c in triples:
         gram = _gram(x)
-        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        factor = symmetric_product(gram, gram, gram, beta=b, alpha=c)
         x = torch.baddbmm(x, *_operands(x, factor), beta=a)
     return x
 
@@ -154,7 +155,7 @@ def _normalized(x: Tensor, eps: float) -> Tensor:
 
 def _gram(x: Tensor) -> Tensor:
     """The smaller of the two."""
-    return torch.bmm(x, x.mT) if x.shape[1] < x.shape[2] else torch.bmm(x.mT, x)
+    return symmetric_product(x, x.mT) if x.shape[1] < x.shape[2] else symmetric_product(x.mT, x)
 
 
 def _operands(x: Tensor, factor: Tensor) -> tuple[Tensor, Tensor]:
@@ -180,8 +181,8 @@ def _steps_on_gram(
         factors: list[Tensor] = []
         for a, b, c in triples[start:end]:
             if factors:
-                gram = torch.bmm(factors[-1].mT, torch.bmm(gram, factors[-1]))
-            factors.append(torch.baddbmm(gram, gram, gram, beta=b, alpha=c))
+                gram = symmetric_product(factors[-1].mT, torch.bmm(gram, factors[-1]))
+            factors.append(symmetric_product(gram, gram, gram, beta=b, alpha=c))
             factors[-1].diagonal(dim1=1, dim2=2).add_(a)
         product = functools.reduce(torch.bmm, factors)
         product = product if start or scale is None else product.mul_(scale)

@@ -54,8 +54,8 @@ def power_iteration(
     """A better basis for the rows, and Adam's moments in it."""
     power = factor @ basis
     order = (basis * power).sum(-2, keepdim=True).argsort(dim=-1, descending=True, stable=True)
-    better: Tensor = torch.linalg.qr(power.take_along_dim(order, -1)).Q
-    return better, better.mT @ (basis @ mean), squares.take_along_dim(order.mT, -2)
+    better: Tensor = torch.linalg.qr(power.gather(-1, order.expand_as(power))).Q
+    return better, better.mT @ (basis @ mean), squares.gather(-2, order.mT.expand_as(squares))
 
 
 class SOAP(Optimizer):
