@@ -33,7 +33,7 @@ def suite(setup: Setup) -> Iterator[Trial]:
         rivals = (SEPARATE, FUSED, HOOKS) if tokens < 1024 else (FUSED,)
         entries = {x.name: Candidate(x, Work(AdamW, layers)) for x in (INSIDE, *rivals)}
         has_target = tokens in (128, 256) and not setup.session.on_gpu
-        targets = [goals.speedup(FUSED.name, at_least=1.15 if has_target else None)]
+        targets = [goals.speedup(FUSED.name, at_least=1.2 if has_target else None)]
         if HOOKS in rivals:
             targets.append(goals.speedup(HOOKS.name, at_least=1 if has_target else None))
         yield WholeStep(f"AdamW inside backward, {tokens:,} tokens", entries, targets, tokens)
@@ -107,7 +107,8 @@ class _Training:
             entry.contender,
             functools.partial(entry.contender.build, entry.work),
         )
-        self.params: list[Tensor] = [torch.nn.Parameter(x) for x in weights]
+        # Copies, since a weight that has an alias waits for the end of the block.
+        self.params: list[Tensor] = [torch.nn.Parameter(x.clone()) for x in weights]
         first = weights[0]
         self._input = torch.linspace(-1, 1, tokens * first.shape[1]).view(tokens, -1).to(first)
         lists = [[x] for x in self.params] if entry.contender is HOOKS else [self.params]
