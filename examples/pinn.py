@@ -19,7 +19,7 @@ from torch import Tensor, nn
 import fusestep
 
 FREQUENCIES = (1, 3, 7)
-RATES = (1e-3, 3e-3, 1e-2, 3e-2)
+RATES = (3e-3, 1e-2, 3e-2, 1e-1)
 OPTIMIZERS = {"Adam": fusestep.Adam, "SOAP": fusestep.SOAP}
 
 

@@ -462,3 +462,11 @@ def test_nor_does_the_nan_of_a_row(rounding, device):
     optimizer.state[param]["rows"] = loud.view(torch.float32)
     optimizer.step()
     assert optimizer.state[param]["m"].isnan().all()
+
+
+def test_new_master_weights_keep_no_low_bits_of_the_old():
+    optimizer = fusestep.AdamW([param := parameter(64, dtype=BF16)], master_bits=32)
+    optimizer.load_master_weights([torch.randn(64)])
+    optimizer.param_groups[0]["master_bits"] = None
+    optimizer.load_master_weights([torch.ones(64)])
+    assert optimizer.master_weights()[0].tolist() == param.tolist() == [1] * 64

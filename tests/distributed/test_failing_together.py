@@ -159,3 +159,13 @@ def test_inside_backward_an_offloaded_gradient_is_waited_for():
         model(torch.ones(4)).sum().backward()
         fsdp_param.grad_offload_event = event
     event.synchronize.assert_called_once()
+
+
+@on_ranks(2)
+def test_new_master_weights_reach_those_that_fsdp2_has_gathered():
+    model = fully_shard(nn.Linear(4, 4, bias=False), mesh=line(), reshard_after_forward=False)
+    optimizer = fusestep.AdamW(model.parameters())
+    with torch.no_grad():
+        model(torch.ones(4))
+        optimizer.load_master_weights([torch.eye(4)])
+        assert model(torch.arange(4.0)).tolist() == [0, 1, 2, 3]

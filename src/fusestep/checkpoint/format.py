@@ -40,7 +40,7 @@ def check_structure(saved: Mapping[str, Any]) -> None:
     names = [header.get("optimizer", ""), *_listed(header.get("parts", []))]
     if not all(isinstance(plain(name), str) for name in names):
         raise ValueError(f"its header must name its rules by strings, got {brief(names)}")
-    version = plain(saved.get(HEADER, {}).get("format", FORMAT))
+    version = plain(header.get("format", FORMAT))
     if not isinstance(version, int) or version < 1:
         raise ValueError(f"its format must be an integer, got {brief(version)}")
     if version > FORMAT:

@@ -71,7 +71,7 @@ def merged_group(
         if field.fixed and merged.get(key, field.default) != field.default:
             merged, as_saved = merged | {key: field.default}, merged
             if _stages(part, merged) != _stages(part, as_saved):
-                raise ValueError(f"another optimizer wrote it: it has {key}={brief(theirs[key])}")
+                raise ValueError(f"another optimizer wrote it: it has {key}={brief(as_saved[key])}")
     return merged | start_values(rule._states, merged)
 
 

@@ -32,7 +32,7 @@ from fusestep.optim import (
     row_selection,
     shown,
 )
-from fusestep.optim.engine import Engine, Scaling
+from fusestep.optim.engine import UNSCALED, Engine, Scaling
 from fusestep.optim.in_backward import scalers
 from fusestep.optim.in_backward.block import StepInBackward
 from fusestep.optim.in_backward.preflight import Preflight, refuse_options
@@ -50,7 +50,6 @@ from fusestep.tables.lookups import FusedLookups
 
 T = TypeVar("T")
 Flag = bool | Tensor | None
-_UNSCALED = Scaling()
 
 
 class _Reading(Generic[T]):
@@ -160,6 +159,7 @@ class BaseOptimizer(torch.optim.Optimizer):
         try:
             if self._phase is _Phase.BETWEEN_STEPS or not self._is_already_taken():
                 flag = None if skip is None else ranks.on_any(_as_flag(skip))
+                # The same engine, except under DeepSpeed. `vars` skips a slow `__setattr__`.
                 vars(self)["_engine"] = engine = self._engine.for_call(self.param_groups)
                 engine.run(self.param_groups, functools.partial(self._step_calls, rows, flag))
             elif skip is not None:
@@ -172,11 +172,11 @@ class BaseOptimizer(torch.optim.Optimizer):
 
     def _step_calls(self, rows: Masks | None, skip: Tensor | None) -> list[Call]:
         if self.param_groups and wrappers.only_wants_state(self.param_groups[0].get("lr")):
-            return self._engine.state_calls(self._members(), self.state)
+            return self._engine.state_calls(self._members(), self.state)  # for torchtitan
         members = self._members_to_step()
         grads = members.gradients()
         grads = grads if rows is None else row_selection.masked(members, grads, rows)
-        scaling, own = _UNSCALED, vars(self)
+        scaling, own = UNSCALED, vars(self)
         if "found_inf" in own or "grad_scale" in own:
             scaling = Scaling(own.get("grad_scale"), own.get("found_inf"))
         if skip is not None:
@@ -223,7 +223,7 @@ class BaseOptimizer(torch.optim.Optimizer):
         """Makes a parameter and its state `param[index]`, followed by the rows in `append`.
 
         A number gives that many rows of zeros. Their state is at its start value. The `Parameter`
-        stays the same object, and loses its gradient.
+        stays the same object, and loses its gradient. No index may be negative.
         """
         self._refuse_inside_block("select_rows()")
         with self._engine.lock, torch.inference_mode(False), torch.no_grad():
@@ -465,7 +465,7 @@ class BaseOptimizer(torch.optim.Optimizer):
         with self._engine.lock, torch.inference_mode(False), torch.no_grad():
             members = self._members()
             transaction = self._engine.transaction(members, self.state)
-            master_weights.write(members, list(weights), transaction)
+            master_weights.write(members, list(weights), self.state, transaction)
 
     def state_spec(self) -> reports.StateSpec:
         """Each state in order, with its extent, dtype, start value and bytes. Allocates nothing."""

@@ -52,6 +52,9 @@ class Scaling(NamedTuple):
     found_inf: Tensor | None = None
 
 
+UNSCALED = Scaling()
+
+
 class _Work(NamedTuple):
     method: str
     is_piece: bool
@@ -136,6 +139,7 @@ class Engine:
             pairs = zip(parts, groups, strict=True)
             self._settings = [Settings(self.parts[i], group, i) for i, group in pairs]
         list(map(Settings.refresh, self._settings, groups))
+        # A placeholder is a group's empty tensor, for shared state or collectives. Few need any.
         shares = self._shares or any(map(_watches_spikes, self._settings))
         if len(self._placeholders) != len(groups) * shares:
             self.planner, self._placeholders = None, self._new_placeholders(groups) * shares
@@ -150,7 +154,7 @@ class Engine:
     def transaction(self, members: Members, states: States) -> Transaction:
         return Transaction(self.state_owner, members, states)
 
-    def planner_for(self, members: Members, scaling: Scaling = Scaling()) -> Planner:  # noqa: B008
+    def planner_for(self, members: Members, scaling: Scaling = UNSCALED) -> Planner:
         """Starts afresh if the groups have changed in anything but their floats."""
         settings, planner = members.settings, self.planner
         self._takes_flags |= scaling.found_inf is not None
@@ -187,7 +191,7 @@ class Engine:
             if self._step is not None and self._step.gi_running:
                 raise RuntimeError("a step cannot begin in the middle of another of its optimizer")
             self._step = self._stepping(groups, prepare, waiting)
-            next(self._step, None)
+            next(self._step, None)  # runs the whole step
 
     def _stepping(
         self, groups: Groups, prepare: Callable[[], list[Call]], waiting: Waiting
@@ -269,7 +273,7 @@ class Engine:
         ordinals: Ordinals,
         grads: Sequence[Any],
         states: States,
-        scaling: Scaling = Scaling(),  # noqa: B008
+        scaling: Scaling = UNSCALED,
         is_piece: bool = False,
     ) -> tuple[list[Call], Runner | None]:
         """After `planner_for`, for parameters with these gradients.
@@ -285,9 +289,9 @@ class Engine:
             work = self._with_branches(work, members, states)
         kept, plan = self._kept.get(work), self._plans.get(method)
         if not (kept or work.branches) and plan and plan.covers(ordinals):
-            kept = self._keep(work, plan, members)
-        if not (kept and self._takes(kept, members, grads, states)):
-            kept, draft = self._planned(work, members, grads, states, scaling)
+            kept = self._build_runner(work, plan, members)
+        if not (kept and self._take_if_unchanged(kept, members, grads, states)):
+            kept, draft = self._replan(work, members, grads, states, scaling)
             calls.append(partial(draft.commit))
         for uses in kept.writers:
             refusals.check_agreement(uses, members.settings)
@@ -314,7 +318,9 @@ class Engine:
         answers = {count: self.planner.answers_at(count) for count in set(counts)}
         return work._replace(branches=tuple(map(answers.__getitem__, counts)))
 
-    def _takes(self, kept: _Kept, members: Members, grads: Sequence[Any], states: States) -> bool:
+    def _take_if_unchanged(
+        self, kept: _Kept, members: Members, grads: Sequence[Any], states: States
+    ) -> bool:
         """The fast path: whether all is as it was planned."""
         params, owner = kept.pick(members.params), self.state_owner
         entries = entries_for(params, states)
@@ -330,7 +336,7 @@ class Engine:
             self._loaded.pop()
         return holds
 
-    def _planned(
+    def _replan(
         self,
         work: _Work,
         members: Members,
@@ -358,7 +364,7 @@ class Engine:
         plan = self._plans.get(method)
         self._plans[method] = plan = plan.including(tasks) if plan and not is_piece else Plan(tasks)
         work = self._with_branches(work, members, draft.entries) if self.planner.questions else work
-        kept = self._keep(work, plan, members)
+        kept = self._build_runner(work, plan, members)
         params = kept.pick(members.params)
         self._loaded.append(kept.runner)
         if not kept.runner.take(params, grads, entries_for(params, draft.entries)):
@@ -366,7 +372,7 @@ class Engine:
             raise RuntimeError("a parameter, gradient or state was changed while the step began")
         return kept, draft
 
-    def _keep(self, work: _Work, plan: Plan, members: Members) -> _Kept:
+    def _build_runner(self, work: _Work, plan: Plan, members: Members) -> _Kept:
         method, is_piece, ordinals, _ = work
         assert self.planner
         schedule = Schedule(plan, ordinals, not is_piece or ordinals[-1] >= members.count)

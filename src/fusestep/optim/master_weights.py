@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fusestep.compiler.storage import LOW_BITS, Split, param_format
+from fusestep.host import torch_private
 from fusestep.language.graph import F32
 from fusestep.parameters.conversion import transcode
 from fusestep.parameters.layout import layout_of
@@ -34,7 +35,7 @@ def read(member: Member, states: States) -> Tensor:
     return wide
 
 
-def write(members: Members, weights: Sequence[Tensor], states: Transaction) -> None:
+def write(members: Members, weights: Sequence[Tensor], states: States, draft: Transaction) -> None:
     if len(weights) != members.count:
         name = members.settings[0].rule.__name__
         raise ValueError(f"{name} has {members.count} parameters, got {len(weights)} weights")
@@ -54,19 +55,20 @@ def write(members: Members, weights: Sequence[Tensor], states: Transaction) -> N
         check_backed(local(param), member.title)
         format = _WIDE
         if member.can_have_state and member.settings["master_bits"]:
-            layout = layout_of(param, member.settings, states.found(member))
+            layout = layout_of(param, member.settings, draft.found(member))
             if isinstance(format := layout.compiled.param, Split):
-                states.conform(member, layout)
-                check_backed(
-                    local(states.entries[param][LOW_BITS]), f"{member.title}: its low bits"
-                )
+                draft.conform(member, layout)
+                check_backed(local(draft.entries[param][LOW_BITS]), f"{member.title}: its low bits")
         pending.append((param, shard, format))
-    states.commit()
+    torch_private.drop_gathered_weights(param for param, _, _ in pending)
+    draft.commit()
     for param, shard, format in pending:
         if not isinstance(format, Split):
+            if (low := states.get(param, {}).get(LOW_BITS)) is not None:  # from earlier steps
+                local(low).zero_()
             local(param).copy_(shard)
             continue
-        targets = local(param), local(states.entries[param][LOW_BITS])
+        targets = local(param), local(draft.entries[param][LOW_BITS])
         parts = [x.new_empty(x.shape) for x in targets]
         transcode(_WIDE, [shard.to(parts[0].device, F32).contiguous()], format, parts)
         for target, part in zip(targets, parts, strict=True):

@@ -15,17 +15,17 @@ from fusestep.parameters.members import Members
 class Pitfalls:
     def __init__(self) -> None:
         self._given: set[str] = set()
-        self._plan: object = None
+        self._planner: object = None
         self._constant: list[tuple[int, Field]] = []  # with the group's index
         self._first_values: dict[tuple[int, str], float] = {}
 
     def forget(self) -> None:
         self._first_values = {}
 
-    def warn(self, members: Members, plan: object) -> None:
+    def warn(self, members: Members, planner: object) -> None:
         """Before a step. What only a new plan can bring is looked for only then."""
-        if plan is None or plan is not self._plan:
-            self._plan = plan
+        if planner is None or planner is not self._planner:
+            self._planner = planner
             self._look_over(members)
         for index, field in self._constant:
             self._check_constant(members.settings[index], field, index)

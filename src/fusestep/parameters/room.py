@@ -25,7 +25,7 @@ def check_room(unstarted: Iterable[tuple[Member, Layout]]) -> None:
         (spec.form.nbytes, spec, buffer.name, member, layout)
         for member, layout in unstarted
         for buffer, spec in layout.specs.items()
-        if buffer.sides and member.settings["state_dir"] is None
+        if buffer.sides
     ]
     for device in {spec.form.device for _, spec, *_ in found}:
         here = [x for x in found if x[1].form.device == device]

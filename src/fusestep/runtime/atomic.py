@@ -22,7 +22,7 @@ def run_atomically(calls: Sequence[Call], has_numpy: bool = False) -> None:
         with np.errstate(all="ignore"):
             run_atomically(calls)
     elif _IN_PYTHON.isdisjoint(map(type, map(_function, calls))):
-        deque(map(operator.call, calls), 0)
+        deque(map(operator.call, calls), 0)  # the kernels run here
     else:
         with signals_deferred(can_hang=True):
             deque(map(operator.call, calls), 0)

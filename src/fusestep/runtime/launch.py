@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 from fusestep.backends.launcher import Call, Launcher, SparseEntries
+from fusestep.backends.table import own_dtype
 from fusestep.backends.tiling import offsets_for
 from fusestep.backends.transfer import on_device
 from fusestep.compiler.passes import ELEMENTS, passes_of, seen_from, shapes_seen_from
 from fusestep.compiler.program import Domain
 from fusestep.host.recycling import Recycler
-from fusestep.language.graph import F32, F64, FACTS, INPUTS, Buffer, Extent, Role, Sides
+from fusestep.language.graph import F64, FACTS, INPUTS, Buffer, Extent, Role, Sides
 from fusestep.parameters import shards, sparse
 from fusestep.runtime.batches import Batch, padded_bytes
 from fusestep.runtime.guard import Guard
@@ -102,7 +103,7 @@ class Launch:
         params, grads, entries = self._pick(params), self._pick(grads), self._pick(entries)
         tensors: list[Any] = []
         for role, name, _, _, _ in self.key.operands:
-            if name:
+            if name:  # only a state has one
                 tensors += map(dict.get, entries, repeat(name))  # type: ignore[arg-type]
             else:
                 tensors += params if role is _PARAM else grads
@@ -149,7 +150,7 @@ class Launch:
     def load_entries(self, title_of: Callable[[int], str]) -> list[Tensor]:
         """Those of sparse gradients. Returns flags that say whether an id is out of range."""
         gradients, flags = [], []
-        dtype = next((x.dtype for x in self.key.program.buffers if x.role == Role.GRAD), F32)
+        dtype = own_dtype(self.key.program)
         for ordinal, grad, task in zip(self.ordinals, self._sparse, self.batch.tasks, strict=True):
             assert task.sparse
             try:

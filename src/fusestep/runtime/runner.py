@@ -97,6 +97,7 @@ class Runner:
         has_much = any(x.copy_bytes or x.stack_bytes > _KEPT_BYTES * keeps_scratch for x in batches)
         self._is_static = is_on_cpu and not (self._sparse or has_much)
         self._calls: dict[int, list[Call]] = {}  # where they stay the same, for so many threads
+        self._floats_and_names: Any = None  # from `load` to `release`
         self._stacks: dict[Batch, dict[Buffer, Tensor]] = {}
 
     def take(
@@ -134,7 +135,8 @@ class Runner:
             skips = [*skips, *launch.load_entries(names.title)]
         for inputs in self.inputs.values():
             inputs.write(floats, grad_scale, skips)
-        self._loaded: Any = floats, names
+        self._floats_and_names = floats, names
+        # A steady step on a CPU reuses the calls of its kernels.
         return calls + (self._calls.get(pool.team()) or self.calls())
 
     def calls(self) -> list[Call]:
@@ -144,7 +146,7 @@ class Runner:
         return calls
 
     def release(self) -> None:
-        self._loaded = None
+        self._floats_and_names = None
         self._stacks = self._stacks if self._is_static else {}
         for launch in self.launches.values():
             launch.release()
@@ -181,7 +183,7 @@ class Runner:
                 return self._sums[item]
 
     def _call(self, item: Function, functions: Functions) -> None:
-        (floats, names), groups = self._loaded, item.batch.bucket.key.process_groups
+        (floats, names), groups = self._floats_and_names, item.batch.bucket.key.process_groups
         try:
             functions(
                 floats, self.skips, [x for _, x in groups if x in self.schedule.process_groups]

@@ -28,12 +28,19 @@ from fusestep.runtime.runner import Runner
 class StepInBackward:
     """A piece is stepped when all its gradients have come. What is left goes at the end."""
 
-    def __init__(self, engine: Engine, members: Members, states: States, plan: Preflight) -> None:
-        self._engine, self.members, self._states, self._plan = engine, members, states, plan
+    def __init__(
+        self, engine: Engine, members: Members, states: States, preflight: Preflight
+    ) -> None:
+        self._engine, self.members, self._states, self._preflight = (
+            engine,
+            members,
+            states,
+            preflight,
+        )
         self._backend = requested.get()  # hooks may run on another thread
         self._taken: set[int] = set()
         self._waiting: dict[int, Tensor] = {}  # taken, and not yet applied
-        self._lacking = {piece[0]: len(piece) for piece in plan.pieces.values()}
+        self._lacking = {piece[0]: len(piece) for piece in preflight.pieces.values()}
         self._updated: list[int] = []
         self._weights, self._runners = UpdatedWeights(members.title), list[Runner]()
         self._streams: set[torch.cuda.Stream] = set()
@@ -43,7 +50,7 @@ class StepInBackward:
         with ExitStack() as stack:
             stack.enter_context(refusing_loss_scales())
             stack.callback(self._put_back)
-            for ordinal in self._plan.stand_ins:
+            for ordinal in self._preflight.stand_ins:
                 hook = partial(torch_private.call_untraced, self._arrive, ordinal)
                 param = self.members.params[ordinal]
                 stack.callback(param.register_post_accumulate_grad_hook(hook).remove)
@@ -58,31 +65,31 @@ class StepInBackward:
         )
 
     def _arrive(self, ordinal: int, param: Tensor) -> None:
-        grad, plan = param.grad, self._plan
-        if grad is None or grad is plan.stand_ins[ordinal] or isinstance(grad, Deferred):
+        grad, preflight = param.grad, self._preflight
+        if grad is None or grad is preflight.stand_ins[ordinal] or isinstance(grad, Deferred):
             return
         with self._engine.lock:
             if ordinal in self._taken:
                 refuse_second(self.members.title(ordinal))
             self._taken.add(ordinal)
-            self._waiting[ordinal], param.grad = grad, plan.stand_ins[ordinal]
+            self._waiting[ordinal], param.grad = grad, preflight.stand_ins[ordinal]
             if grad.is_cuda:
                 self._streams.add(torch.cuda.current_stream(grad.device))
             # Through an alias, backward may still read the weight.
-            if ordinal not in plan.pieces or plan.has_aliases(ordinal, param):
+            if ordinal not in preflight.pieces or preflight.has_aliases(ordinal, param):
                 return
-            self._lacking[(piece := plan.pieces[ordinal])[0]] -= 1
+            self._lacking[(piece := preflight.pieces[ordinal])[0]] -= 1
             if not self._lacking[piece[0]]:
                 self._run(partial(self._calls, {i: self._waiting[i] for i in piece}), Waiting.MESH)
                 for i in piece:
                     del self._waiting[i]
-                    if i not in plan.in_fsdp2:  # which computes with copies
+                    if i not in preflight.in_fsdp2:  # which computes with copies
                         self._weights.mark(i, self.members.params[i])
 
     def _put_back(self) -> None:
         self._weights.unmark()
         for ordinal in self._taken:
-            if (param := self.members.params[ordinal]).grad is self._plan.stand_ins[ordinal]:
+            if (param := self.members.params[ordinal]).grad is self._preflight.stand_ins[ordinal]:
                 param.grad = self._waiting.get(ordinal)
         self._waiting, self._taken = {}, set()
 
@@ -103,7 +110,7 @@ class StepInBackward:
         for ordinal, param in enumerate(members.params):
             if ordinal not in self._taken:
                 left |= {} if param.grad is None else {ordinal: resolved(param.grad)}
-            elif param.grad is not self._plan.stand_ins[ordinal]:
+            elif param.grad is not self._preflight.stand_ins[ordinal]:
                 raise RuntimeError(
                     f"{members.title(ordinal)}: its gradient was dropped or replaced inside "
                     "step_in_backward(), which had already taken it. Call zero_grad() after the "
@@ -111,7 +118,7 @@ class StepInBackward:
                 )
         stepped = sorted([*self._updated, *left])
         groups = {members[i].group for i in stepped} if members.placeholders else set()
-        groups = groups & self._plan.sharing_groups | set(self._engine.counting_groups)
+        groups = groups & self._preflight.sharing_groups | set(self._engine.counting_groups)
         left |= {members.count + i: members.placeholders[i] for i in groups}
         averaging = self._engine.average_calls(members, stepped, self._states, [])
         return self._calls(dict(sorted(left.items()))) + averaging
@@ -131,7 +138,7 @@ class StepInBackward:
 
     def _wait_for(self, ordinals: Sequence[int], grads: Sequence[Any]) -> None:
         """FSDP2 reduces on a stream of its own, so a piece may hold gradients from several."""
-        for fsdp_param in filter(None, map(self._plan.in_fsdp2.get, ordinals)):
+        for fsdp_param in filter(None, map(self._preflight.in_fsdp2.get, ordinals)):
             torch_private.wait_for_offload(fsdp_param)
         for stream in self._streams:
             if (current := torch.cuda.current_stream(stream.device)) != stream:
