@@ -44,7 +44,7 @@ def ndim(param: Tensor) -> int:
 
 def calling_deepspeed() -> Wrapper | None:
     """DeepSpeed's optimizer that is stepping or loading ours. Its tensors have no mark."""
-    for caller in _callers_in("deepspeed.runtime") if "deepspeed" in sys.modules else ():
+    for caller in _callers_in("deepspeed.runtime") if "deepspeed.runtime" in sys.modules else ():
         kinds = {kind.__name__ for kind in type(caller).__mro__}
         if "ZeROOptimizer" in kinds:
             groups = _groups_of_pieces(caller)

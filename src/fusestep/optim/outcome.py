@@ -26,7 +26,7 @@ class Outcome:
     def __init__(self) -> None:
         self.has_norm = self.could_skip = False
         self._runners: Sequence[Runner] = ()  # of the last step, whose scratch has its statistics
-        self._kept: tuple[Runner | None, list[Call]] = None, []  # a steady step's calls
+        self._steady: tuple[Runner, Any, list[Call]] | None = None  # with its `_record`
         self._names: dict[str, None] = {}
         self.skipped_steps = torch.zeros((), dtype=I64, device="cpu")
         self._move_to(torch.device("cpu"))
@@ -42,14 +42,17 @@ class Outcome:
 
     def calls(self, runners: Sequence[Runner], group: Any | None = None) -> list[Call]:
         """What records a step. One that came in pieces has yet to sum its norm over the `group`."""
-        if len(runners) != 1 or group is not None:
-            return self._new_calls(runners, group)
-        if self._kept[0] is not runners[0]:
-            self._kept = runners[0], self._new_calls(runners, group)
-        return self._kept[1]
+        is_whole = len(runners) == 1 and group is None
+        if is_whole and self._steady and self._steady[0] is runners[0]:
+            _, last, calls = self._steady
+        else:
+            self._steady = None
+            last, calls = self._record(runners, group)
+            self._steady = (runners[0], last, calls) if is_whole else None
+        return [partial(vars(self).update, last), *calls]
 
-    def _new_calls(self, runners: Sequence[Runner], group: Any | None) -> list[Call]:
-        self._kept = None, []
+    def _record(self, runners: Sequence[Runner], group: Any | None) -> tuple[Any, list[Call]]:
+        """The attributes that the step leaves, and the calls that fill in its tensors."""
         home = runners[0].home if runners else self._device
         squares, skips = list[Any](), list[Any]()
         for runner in runners:
@@ -64,22 +67,21 @@ class Outcome:
         if len(runners) > 1 or group is not None:  # they have run by now
             squares, skips = _added(squares, home, group), _added(skips, home, None)
         last = {"has_norm": bool(squares), "could_skip": bool(skips), "_runners": runners}
-        calls: list[Call] = [partial(vars(self).update, last)]
+        calls: list[Call] = []
         if squares:
             calls.append(partial(torch.sqrt, squares[0], out=self.norm))
         if skips:
             calls.append(partial(torch.logical_or, skips[0], skips[-1], out=self._is_skipped))
             calls += [partial(self._is_skipped.logical_or_, x) for x in skips[1:-1]]
             calls.append(partial(self.skipped_steps.add_, self._is_skipped))
-        return calls
+        return last, calls
 
     def statistics(self, members: Members) -> Statistics:
         names = dict.fromkeys(NORMS if any(x.measures for x in members.settings) else ())
         return Statistics(names | self._names, self._runners, members, self._device)
 
     def forget(self) -> None:
-        self._kept = None, []
-        self._runners = ()
+        self._runners, self._steady = (), None
 
 
 _is_given = partial(operator.is_not, None)
