@@ -19,6 +19,7 @@ from kernel_cases import cases
 from triton.backends.compiler import GPUTarget
 
 import fusestep
+from fusestep.backends import stacks
 from fusestep.backends.gpu import launcher
 
 
@@ -99,6 +100,7 @@ def main():
 
     triton.runtime.driver.set_active(driver)
     triton.JITFunction.run = recorded
+    stacks.apply = lambda *_: None  # no kernel has written their arguments
     launcher.check_device = lambda device: None
     torch.cuda.device = contextlib.nullcontext
     report = {"early launches": launches_before_a_failure_to_load(driver), "kernels": {}}

@@ -93,11 +93,15 @@ def of_rule(rule: Class, options: Mapping[str, Any], device: torch.device) -> Fa
             "fused matrices": [replace(fused, shapes=(MATRIX, (45, 130)))],
             "fused in bfloat16": [replace(fused, dtype=torch.bfloat16)],
         }
-    matrix = Comparison(rule, options, (MATRIX,))
+    matrix, stack = Comparison(rule, options, (MATRIX,)), STACK
+    if any(isinstance(x.shape, tuple) for x in rule._states.values()):
+        # A factor's eigenvectors are arbitrary unless it has full rank, and eigenvalues far apart.
+        matrix = replace(matrix, shapes=((6, 6),))
+        stack = (3, 6, 6) if getattr(rule, "matrix_view", None) == "stack" else (6, 2, 3)
     split = {**options, "master_bits": 32, "state_dtype": torch.float32}
     families = {
         "dense": [matrix, replace(matrix, dtype=torch.float64, tolerance=1e-8)],
-        "three dimensions": [replace(matrix, shapes=(STACK,))],
+        "three dimensions": [replace(matrix, shapes=(stack,))],
         "one dimension": [replace(matrix, shapes=(VECTOR,))],
         "sparse": [replace(matrix, shapes=((300, 64),), sparse=True)],
         "narrow storage": [replace(matrix, options=split, dtype=torch.bfloat16)],
