@@ -304,7 +304,8 @@ class History:
         elif not self.is_per_element(name):
             spacing = 0
         elif group["state_dtype"] == torch.int8:
-            return arithmetic + largest * 2.02 / 126  # between the two highest levels
+            # A block with a wide range has four levels in an octave, and fewer far below its top.
+            return arithmetic + largest * 2**-9 + (2**-2 + 2**-7) * expected.abs()
         else:
             usual = torch.float32 if dtype == torch.float16 else dtype
             spacing = torch.finfo(group["state_dtype"] or usual).eps
