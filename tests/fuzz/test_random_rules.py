@@ -104,7 +104,7 @@ def sums_in_use(rule):
     used = set(rule.writes.values())
     for number, value in reversed(list(enumerate(rule.values))):
         used.update(value.operands if number in used else ())
-    return [number for number in sorted(used) if rule.values[number].op in SUMS]
+    return [number for number in sorted(used) if rule.values[number].op in (*SUMS, "total")]
 
 
 def is_extreme(x, dtype):

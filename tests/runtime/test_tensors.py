@@ -440,3 +440,11 @@ def test_tensors_on_mps_are_stepped_by_the_cpus_kernels_and_overlap_only_in_one_
     assert torch.cat([*memory, shared]).tolist() == [-1] * 250
     with pytest.raises(ValueError, match="shares memory"):
         stepped([shared[:50], shared[49:99]])
+
+
+def test_an_empty_tensor_that_needs_a_copy(device):
+    param = torch.zeros(3, 0, dtype=torch.complex64, device=device, requires_grad=True)
+    param.grad = torch.zeros_like(param).conj()
+    optimizer = fusestep.AdamW([param])
+    optimizer.step()
+    assert optimizer.state[param]["step"] == 1

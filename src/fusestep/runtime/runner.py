@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import chain
@@ -34,6 +35,8 @@ from fusestep.runtime.schedule import (
     Sum,
     folds_across_ranks,
 )
+
+_copies = operator.attrgetter("copies")
 
 _SERIAL_SUM = 1 << 14  # terms: PyTorch divides a longer sum among however many threads it has
 
@@ -90,7 +93,7 @@ class Runner:
         self.skips = [x for x in flags if x is not None]  # a step is skipped if any is not zero
         self.has_folds = any(x.has_folds for x in programs)
         self._sparse = [x for x in self.launches.values() if x.key.program.walk.is_sparse]
-        self._needs_memory = any(x.copy_bytes or x.stacks for x in batches)
+        self._needs_memory = any(x.stacks or any(map(_copies, x.tasks)) for x in batches)
         forms = (form for x in batches if x.copy_bytes for task in x.tasks for form in task.forms)
         self._has_opaque_addresses = any(form.device.type == OPAQUE for form in forms)
         is_on_cpu = all(x.bucket.key.launcher_class is CpuLauncher for x in batches)
