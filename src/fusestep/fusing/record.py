@@ -173,7 +173,7 @@ class Record:
     ) -> Tensor:
         """A plain tensor whose storage is too small. That grows if anything outlives the record."""
         one = torch.empty(1, dtype=dtype, device=component.order.device)
-        tensor, start = torch_private.unbacked(one, shape, strides, 0), one.data_ptr()
+        tensor, start = torch_private.unbacked(one, tuple(shape), strides, 0), one.data_ptr()
         cell = self._results[start] = Cell(component, value, dtype, start)
         cell.stand_ins, cell.storage = [weakref.ref(tensor)], tensor.untyped_storage()
         self._by_id[id(tensor)] = cell.stand_ins[0], cell

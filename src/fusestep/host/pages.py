@@ -18,7 +18,7 @@ from torch import Tensor
 _PIECE = 1 << 20  # bytes
 _MOST_MAPS = 256  # for one tensor: a process has some tens of thousands
 _HUGE_PAGE = 1 << 21
-_MAP_FIXED, _MADV_HUGEPAGE, _MADV_PAGEOUT = 0x10, 14, 21  # Linux's
+_MAP_FIXED, _MFD_CLOEXEC, _MADV_HUGEPAGE, _MADV_PAGEOUT = 0x10, 1, 14, 21  # Linux's
 
 if sys.platform == "linux":
     _libc = ctypes.CDLL(None, use_errno=True)
@@ -54,7 +54,9 @@ def repeating(unit: bytes, size: int) -> Tensor:
         return torch.from_numpy(np.tile(np.frombuffer(unit, np.uint8), size // len(unit)))
     memory = torch.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), dtype=torch.uint8)
     piece = _PIECE * (1 + size // (_PIECE * _MOST_MAPS))
-    with open(os.memfd_create("fusestep"), "wb") as file:
+    if (descriptor := _libc.memfd_create(b"fusestep", _MFD_CLOEXEC)) < 0:  # conda's `os` lacks it
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    with open(descriptor, "wb") as file:
         file.write(unit * (piece // len(unit)))
         file.flush()
         how = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _MAP_FIXED, file.fileno(), 0
