@@ -23,7 +23,8 @@ def test_it_gives_the_plain_steps_weights(name, wrapper):
         fsdp(each) if wrapper == "fsdp2" else None
         wrapped = each if wrapper == "fsdp2" else nn.parallel.DistributedDataParallel(each)
         rule = pytorch_optimizer.Yogi if name == "Yogi" else OwnLamb
-        optimizer = rule(each.parameters())
+        is_old = name == "Yogi" and torch.__version__ < "2.13"  # whose DTensors lack foreach's sign
+        optimizer = rule(each.parameters(), **({"foreach": False} if is_old else {}))
         train(
             wrapped,
             fusestep.fuse(optimizer, always=True) if each is model else optimizer,

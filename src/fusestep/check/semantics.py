@@ -92,7 +92,7 @@ class AsInARule(TorchFunctionMode):
             _mixed(_mixed(key + count) + x * self._draws * 0x9E3779B1) for x in (1, -1)
         )
         places = np.arange(shape.numel(), dtype=np.uint64) + np.uint64(first)
-        return _mixed(_mixed(places) ^ np.uint64(_mixed(second))).reshape(shape)
+        return _mixed(_mixed(places) ^ np.uint64(_mixed(second))).astype(np.int64).reshape(shape)
 
 
 def _mixed(x: Any) -> Any:
