@@ -179,9 +179,9 @@ def with_annotations(read: Callable[..., T], owner: Any, keyword: str) -> T:
         return read(owner)
     except NameError:
         if sys.version_info >= (3, 14):
-            from annotationlib import StorageFormat
+            from annotationlib import Format
 
-            return read(owner, **{keyword: StorageFormat.STRING})
+            return read(owner, **{keyword: Format.STRING})
         raise
 
 
