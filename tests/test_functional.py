@@ -166,7 +166,7 @@ def test_the_plan_is_kept_across_new_arrays_and_floats(monkeypatch):
         param, floats = torch.ones(5), {"lr": np.float64(0.1 / step), "betas": (0.1 * step, 0.5)}
         state = functional.init("Adam", param)
         functional.update_("Adam", param, torch.ones(5), state, step, **floats)
-        plans += [kept.engine.plan for kept in functional._kept.values()]
+        plans += [engine.plan for engine, _ in functional._kept.values()]
     assert plans[0] is not None
     assert plans == plans[:1] * 3
 

@@ -12,7 +12,7 @@ import threading
 import warnings
 from collections.abc import Mapping, Sequence
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,14 +32,11 @@ __all__ = ["init", "update", "update_"]
 
 Rule = str | type[Optimizer]
 
-_Guards = Mapping[tuple[int, float], bool]
+_Assumptions = Mapping[tuple[int, float], bool]
 
 
-class _Kept(NamedTuple):
-    engine: Engine
-    checked: list[_Guards]  # the branches that this state is known to fit; a float may take another
-
-
+# With the branches that a state is known to fit, since a float may take another.
+_Kept = tuple[Engine, list[_Assumptions]]
 _MOST_PLANS = 64
 _kept: dict[Any, _Kept] = {}
 _lock = threading.Lock()
@@ -111,7 +108,7 @@ def _kept_for(call: _Call, states: States) -> _Kept:
         *((x.dtype, x.shape, *its, *map(_dtype, its.values())) for x, its in states.items()),
     )
     if (kept := _kept.get(key)) is None:
-        kept = _Kept(call.new_engine(), [])
+        kept = call.new_engine(), []
         with _lock:
             _kept[key] = kept
             if len(_kept) > _MOST_PLANS:
@@ -130,7 +127,7 @@ def _as_tensors(entries: Sequence[StateEntry]) -> list[StateEntry]:
     return [{k: _tensor(x, f"state {k!r}", writes=True) for k, x in e.items()} for e in entries]
 
 
-def _check_made_alike(call: _Call, engine: Engine, states: States) -> _Guards:
+def _check_made_alike(call: _Call, engine: Engine, states: States) -> _Assumptions:
     """Each call repeats the options, and one left out must not quietly change the state.
 
     Returns the conditions on the floats under which the answer stays the same.

@@ -10,7 +10,7 @@ from oracle import follow, parameter
 import fusestep
 from fusestep.backends.cpu import inspection
 from fusestep.parameters.memory import Form
-from fusestep.runtime.guard import Expectations, Guard
+from fusestep.runtime.guard import Expectations
 
 
 def freed(tensor):
@@ -22,7 +22,7 @@ def guard_of(tensors):
     addresses = np.zeros(len(tensors), np.int64)
     rows = np.arange(len(tensors))
     expected = Expectations([(Form.of(x),) for x in tensors], rows)
-    return Guard(expected, rows, addresses), addresses
+    return expected.guard(rows, addresses), addresses
 
 
 DIFFERENT = {
@@ -51,15 +51,15 @@ def _either_way(request, monkeypatch):
 def test_every_difference_is_seen(difference):
     first = torch.ones(5)
     guard, _ = guard_of([first, torch.ones(2, 3)])
-    assert guard.holds([first, DIFFERENT[difference]]) is False
-    assert guard.holds([first, torch.zeros(2, 3)]) is True
+    assert guard([first, DIFFERENT[difference]]) is False
+    assert guard([first, torch.zeros(2, 3)]) is True
 
 
 def test_addresses():
     memory = torch.ones(200, dtype=torch.float64)
     tensors = [memory[3:5], memory[8:136].view([2] * 7), memory[0], memory[0]]
     guard, addresses = guard_of(tensors)
-    assert guard.holds(tensors)
+    assert guard(tensors)
     assert addresses.tolist() == [memory.data_ptr() + 8 * start for start in (3, 8, 0, 0)]
 
 
@@ -115,16 +115,16 @@ def test_what_has_no_version_counter_cannot_crash():
 def test_a_difference_at_any_place_of_a_long_list(place):
     tensors = [torch.ones(i + 1) for i in range(40)]
     guard, addresses = guard_of(tensors)
-    assert guard.holds(tensors)
+    assert guard(tensors)
     assert addresses.tolist() == [x.data_ptr() for x in tensors]
     for other in (None, 0.5, torch.ones(place + 2)):
-        assert not guard.holds([*tensors[:place], other, *tensors[place + 1 :]])
-    assert not guard.holds(tensors[:-1])
+        assert not guard([*tensors[:place], other, *tensors[place + 1 :]])
+    assert not guard(tensors[:-1])
 
 
 def test_a_view_that_ends_past_its_storage_and_an_empty_tensor():
     tensors = [torch.ones(8)[4:], torch.ones(0, 3)]
     guard, _ = guard_of(tensors)
-    assert guard.holds(tensors)
+    assert guard(tensors)
     tensors[0].untyped_storage().resize_(31)
-    assert not guard.holds(tensors)
+    assert not guard(tensors)

@@ -372,3 +372,15 @@ def test_a_table_frozen_after_its_lookup_stays():
     loss.backward()
     twins.optimizer.step()
     assert bits(twins.fused.weight) == before
+
+
+def test_using_one_tables_gradient_leaves_that_of_a_table_of_its_shape_alone():
+    bags = nn.ModuleList(nn.EmbeddingBag(5, 2, mode="sum", sparse=True) for _ in range(2))
+    fusestep.SGD(bags.parameters()).fuse_lookups(bags)
+    for round in range(2):
+        sum(bag(torch.tensor([[i + round]])).sum() for i, bag in enumerate(bags)).backward()
+        bags[0].weight.grad.mul_(3)
+        for i, bag in enumerate(bags):
+            expected = torch.zeros(5, 2).index_fill_(0, torch.tensor(i + round), 1 if i else 3)
+            assert torch.equal(bag.weight.grad.to_dense(), expected)
+        bags.zero_grad()

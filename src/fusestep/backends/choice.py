@@ -8,7 +8,6 @@ import os
 import shutil
 import sys
 import sysconfig
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -20,6 +19,7 @@ import torch
 from fusestep.backends.cpu.launcher import CpuLauncher
 from fusestep.backends.eager import EagerLauncher
 from fusestep.backends.launcher import Launcher
+from fusestep.host.wrappers import warn_caller
 
 BackendName = Literal["auto", "eager", "cpu", "gpu"]
 
@@ -86,6 +86,5 @@ def _gpu_launcher() -> type[Launcher]:
 def _fall_back(what: str) -> type[Launcher]:
     if what not in _warned:
         _warned.add(what)
-        message = f"fusestep has no kernels for {what}, and uses its slow eager back end"
-        warnings.warn(message, stacklevel=1)
+        warn_caller(f"fusestep has no kernels for {what}, and uses its slow eager back end")
     return EagerLauncher

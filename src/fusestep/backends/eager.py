@@ -67,9 +67,8 @@ def _listing(entries: SparseEntries, rows: int, is_summed: bool, every_row: bool
     sums = values.new_zeros(len(ids) + 1, values.shape[1], dtype=F64)  # the last stays zero
     sums.index_put_((places,), values.double(), accumulate=True)
     if every_row:
-        is_unnamed = torch.ones(rows, dtype=torch.bool, device=ids.device).index_fill_(
-            0, ids, False
-        )
+        is_unnamed = torch.ones(rows, dtype=torch.bool, device=ids.device)
+        is_unnamed[ids] = False
         ids = torch.cat([ids, is_unnamed.nonzero()[:, 0]])
     ids, order = ids.sort(stable=True)
     return _Listing(ids, order.clamp(max=len(sums) - 1), sums.to(entries.sum_dtype))
@@ -157,9 +156,8 @@ class EagerLauncher(Launcher):
                 case "const":
                     value = self._constant(node)
                 case "load":
-                    value = self._load(node.attr[0], node.attr[1], tensor, piece).to(
-                        node.dtype, copy=True
-                    )
+                    buffer, slot = node.attr
+                    value = self._load(buffer, slot, tensor, piece).to(node.dtype, copy=True)
                 case "cast":
                     value = args[0].to(node.dtype)
                 case "bitcast":
@@ -169,9 +167,8 @@ class EagerLauncher(Launcher):
                     value = args[0] + args[1] * self._index(piece)
                 case "block_max_below":
                     assert piece
-                    value = _of_blocks(
-                        "block_max", (args[0] * (args[0] < args[1])).expand(piece.size)
-                    )
+                    below = args[0] * (args[0] < args[1])
+                    value = _of_blocks("block_max", below.expand(piece.size))
                 case "block_max" | "block_min":
                     assert piece
                     value = _of_blocks(node.op, args[0].expand(piece.size))

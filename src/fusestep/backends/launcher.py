@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
@@ -98,10 +98,10 @@ class Launcher(ABC):
     def attach_at(self, buffer: Buffer, memory: Tensor, offsets: NDArray[np.int64]) -> None:
         """The same, where each tensor's begins so many elements into one contiguous tensor."""
 
-    def address_calls(self, buffers: Sequence[Buffer], addresses: NDArray[np.int64]) -> list[Call]:
-        """What attaches a row of addresses to each buffer, if it `takes_addresses`.
+    def address_calls(self, addresses: Mapping[Buffer, NDArray[np.int64]]) -> list[Call]:
+        """What attaches its addresses to each buffer, if it `takes_addresses`.
 
-        The calls can be kept: each time, they read what the array then holds.
+        The calls can be kept: each time, they read what the arrays then hold.
         """
         raise NotImplementedError
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from functools import cache, partial
 from typing import NamedTuple
@@ -189,24 +189,23 @@ class TableLauncher(Launcher):
         self._attach(buffer, memory.data_ptr() + memory.itemsize * offsets)
 
     def _attach(self, buffer: Buffer, addresses: NDArray[np.int64]) -> None:
-        for call in self.address_calls([buffer], addresses[None]):
+        for call in self.address_calls({buffer: addresses}):
             call()
 
-    def address_calls(self, buffers: Sequence[Buffer], addresses: NDArray[np.int64]) -> list[Call]:
+    def address_calls(self, addresses: Mapping[Buffer, Sizes]) -> list[Call]:
         calls: list[Call] = [partial(setattr, self, "changed", True)]
         by_column, put = self.words.T, operator.setitem
-        for buffer, its in zip(buffers, addresses, strict=True):
+        for buffer, its in addresses.items():
             if column := self._columns.get(buffer):
                 calls.append(partial(put, by_column[column], ..., its))
             if partials := self._of_tiles.get(buffer):
-                calls.append(partial(put, by_column[partials.column], ..., its))
-                calls.append(
-                    partial(put, by_column[partials.column], partials.tensors, partials.addresses)
-                )
+                words = by_column[partials.column]
+                calls.append(partial(put, words, ..., its))
+                calls.append(partial(put, words, partials.tensors, partials.addresses))
                 if partials.combiner:
                     wholes = np.empty_like(partials.addresses)
                     calls.append(partial(its.take, partials.tensors, out=wholes))
-                    calls += partials.combiner.address_calls([_WHOLE], wholes[None])
+                    calls += partials.combiner.address_calls({_WHOLE: wholes})
         return calls
 
     def calls(self, index: int) -> list[Call]:

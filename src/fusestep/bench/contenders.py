@@ -2,11 +2,8 @@
 
 import importlib
 import importlib.util
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +11,7 @@ from torch import Tensor
 
 from fusestep.bench.models import Model
 from fusestep.bench.results import OURS
+from fusestep.check.foreign_classes import imported
 from fusestep.optim.optimizer import Optimizer
 
 
@@ -120,21 +118,12 @@ def reference(package: str, path: str) -> Contender:
 
     def build(work: Work, params: list[Tensor]) -> Stepper:
         arguments = {"lr": getattr(work.rule, "lr", None), **work.arguments}
-        optimizer = getattr(_imported(module), class_name)(params, **arguments)
+        optimizer = getattr(imported(module), class_name)(params, **arguments)
         if hasattr(optimizer, "train"):
             optimizer.train()
         return with_clipping(work, params, optimizer)
 
     return Contender(package, build, module.partition(".")[0])
-
-
-def _imported(module: str) -> ModuleType:
-    """timm's optimizers are taken without the package around them, which needs torchvision."""
-    if module.startswith("timm.optim.") and (timm := importlib.util.find_spec("timm")):
-        package = sys.modules.setdefault("timm_optim", ModuleType("timm_optim"))
-        package.__path__ = [str(Path(timm.origin or "").parent / "optim")]
-        module = module.replace("timm.optim", package.__name__)
-    return importlib.import_module(module)
 
 
 FUSESTEP = Contender(OURS, _ours)

@@ -103,10 +103,8 @@ class Peak(WholeStep):
 
 class _Training:
     def __init__(self, entry: Candidate, weights: Sequence[Tensor], tokens: int) -> None:
-        self._contender, build = (
-            entry.contender,
-            functools.partial(entry.contender.build, entry.work),
-        )
+        self._contender = entry.contender
+        build = functools.partial(entry.contender.build, entry.work)
         # Copies, since a weight that has an alias waits for the end of the block.
         self.params: list[Tensor] = [torch.nn.Parameter(x.clone()) for x in weights]
         first = weights[0]

@@ -63,10 +63,7 @@ class _Turns(Trial):
         timed = {}
         for label, build in self.builders.items():
             if label == FBGEMM and not _has_fbgemm():
-                rows[label]["status"], rows[label]["note"] = (
-                    "skipped",
-                    "fbgemm_gpu is not installed",
-                )
+                rows[label].update({"status": "skipped", "note": "fbgemm_gpu is not installed"})
                 continue
             with failure_noted_in(rows[label]):
                 self._check(label, session.device)
@@ -165,10 +162,8 @@ _TRAINERS: dict[str, Callable[[Tables, torch.device], Trainer]] = {
 class _Lookups(_Turns):
     def _check(self, label: str, device: torch.device) -> None:
         tables = Tables((3, 50, 1000), 32, 64)
-        trainer, (ids, grads) = (
-            _TRAINERS[label.partition(" on ")[0]](tables, device),
-            _batches(tables, device),
-        )
+        trainer = _TRAINERS[label.partition(" on ")[0]](tables, device)
+        ids, grads = _batches(tables, device)
         expected = [torch.zeros_like(x) for x in trainer.weights]
         sums = [x.new_zeros(len(x), 1) for x in expected]
         for batch in ids:
@@ -182,9 +177,8 @@ class _Lookups(_Turns):
 
 
 def _masks(rows: int, share: float, device: torch.device) -> Tensor:
-    return (torch.rand(_BATCHES, rows, generator=torch.Generator().manual_seed(0)) < share).to(
-        device
-    )
+    draws = torch.rand(_BATCHES, rows, generator=torch.Generator().manual_seed(0))
+    return (draws < share).to(device)
 
 
 def _masked(rows: int, widths: Sequence[int], share: float | None, device: torch.device) -> Trainer:

@@ -34,12 +34,20 @@ def _pytorch_optimizer() -> Iterator[ModuleType]:
 
 
 def _timm() -> Iterator[ModuleType]:
-    """Its files alone, since its packages import torchvision."""
-    if (spec := importlib.util.find_spec("timm")) is None or spec.origin is None:
-        return
-    package, folder = ModuleType("timm_optim"), Path(spec.origin).parent / "optim"
-    package.__path__ = [str(folder)]
-    sys.modules.setdefault(package.__name__, package)
-    for path in sorted(folder.glob("[a-z]*.py")):
+    folder = _folder_of_timm()
+    for path in sorted(folder.glob("[a-z]*.py")) if folder else ():
         with contextlib.suppress(ImportError):
-            yield importlib.import_module(f"{package.__name__}.{path.stem}")
+            yield imported(f"timm.optim.{path.stem}")
+
+
+def _folder_of_timm() -> Path | None:
+    spec = importlib.util.find_spec("timm")
+    return Path(spec.origin).parent / "optim" if spec and spec.origin else None
+
+
+def imported(module: str) -> ModuleType:
+    """timm's optimizers are taken without the packages around them, which import torchvision."""
+    if module.startswith("timm.optim.") and (folder := _folder_of_timm()):
+        sys.modules.setdefault("timm_optim", ModuleType("timm_optim")).__path__ = [str(folder)]
+        module = module.replace("timm.optim", "timm_optim")
+    return importlib.import_module(module)

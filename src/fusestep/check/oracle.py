@@ -120,15 +120,13 @@ class Oracle:
             for name, state in states.items():
                 start = self._start(self.rule._states[name], own, param, values)
                 if state.dim() == 2 and len(state) == len(own):
-                    state[resting] = (
-                        self.states.get(param, {}).get(name, start).view_as(state)[resting]
-                    )
+                    old = self.states.get(param, {}).get(name, start)
+                    state[resting] = old.view_as(state)[resting]
         own.copy_(weight)
         for name, marker in self.rule._states.items():
             if not marker.keepdim:
-                states[name] = states[name].squeeze(
-                    -1 if marker.per == "row" else max(-2, -own.dim())
-                )
+                dim = -1 if marker.per == "row" else max(-2, -own.dim())
+                states[name] = states[name].squeeze(dim)
         self.states.setdefault(param, {}).update(states)
 
     def _start(self, marker: State, p: Tensor, param: Tensor, values: Mapping[str, Any]) -> Tensor:

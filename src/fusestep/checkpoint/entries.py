@@ -34,7 +34,7 @@ from fusestep.parameters.memory import Form, check_backed
 from fusestep.parameters.shards import Sharding, local
 from fusestep.parameters.state import Scope, StateEntry, StateOwner, States, Transaction, with_count
 
-_OF_OPTIONS = AVERAGE_STATES | missed_decay.STATES
+_OF_OPTIONS = {*AVERAGE_STATES, *missed_decay.STATES, LOW_BITS, RECENT_NORMS}
 
 
 class EntryReader:
@@ -85,10 +85,10 @@ class EntryReader:
         given, group = self._saved.get(str(place.key)), self._saved_groups[place.group]
         with member.named_in_errors():
             found = _as_entry(member, given, group)
-        if not _is_ready(member) or not (found or (self._is_emptied and given is not None)):
+        if not member.is_ready or not (found or (self._is_emptied and given is not None)):
             return
         storage = plain(group.get("state_dtype"))
-        of_options = dict.fromkeys(found.keys() & _OF_OPTIONS)
+        of_options = dict.fromkeys(found.keys() & {*AVERAGE_STATES, *missed_decay.STATES})
         stored = found if storage in (INT8, INT8_AND_BFLOAT16) else of_options
         layout = layout_of(member.param, member.settings, stored, keeps_wide=storage == INT8)
         with member.named_in_errors():
@@ -116,11 +116,7 @@ class EntryReader:
         shown = {x.name for x in layout.compiled.states if x.marker.shown_as}
         if shown & found.keys():  # a package makes some of them late, as it reports them
             needed = [x for x in needed if x not in shown]
-        if (lacks := [x for x in needed if x not in found]) and found.keys() - {
-            LOW_BITS,
-            RECENT_NORMS,
-            *_OF_OPTIONS,
-        }:
+        if (lacks := [x for x in needed if x not in found]) and found.keys() - _OF_OPTIONS:
             if self._strict:
                 raise ValueError(f"the checkpoint has {sorted(found)} for it, but not {lacks}")
             self._leave_out(member, f"the checkpoint has no {', '.join(lacks)} for it")
@@ -157,9 +153,8 @@ class EntryReader:
         self._draft.conform(member, layout)
         entry = self.entries[member.param] = self._draft.entries[member.param]
         specs = {buffer.name: spec for buffer, spec in layout.specs.items()}
-        for key in [
-            key for key, x in new.items() if entry.get(key) is x and _is_large(member, key, x)
-        ]:
+        unconverted = [key for key, x in new.items() if entry.get(key) is x]
+        for key in (key for key in unconverted if _is_large(member, key, entry[key])):
             entry[key] = self._room_for(member, entry[key], specs.get(key))
         low = found.get(LOW_BITS)
         if isinstance(low, Tensor) and not isinstance(layout.compiled.param, Split):
@@ -203,7 +198,7 @@ def _as_entry(member: Member, given: Any, group: Mapping[str, Any]) -> StateEntr
     for name, marker in (member.settings.rule._states | AVERAGE_STATES).items():
         if name in found and (marker.shown_as or name in (DECAY, FOLDS)):
             marker.check(f"its {name}", number_in(found[name]))
-    if found and member.param.requires_grad and not _is_ready(member):
+    if found and member.param.requires_grad and not member.is_ready:
         raise ValueError("it has no shape yet: load the model's weights first")
     return found
 
@@ -215,13 +210,7 @@ def _is_large(member: Member, key: Any, value: Any) -> bool:
     return form.is_plain and form.sparse_dims is None and form.nbytes >= LARGE
 
 
-def _is_ready(member: Member) -> bool:
-    return member.can_have_state and not member.param.is_meta
-
-
 def _is_state(member: Member, key: Any) -> bool:
     """False for what the user's own code keeps in an entry."""
-    return (
-        key in ("step", LOW_BITS, RECENT_NORMS, *_OF_OPTIONS)
-        or str(key).partition(":")[0] in member.settings.rule._states
-    )
+    is_the_rules = str(key).partition(":")[0] in member.settings.rule._states
+    return is_the_rules or key == "step" or key in _OF_OPTIONS

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from itertools import islice, product, starmap
 from typing import Any
@@ -22,6 +21,7 @@ from fusestep.checkpoint.matching import Matching, match
 from fusestep.compiler.modes import AVERAGE, TRAIN_MODE, has_methods, has_modes
 from fusestep.compiler.options import Options
 from fusestep.compiler.settings import Part, Settings
+from fusestep.host.wrappers import warn_caller
 from fusestep.parameters import allocation
 from fusestep.parameters.groups import PART
 from fusestep.parameters.members import Groups, Members
@@ -55,10 +55,9 @@ def load(
         cause = str(error).removeprefix(f"{name}: ")
         raise ValueError(f"{name} cannot load this checkpoint: {cause}") from None
     if reader.loses_low_bits:
-        warnings.warn(
+        warn_caller(
             f"{name}: the low bits that master_bits kept in this checkpoint are lost here. To keep "
-            "them, load it beside 16-bit weights with master_bits, and take master_weights()",
-            stacklevel=4,
+            "them, load it beside 16-bit weights with master_bits, and take master_weights()"
         )
 
     def install() -> None:
@@ -108,11 +107,8 @@ def _keep_modes(
     matching: Matching,
 ) -> None:
     """Weights are in the mode that they were saved in, whichever group they are in now."""
-    places, theirs, (entries, _) = (
-        iter(matching.params),
-        saved["param_groups"],
-        saved_entries(saved),
-    )
+    places, theirs = iter(matching.params), saved["param_groups"]
+    entries, _ = saved_entries(saved)
     for index, group in enumerate(merged):
         rule, own = parts[group.get(PART, 0)].rule, list(islice(places, len(group["params"])))
         if not has_modes(rule, group):

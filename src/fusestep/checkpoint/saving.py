@@ -97,7 +97,7 @@ def _detached(value: Any) -> Any:
 def _saved_entry(member: Member, draft: Transaction) -> StateEntry:
     """With temporaries for what has not started, since distributed checkpoints load into them."""
     found = draft.found(member)
-    if not member.can_have_state or member.param.is_meta:
+    if not member.is_ready:
         return dict(found)
     layout = layout_of(member.param, member.settings, found)
     if all(found.get(buffer.name) is not None for buffer in layout.specs):

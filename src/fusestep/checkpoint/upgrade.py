@@ -80,9 +80,8 @@ def _upgrade_entries(entries: Sequence[dict[str, Any]], group: dict[str, Any]) -
         entry[AVERAGE] = entry.pop("param:ema")
         entry[DECAY], entry[FOLDS] = _scalar(count > 0), _scalar(count)
     # Schedule-Free counted for each tensor, and the oldest one's count is the group's.
-    if counting := [
-        x for x in entries if {"z", "lr_max", "weight_sum"} <= x.keys() and "k" not in x
-    ]:
+    keys = {"z", "lr_max", "weight_sum"}
+    if counting := [x for x in entries if keys <= x.keys() and "k" not in x]:
         oldest = max(counting, key=lambda x: checked_count("a step", x.get("step", 0)))
         found = {"k": oldest.get("step", 0), "lr_max": oldest["lr_max"], "scheduled_lr": 0}
         found["weight_sum"] = oldest["weight_sum"]

@@ -198,7 +198,7 @@ class Compilation:
         reported = in_order(trace.reports.values())
         needs_tiles = any(x.extent in (Extent.COLUMN, Extent.MATRIX) for x in reported)
         reports = trace.reports if needs_tiles and not key.sparse else {}
-        if self.settings.measures:
+        if self.settings[options.STATISTICS]:
             reports = self._statistics(prepared, first_p, p.node, stores)
         if skip is not None:
             stores = [_unless(skip, x, bool(reports)) if x in own_stores else x for x in stores]
@@ -211,7 +211,7 @@ class Compilation:
         outputs = frozenset(x.name for x in program.terms) & options.OUTPUTS
         program = replace(program, outputs=outputs, vetoes=outputs.intersection(options.VETOES))
         program = replace(program, walk=self._walk(program, states))
-        program = program if self.settings.measures else replace(program, reports={})
+        program = program if self.settings[options.STATISTICS] else replace(program, reports={})
         has_calls = bool(program.stacks) or any(x.op == "matrix" for x in reported)
         has_rows = any(x.marker.per in ("row", "column") or x.marker.shape for x in states)
         has_blocks = any(isinstance(x.format, Blocks) for x in states)

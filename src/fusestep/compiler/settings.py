@@ -101,7 +101,6 @@ class Settings:
             self._take(field, field.clean(self.rule.__name__, found[i], midway=True))
         if any(self._fields[i].name in Options._fields for i in changed):
             self.check(check_options)
-        self.measures = self.values["statistics"]
         self.watches_spikes = self.values["skip_spikes"] is not None
         self.structure = (*self._shapes.items(), *sorted(self.remote), revision)
         self._revision = revision

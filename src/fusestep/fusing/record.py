@@ -252,10 +252,8 @@ def _stores_of(component: Component, errors: list[Exception]) -> list[tuple[Valu
 
 def _home_for(result: Cell, order: Order, spare: list[Cell]) -> Value:
     """State that is rebound at each step takes over the memory of the tensor that it replaces."""
-    tensors, old = (
-        result.live_stand_ins(),
-        next((x for x in spare if x.dtype == result.dtype), None),
-    )
+    tensors = result.live_stand_ins()
+    old = next((x for x in spare if x.dtype == result.dtype), None)
     can_move = old and len(tensors) == torch_private.users_of(result.storage)
     if old and can_move and not any(map(Tensor.is_inference, [old.held.memory, *tensors])):
         spare.remove(old)

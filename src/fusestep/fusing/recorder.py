@@ -148,11 +148,8 @@ class Recorder(TorchFunctionMode):
 
     def _run(self, function: Any, meaning: Meaning, args: Arguments, keywords: Keywords) -> Any:
         """As it always did."""
-        use, tensors, least = (
-            meaning.use,
-            _tensors_in((*args, *keywords.values())),
-            self.calls.least,
-        )
+        use, least = meaning.use, self.calls.least
+        tensors = _tensors_in((*args, *keywords.values()))
         if keywords.get("out") is not None or keywords.get("inplace"):
             use = max(use, Use.WRITES)
         if args and _shared_bytes(args[0], meaning) >= least:

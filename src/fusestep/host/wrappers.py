@@ -6,7 +6,9 @@ Only its private marks on the parameters show it, or its frames on the stack.
 from __future__ import annotations
 
 import sys
+import warnings
 from collections.abc import Iterator
+from itertools import takewhile
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -88,6 +90,13 @@ def only_wants_state(lr: object) -> bool:
     if isinstance(lr, float) and lr:
         return False
     return any(frame.f_code.co_name == "init_optim_state" for frame in _frames())
+
+
+def warn_caller(message: str) -> None:
+    """At the nearest line that is neither ours nor PyTorch's, however deep this is called."""
+    packages = (x.f_globals.get("__name__", "").partition(".")[0] for x in _frames())
+    depth = len(list(takewhile({"fusestep", "torch", "contextlib"}.__contains__, packages)))
+    warnings.warn(message, stacklevel=2 + depth)
 
 
 def _callers_in(module: str) -> Iterator[Any]:

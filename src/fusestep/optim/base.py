@@ -13,24 +13,21 @@ import torch
 from torch import Tensor
 
 from fusestep.backends.launcher import Call
-from fusestep.checkpoint import loading, saving, upgrade
-from fusestep.checkpoint.format import FROZEN
-from fusestep.compiler.cache import compile_rule
-from fusestep.compiler.compiled import CacheKey
-from fusestep.compiler.modes import TRAIN_MODE, has_modes
+from fusestep.checkpoint import loading
 from fusestep.compiler.settings import Part, Settings
 from fusestep.host import torch_private, wrappers
 from fusestep.language.quoting import quoted
-from fusestep.language.states import start_values
 from fusestep.optim import (
     catching_up,
     constructor,
     eval_mode,
+    group_checks,
     master_weights,
     refusals,
     reports,
     row_selection,
     shown,
+    state_dicts,
 )
 from fusestep.optim.engine import UNSCALED, Engine, Scaling
 from fusestep.optim.in_backward import scalers
@@ -41,11 +38,9 @@ from fusestep.optim.pitfalls import Pitfalls
 from fusestep.optim.row_selection import Masks
 from fusestep.optim.statistics import Statistics
 from fusestep.parameters import ranks
-from fusestep.parameters.allocation import check_directory
-from fusestep.parameters.groups import PART, as_group
+from fusestep.parameters.groups import as_group
 from fusestep.parameters.members import Members
 from fusestep.parameters.shards import local
-from fusestep.runtime.atomic import run_atomically
 from fusestep.tables.lookups import FusedLookups
 
 T = TypeVar("T")
@@ -99,26 +94,11 @@ class BaseOptimizer(torch.optim.Optimizer):
             self._shown.take(members, self.state, self._engine.state_owner)
         return members
 
-    def _checked(self, group: dict[str, Any], index: int) -> dict[str, Any]:
-        """The clean values of a new group of this part."""
-        part = self._engine.parts[index]
-        constructor.check_group_keys(part, group)
-        values = constructor.cleaned(part.rule, {**part.defaults, **group})
-        settings = Settings(part, {**group, **values}, index)
-        settings.check(part.rule.check)
-        eval_mode.check_group(part, values)
-        check_directory(settings)
-        if settings["lazy"] or not settings["sum_duplicates"]:
-            compile_rule(settings, CacheKey(sparse=True))  # refuses these beside a reduction
-        values = {key: x for key, x in values.items() if key in group or key not in part.unset}
-        if has_modes(part.rule, values):
-            values |= {TRAIN_MODE: group.get(TRAIN_MODE, True), FROZEN: 0}
-        return values | start_values(part.rule._states, {**group, **values})
-
     def _add_group(self, given: dict[str, Any], index: int) -> None:
         self._refuse_inside_block("add_param_group()")
-        part, values = self._engine.parts[index], self._checked(given, index)
-        constructor.check_lr_factor(part, given, self._given_keys.to_part(index))
+        part = self._engine.parts[index]
+        values = group_checks.checked(part, given)
+        group_checks.check_lr_factor(part, given, self._given_keys.to_part(index))
         first, keys = sum(len(x["params"]) for x in self.param_groups), set(given)
         count, group = len(self.param_groups), as_group(given, part.unset)
         try:
@@ -191,7 +171,7 @@ class BaseOptimizer(torch.optim.Optimizer):
         self._modes.left, members = None, self._members()
         self._pitfalls.warn(members, self._engine.planner)
         if len(members.settings) > 1:
-            constructor.refuse_factors_in_rates(members.settings, self._given_keys)
+            group_checks.refuse_factors_in_rates(members.settings, self._given_keys)
         return members
 
     def _show(self, members: Members) -> None:
@@ -226,7 +206,7 @@ class BaseOptimizer(torch.optim.Optimizer):
         stays the same object, and loses its gradient. No index may be negative.
         """
         self._refuse_inside_block("select_rows()")
-        with self._engine.lock, torch.inference_mode(False), torch.no_grad():
+        with self._engine.on_state():
             draft = self._engine.transaction(members := self._members(), self.state)
             row_selection.select_rows(members, self.state, draft, param, index, append)
             self._engine.planner, self._engine.state_owner.shapes = None, {}
@@ -370,21 +350,7 @@ class BaseOptimizer(torch.optim.Optimizer):
 
     @torch_private.hidden_from_dynamo
     def state_dict(self) -> dict[str, Any]:
-        for hook in torch_private.hooks(self, "state_dict_pre"):
-            hook(self)
-        with self._engine.lock, torch.inference_mode(False), torch.no_grad():
-            saved = saving.save(
-                members := self._members(),
-                self._engine.transaction(members, self.state),
-                self.state,
-                self._engine.parts,
-                {
-                    "optimizer": type(self).__name__,
-                    "skipped_steps": self._engine.outcome.skipped_steps.clone(),
-                },
-                self._modes.flag,
-            )
-        return self._through_hooks("state_dict_post", saved)
+        return state_dicts.save(self)
 
     @overload
     def load_state_dict(self, state_dict: dict[str, Any], strict: Literal[True] = True) -> None: ...
@@ -402,56 +368,14 @@ class BaseOptimizer(torch.optim.Optimizer):
         parameter's name or number, what was left out.
         """
         self._refuse_inside_block("load_state_dict()")
-        saved = self._through_hooks("load_state_dict_pre", state_dict.copy())
-        with self._engine.lock, torch.inference_mode(False), torch.no_grad():
-            engine, name = self._engine, type(self).__name__
-            install, skipped, left_out = loading.load(
-                engine.parts,
-                self.param_groups,
-                self.state,
-                saved,
-                name,
-                strict,
-                engine.was_captured,
-            )
-            run_atomically([functools.partial(self._install, install, skipped)])
-        for hook in torch_private.hooks(self, "load_state_dict_post"):
-            hook(self)
+        left_out = state_dicts.load(self, state_dict, strict)
         return None if strict else left_out
 
-    def _install(self, install: Callable[[], None], skipped_steps: int) -> None:
-        install()
-        self._engine.look_for_wrapper()
-        self._engine.outcome.skipped_steps.fill_(skipped_steps)
-        for each in (self._engine, self._engine.outcome, self._modes, self._pitfalls):
-            each.forget()
-        self._show(self._engine.members(self.param_groups))
-
-    def _through_hooks(self, kind: str, saved: dict[str, Any]) -> dict[str, Any]:
-        for hook in torch_private.hooks(self, kind):
-            result = hook(self, saved)
-            saved = saved if result is None else result
-        return saved
-
     def __getstate__(self) -> dict[str, Any]:
-        engine = self._engine
-        return torch.optim.Optimizer.__getstate__(self) | {
-            "_kept": (engine.process_group, engine.outcome.skipped_steps),
-            "_rules": [(x.rule, x.defaults) for x in engine.parts],
-            "_given_keys": self._given_keys,
-        }
+        return state_dicts.pickled(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        torch.optim.Optimizer.__setstate__(self, state)
-        if "_kept" not in state:
-            return
-        upgrade.unpickled(type(self), own := vars(self))
-        process_group, skipped_steps = own.pop("_kept")
-        self._start(parts := [Part(*fields) for fields in own.pop("_rules")], process_group)
-        self.param_groups[:] = [as_group(x, parts[x.get(PART, 0)].unset) for x in self.param_groups]
-        self._engine.outcome.skipped_steps = skipped_steps
-        self._keep_state_in(self.state)
-        self._show(self._engine.members(self.param_groups))
+        state_dicts.unpickle(self, state)
 
     @torch.no_grad()
     def master_weights(self) -> list[Tensor]:
@@ -462,10 +386,10 @@ class BaseOptimizer(torch.optim.Optimizer):
     def load_master_weights(self, weights: Iterable[Tensor]) -> None:
         """Set every parameter, in order, keeping as many bits as `master_bits` allows."""
         self._refuse_inside_block("load_master_weights()")
-        with self._engine.lock, torch.inference_mode(False), torch.no_grad():
+        with self._engine.on_state():
             members = self._members()
             transaction = self._engine.transaction(members, self.state)
-            master_weights.write(members, list(weights), self.state, transaction)
+            master_weights.write(members, list(weights), transaction)
 
     def state_spec(self) -> reports.StateSpec:
         """Each state in order, with its extent, dtype, start value and bytes. Allocates nothing."""

@@ -15,6 +15,7 @@ from fusestep.host import torch_private
 from fusestep.optim import constructor
 from fusestep.optim.base import BaseOptimizer
 from fusestep.optim.constructor import GivenKeys
+from fusestep.optim.group_checks import checked
 from fusestep.optim.optimizer_state import OptimizerState
 from fusestep.optim.regrouping import Chosen, regrouped
 from fusestep.parameters.groups import PART, GroupView, as_group
@@ -61,8 +62,8 @@ class Combined(BaseOptimizer):
                 self._given_keys.parts.append(given.to_part(part) | options.keys())
         self._start(rules, _common_group(parts, process_group))
         torch.optim.Optimizer.__init__(self, [_NO_GROUP], _common_defaults(rules))
-        checked = [(x, new | self._checked({**x, **new}, new[PART])) for x, new in changes]
-        self._take_over(parts, checked)
+        changes = [(x, new | checked(rules[new[PART]], {**x, **new})) for x, new in changes]
+        self._take_over(parts, changes)
 
     def _take_over(
         self,
@@ -173,8 +174,9 @@ def _regroup(undo: ExitStack, strict: bool, optimizer: Any, saved: dict[str, Any
             "rules than a CUDA graph has captured. Load it before the capture"
         )
     undo.callback(optimizer._arrange, list(groups), given.groups, dict(optimizer.state))
-    states = {key: x for key, x in optimizer.state.items() if key not in result.moved}
-    optimizer._arrange(result.groups, list(map(given.to_group, result.sources)), states)
+    new_groups, sources, moved = result
+    states = {key: x for key, x in optimizer.state.items() if key not in moved}
+    optimizer._arrange(new_groups, list(map(given.to_group, sources)), states)
 
 
 class _TakenOver:

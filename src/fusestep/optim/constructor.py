@@ -1,31 +1,23 @@
-"""The constructor that a rule's fields give it, and the checks on the keys of a group."""
+"""The constructor that a rule's fields give it."""
 
 from __future__ import annotations
 
 import dataclasses
 import difflib
 import inspect
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from inspect import Parameter
-from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fusestep.compiler.options import SWITCHES, Options
+from fusestep.compiler.options import Options
 from fusestep.compiler.settings import Part, Settings
 from fusestep.language.fields import Field
 from fusestep.language.quoting import quoted
 from fusestep.language.rule import REQUIRED, Rule
-from fusestep.parameters.groups import Group
-
-_TWO_READINGS = (
-    "If fusestep is to multiply lr by it, give the constructor lr_factor=1.0 too. If your own loop "
-    "multiplies it into lr, it would be applied twice: give that key another name"
-)
 
 
 @dataclasses.dataclass
@@ -84,7 +76,7 @@ def named_arguments(
         if key in given:
             raise TypeError(f"{name} got {key} twice, by position and by keyword")
         if key not in allowed:
-            raise TypeError(_unknown(name, key, value, allowed))
+            raise TypeError(unknown_key(name, key, value, allowed))
     return given | dict(kwargs)
 
 
@@ -122,47 +114,7 @@ def cleaned(rule: type[Options], values: Mapping[str, Any]) -> dict[str, Any]:
     return result
 
 
-def check_group_keys(part: Part, group: Mapping[str, Any]) -> None:
-    """A group may carry keys of the user's own, but not one that looks meant for the rule."""
-    rule, fields = part.rule, part.rule._fields
-    for key, value in group.items():
-        if key in fields and fields[key].fixed and value != fields[key].default:
-            always = f"{key} is always {fields[key].default}"
-            raise ValueError(f"{rule.__name__}: {always}, got {quoted(value)}")
-        if key in fields or not isinstance(key, str):
-            continue
-        if key == "decoupled_weight_decay" and "betas" in group:  # it was an Adam's group
-            continue
-        near = difflib.get_close_matches(key, fields.keys() - SWITCHES, n=1, cutoff=0.8)
-        is_derived = near and (key.endswith(f"_{near[0]}") or key.startswith(f"{near[0]}_"))
-        if (near and not is_derived) or (key == "weight_decay" and value):
-            raise ValueError(_unknown(rule.__name__, key, value, fields))
-
-
-def check_lr_factor(part: Part, group: Mapping[str, Any], given: set[str]) -> None:
-    """Training loops have long used this key for themselves. `given` are the constructor's."""
-    factor = group.get("lr_factor", 1)
-    is_known = isinstance(group, Group) or "lr_factor" in given
-    if not is_known and (isinstance(factor, Tensor) or factor != 1):
-        raise ValueError(f"{part.rule.__name__}: a group has lr_factor={factor}. {_TWO_READINGS}")
-
-
-def refuse_factors_in_rates(settings: Sequence[Settings], given: GivenKeys) -> None:
-    """For keys that were written after the groups were added: the rates betray the loop."""
-    pairs: list[tuple[Any, Any]] = [(x.values.get("lr"), x["lr_factor"]) for x in settings]
-    if len({factor for _, factor in pairs}) < 2 or any("lr_factor" in x for x in given.parts):
-        return
-    if any("lr_factor" in x for x in given.groups) or {type(x) for x in chain(*pairs)} != {float}:
-        return
-    rate, factor = max(pairs)
-    if rate > 0 and all(math.isclose(x * factor, y * rate, rel_tol=1e-6) for x, y in pairs):
-        raise ValueError(
-            f"{settings[0].rule.__name__}: the groups' rates stand in the ratio of their "
-            f"lr_factor. {_TWO_READINGS}"
-        )
-
-
-def _unknown(name: str, key: str, value: Any, allowed: Iterable[str]) -> str:
+def unknown_key(name: str, key: str, value: Any, allowed: Iterable[str]) -> str:
     near = difflib.get_close_matches(key, list(allowed), n=1)
     near = ["decoupled_decay"] if key == "weight_decay" else near
     hint = f"did you mean {near[0]}? " if near else ""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,17 +16,12 @@ from fusestep.parameters.members import Members
 from fusestep.parameters.state import States
 
 
-class _Known(NamedTuple):
-    tensor: Tensor
-    version: int  # any write, ours or the user's, raises it
-    value: int
-
-
 class Counts:
     """A GPU's are read once, and then followed, unless a step may have been skipped."""
 
     def __init__(self) -> None:
-        self._known: dict[int, _Known] = {}
+        # A tensor, its version, which any write raises, and its value then.
+        self._known: dict[int, tuple[Tensor, int, int]] = {}
         self._last: dict[int, int] = {}
 
     def upcoming(self, ordinals: Sequence[int], counts: Sequence[Any]) -> list[int]:
@@ -34,13 +29,10 @@ class Counts:
         values, unread, is_remote = list(counts), [], False
         for place, count in enumerate(counts):
             if isinstance(count, Tensor) and not settings.host_can_read(count):
-                known, is_remote = self._known.get(ordinals[place]), True
-                if (
-                    known
-                    and known.tensor is count
-                    and known.version == torch_private.version(count)
-                ):
-                    values[place] = known.value
+                tensor, version, value = self._known.get(ordinals[place], (None, 0, 0))
+                is_remote = True
+                if tensor is count and version == torch_private.version(count):
+                    values[place] = value
                 else:
                     unread.append(place)
         if unread:
@@ -61,4 +53,4 @@ class Counts:
     def _follow(self, counts: Mapping[int, int], members: Members, states: States) -> None:
         for ordinal, count in counts.items():
             if (tensor := states.get(members.params[ordinal], {}).get("step")) is not None:
-                self._known[ordinal] = _Known(tensor, torch_private.version(tensor), count)
+                self._known[ordinal] = tensor, torch_private.version(tensor), count

@@ -6,36 +6,34 @@ import copy
 import operator
 import threading
 from bisect import bisect_left
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import compress, repeat
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from fusestep.backends.choice import requested
 from fusestep.backends.launcher import Call
 from fusestep.backends.transfer import is_capturing, keep_for_replays
-from fusestep.compiler.compiled import CompiledRule
 from fusestep.compiler.settings import Part, Settings
 from fusestep.host import wrappers
 from fusestep.host.modes import recording
 from fusestep.language.graph import Extent
-from fusestep.optim import refusals
+from fusestep.optim import placeholders, refusals
 from fusestep.optim.counts import Counts
+from fusestep.optim.kept import KeptRunner
 from fusestep.optim.outcome import Outcome
 from fusestep.optim.peers import Peers, Waiting
 from fusestep.optim.planner import Conditions, Planner
-from fusestep.parameters import allocation, shards, sparse
+from fusestep.parameters import allocation, sparse
 from fusestep.parameters.groups import PART
 from fusestep.parameters.layout import layout_of
 from fusestep.parameters.members import Groups, Members
-from fusestep.parameters.state import Scope, StateOwner, States, Transaction, entries_for
+from fusestep.parameters.state import StateOwner, States, Transaction, entries_for
 from fusestep.runtime.atomic import run_atomically
-from fusestep.runtime.launch import picker
 from fusestep.runtime.plan import Ordinals, Plan
 from fusestep.runtime.runner import Runner
 from fusestep.runtime.schedule import Schedule
@@ -60,17 +58,6 @@ class _Work(NamedTuple):
     is_piece: bool
     ordinals: Ordinals
     branches: tuple[tuple[bool, ...], ...]  # of those whose rules branch on the count
-
-
-class _Kept(NamedTuple):
-    """For some parameters that are stepped together."""
-
-    runner: Runner
-    pick: Callable[[Sequence[Any]], Sequence[Any]]  # them, out of all
-    real: int  # how many come before the placeholders
-    ids: list[int] | None  # theirs, where a state holds weights that another tensor would not fit
-    shared: dict[Scope, set[str]]  # the names of their shared states
-    writers: list[set[tuple[int, CompiledRule]]]  # for each part's, the groups that write it
 
 
 class Engine:
@@ -139,17 +126,17 @@ class Engine:
             pairs = zip(parts, groups, strict=True)
             self._settings = [Settings(self.parts[i], group, i) for i, group in pairs]
         list(map(Settings.refresh, self._settings, groups))
-        # A placeholder is a group's empty tensor, for shared state or collectives. Few need any.
         shares = self._shares or any(map(_watches_spikes, self._settings))
         if len(self._placeholders) != len(groups) * shares:
-            self.planner, self._placeholders = None, self._new_placeholders(groups) * shares
+            new = placeholders.for_groups(groups, self._placeholders, self.process_group)
+            self.planner, self._placeholders = None, new * shares
         return Members(groups, self._settings, self._placeholders)
 
-    def _new_placeholders(self, groups: Groups) -> list[Tensor]:
-        first = next((x for group in groups for x in group["params"] if not x.is_meta), None)
-        usual = "cpu" if self.process_group is None else shards.usual_device(self.process_group)
-        device, kept = usual if first is None else first.device, self._placeholders[: len(groups)]
-        return kept + [torch.empty(0, device=device) for _ in groups[len(kept) :]]
+    @contextmanager
+    def on_state(self) -> Iterator[None]:
+        """Between steps, and outside of inference mode, since state outlives that."""
+        with self.lock, torch.inference_mode(False), torch.no_grad():
+            yield
 
     def transaction(self, members: Members, states: States) -> Transaction:
         return Transaction(self.state_owner, members, states)
@@ -167,7 +154,7 @@ class Engine:
         planner = Planner(Conditions(*conditions), settings, self.process_group)
         self.peers.find(members, planner)
         self._plans: dict[str, Plan] = {}  # for each method
-        self._kept: dict[_Work, _Kept] = {}
+        self._kept: dict[_Work, KeptRunner] = {}
         self._kept_parameters = 0
         self._averaged = [i for i, one in enumerate(settings) if one["ema_decay"] is not None]
         self.counting_groups = [
@@ -222,11 +209,16 @@ class Engine:
         """Those that update the parameters whose gradient is not None."""
         self.planner_for(members, scaling)
         ordinals: Ordinals = range(len(grads))
-        if not all(is_active := list(map(operator.is_not, grads, repeat(None)))):
-            ordinals = tuple(compress(ordinals, is_active))
+        if (kinds := set(map(type, grads))) != {Tensor}:
+            is_active = list(map(operator.is_not, grads, repeat(None)))
+            ordinals = ordinals if all(is_active) else tuple(compress(ordinals, is_active))
             grads = list(compress(grads, is_active))
+            if any(issubclass(kind, sparse.Deferred) for kind in kinds):
+                grads = list(map(sparse.resolved, grads))
         if members.placeholders and not self._is_piecewise:  # where other groups are not its own
-            needed = self._needed_placeholders(members, ordinals)
+            needed = placeholders.needed(
+                members, ordinals, self.counting_groups, self.process_group
+            )
             ordinals, grads = (*ordinals, *needed), grads + [members.params[i] for i in needed]
         calls, runner = self.calls("update", members, ordinals, grads, states, scaling)
         calls += self.outcome.calls([runner] if runner else [])
@@ -237,22 +229,10 @@ class Engine:
     def state_calls(self, members: Members, states: States) -> list[Call]:
         """Those that give the parameters with a gradient their state, as before a first step."""
         draft = self.transaction(members, states)
-        with torch.inference_mode(False), torch.no_grad():
+        with self.on_state():
             for member in (x for x in members if x.param.grad is not None):
                 draft.conform(member, layout_of(member.param, member.settings, draft.found(member)))
         return [partial(draft.commit)]
-
-    def _needed_placeholders(self, members: Members, ordinals: Ordinals) -> list[int]:
-        """A rank without gradients joins the collectives, and a group without any still counts."""
-        if self.process_group is not None:
-            return list(range(members.count, len(members.params)))
-        watching = (i for i, x in enumerate(members.settings) if x.watches_spikes and ordinals)
-        spans = ((i, members.of_group(i)) for i in sorted({*self.counting_groups, *watching}))
-        return [
-            members.count + index
-            for index, span in spans
-            if bisect_left(ordinals, span.start) == bisect_left(ordinals, span.stop)
-        ]
 
     def average_calls(
         self, members: Members, stepped: Sequence[int], states: States, skips: Sequence[Tensor]
@@ -290,7 +270,11 @@ class Engine:
         kept, plan = self._kept.get(work), self._plans.get(method)
         if not (kept or work.branches) and plan and plan.covers(ordinals):
             kept = self._build_runner(work, plan, members)
-        if not (kept and self._take_if_unchanged(kept, members, grads, states)):
+        if kept:
+            self._loaded.append(kept.runner)
+        if not (kept and kept.take(members, grads, states, self.state_owner)):
+            if kept:
+                self._loaded.pop().release()
             kept, draft = self._replan(work, members, grads, states, scaling)
             calls.append(partial(draft.commit))
         for uses in kept.writers:
@@ -318,24 +302,6 @@ class Engine:
         answers = {count: self.planner.answers_at(count) for count in set(counts)}
         return work._replace(branches=tuple(map(answers.__getitem__, counts)))
 
-    def _take_if_unchanged(
-        self, kept: _Kept, members: Members, grads: Sequence[Any], states: States
-    ) -> bool:
-        """The fast path: whether all is as it was planned."""
-        params, owner = kept.pick(members.params), self.state_owner
-        entries = entries_for(params, states)
-        if members.placeholders:
-            entries[kept.real :] = entries_for(params[kept.real :], owner.of_placeholders)
-        self._loaded.append(kept.runner)
-        holds = kept.runner.take(params, grads, entries)
-        holds = holds and (kept.ids is None or kept.ids == list(map(id, params)))
-        for scope, names in kept.shared.items():
-            holds = holds and owner.has_one_copy(names, scope, members, states)
-        if not holds:
-            kept.runner.release()
-            self._loaded.pop()
-        return holds
-
     def _replan(
         self,
         work: _Work,
@@ -343,7 +309,7 @@ class Engine:
         grads: Sequence[Any],
         states: States,
         scaling: Scaling,
-    ) -> tuple[_Kept, Transaction]:
+    ) -> tuple[KeptRunner, Transaction]:
         """The slow path, which checks each parameter and drafts the state that it needs."""
         method, is_piece, ordinals, _ = work
         if not self._takes_flags and any(map(sparse.has_remote_ids, grads)):
@@ -353,7 +319,7 @@ class Engine:
         draft = self.transaction(members, states)
         if not self._has_same_params:
             self.state_owner.shapes = {}
-        with torch.inference_mode(False), torch.no_grad():  # state outlives the mode
+        with self.on_state():
             tasks = self.planner.tasks(members, ordinals, grads, draft, method, self._counts)
         if draft.changed and is_capturing():
             raise ValueError(
@@ -372,7 +338,7 @@ class Engine:
             raise RuntimeError("a parameter, gradient or state was changed while the step began")
         return kept, draft
 
-    def _build_runner(self, work: _Work, plan: Plan, members: Members) -> _Kept:
+    def _build_runner(self, work: _Work, plan: Plan, members: Members) -> KeptRunner:
         method, is_piece, ordinals, _ = work
         assert self.planner
         schedule = Schedule(plan, ordinals, not is_piece or ordinals[-1] >= members.count)
@@ -380,24 +346,10 @@ class Engine:
         with torch.inference_mode(False):
             can_skip, is_most = self.planner.can_skip(method), 2 * len(ordinals) > members.count
             runner = Runner(schedule, members.settings, can_skip, group, keeps_scratch=is_most)
-        shared, writers = defaultdict[Scope, set[str]](set), defaultdict[int, set[Any]](set)
-        for batch in schedule.batches if members.placeholders else ():
-            part, compiled = batch.bucket.key.scope, self.planner.compiled[batch.bucket.tasks[0]]
-            for index in set(batch.bucket.groups[batch.rows].tolist()):
-                for state in (x for x in compiled.states if x.marker.extent == Extent.SHARED):
-                    shared[Scope.of(state.marker, part, index)].add(state.name)
-                if compiled.stores_for_all:
-                    writers[part].add((index, compiled))
         # Enough for the pieces of one step, or for two sets of gradients that take turns.
         if self._kept_parameters > 4 * len(members.params) * (1 + len(self.planner.questions)):
             self._kept, self._kept_parameters = {}, 0
         self._kept_parameters += len(ordinals)
-        pick = picker(np.array(ordinals, np.int64))
-        has_weights = any(
-            self.planner.compiled[x.bucket.tasks[0]].weights for x in schedule.batches
-        )
-        ids = list(map(id, pick(members.params))) if has_weights and self._has_same_params else None
-        self._kept[work] = _Kept(
-            runner, pick, bisect_left(ordinals, members.count), ids, shared, list(writers.values())
-        )
-        return self._kept[work]
+        kept = KeptRunner(runner, members, ordinals, self.planner.compiled, self._has_same_params)
+        self._kept[work] = kept
+        return kept

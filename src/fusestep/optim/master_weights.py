@@ -22,7 +22,7 @@ _WIDE = param_format(F32, None)
 
 def read(member: Member, states: States) -> Tensor:
     param, low = member.param.detach(), states.get(member.param, {}).get(LOW_BITS)
-    if not member.can_have_state or param.is_meta:
+    if not member.is_ready:
         return param.clone()
     check_backed(local(param), member.title)
     wide = param.to(
@@ -35,7 +35,7 @@ def read(member: Member, states: States) -> Tensor:
     return wide
 
 
-def write(members: Members, weights: Sequence[Tensor], states: States, draft: Transaction) -> None:
+def write(members: Members, weights: Sequence[Tensor], draft: Transaction) -> None:
     if len(weights) != members.count:
         name = members.settings[0].rule.__name__
         raise ValueError(f"{name} has {members.count} parameters, got {len(weights)} weights")
@@ -59,12 +59,13 @@ def write(members: Members, weights: Sequence[Tensor], states: States, draft: Tr
             if isinstance(format := layout.compiled.param, Split):
                 draft.conform(member, layout)
                 check_backed(local(draft.entries[param][LOW_BITS]), f"{member.title}: its low bits")
-        pending.append((param, shard, format))
-    torch_private.drop_gathered_weights(param for param, _, _ in pending)
+        pending.append((member, shard, format))
+    torch_private.drop_gathered_weights(member.param for member, _, _ in pending)
     draft.commit()
-    for param, shard, format in pending:
+    for member, shard, format in pending:
+        param = member.param
         if not isinstance(format, Split):
-            if (low := states.get(param, {}).get(LOW_BITS)) is not None:  # from earlier steps
+            if (low := draft.found(member).get(LOW_BITS)) is not None:  # from earlier steps
                 local(low).zero_()
             local(param).copy_(shard)
             continue

@@ -11,7 +11,7 @@ import torch
 
 from fusestep.backends.launcher import Call
 from fusestep.backends.transfer import is_capturing
-from fusestep.compiler.options import SQUARED_NORMS
+from fusestep.compiler.options import SQUARED_NORMS, STATISTICS
 from fusestep.language.graph import BOOL, F64, I64
 from fusestep.language.reports import NORMS
 from fusestep.optim.statistics import Statistics
@@ -77,7 +77,7 @@ class Outcome:
         return last, calls
 
     def statistics(self, members: Members) -> Statistics:
-        names = dict.fromkeys(NORMS if any(x.measures for x in members.settings) else ())
+        names = dict.fromkeys(NORMS if any(x[STATISTICS] for x in members.settings) else ())
         return Statistics(names | self._names, self._runners, members, self._device)
 
     def forget(self) -> None:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from fusestep.compiler.settings import Settings, slot_of
+from fusestep.host.wrappers import warn_caller
 from fusestep.language.fields import Field
 from fusestep.parameters.members import Members
 
@@ -55,4 +55,4 @@ class Pitfalls:
     def _say(self, settings: Settings, message: str) -> None:
         if message not in self._given:
             self._given.add(message)
-            warnings.warn(f"{settings.rule.__name__}: {message}", stacklevel=2)
+            warn_caller(f"{settings.rule.__name__}: {message}")

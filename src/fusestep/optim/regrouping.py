@@ -33,20 +33,14 @@ class Chosen(NamedTuple):
         return self._replace(parts=[count + x for x in self.parts])
 
 
-class Regrouped(NamedTuple):
-    groups: Groups
-    sources: list[int]  # for each group, the former one that its values come from
-    moved: set[Tensor]
-
-
 def regrouped(
     groups: Groups,
     parts: Sequence[Part],
     chosen: Sequence[Chosen],
     checkpoint: Mapping[str, Any],
     strict: bool,
-) -> Regrouped | None:
-    """None if nothing moves. The given groups stay as they are."""
+) -> tuple[Groups, list[int], set[Tensor]] | None:
+    """New groups, the given one that each has its values from, and what has moved, if any has."""
     if not chosen or not _is_checkpoint(checkpoint):
         return None
     saved = checkpoint["param_groups"]
@@ -84,7 +78,7 @@ def regrouped(
             values[index] = as_group(Group({**values[index], **listed}), unset)
     kept = [i for i, its in enumerate(members) if its or not groups[i]["params"]]
     kept.sort(key=lambda i: min(map(place, members[i]), default=_NOWHERE))
-    return Regrouped([values[i] for i in kept], [sources[i] for i in kept], set(moves))
+    return [values[i] for i in kept], [sources[i] for i in kept], set(moves)
 
 
 def _is_checkpoint(checkpoint: Mapping[str, Any]) -> bool:

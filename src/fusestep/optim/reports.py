@@ -77,9 +77,8 @@ def state_spec(display_name: str, members: Members, states: States) -> StateSpec
     for member, layout in _layouts(members, states):
         for info in _states_of(member, layout):
             marker = member.settings.rule._states.get(info.name, State())
-            if (
-                key := (Scope.of(marker, member.settings.part, member.group), info.name)
-            ) not in shared:
+            key = Scope.of(marker, member.settings.part, member.group), info.name
+            if key not in shared:
                 sizes[replace(info, bytes=0)] += info.bytes
             shared.update([key] if info.extent == "shared" else [])
     return StateSpec(display_name, tuple(replace(x, bytes=size) for x, size in sizes.items()))

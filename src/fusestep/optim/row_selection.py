@@ -23,7 +23,7 @@ from fusestep.parameters.layout import Layout, layout_of
 from fusestep.parameters.members import Member, Members
 from fusestep.parameters.memory import Form, check_backed, share_elements
 from fusestep.parameters.shards import Sharding, is_sharded, local, local_shards
-from fusestep.parameters.sparse import Rows
+from fusestep.parameters.sparse import Rows, resolved
 from fusestep.parameters.state import StateEntry, States, Transaction
 from fusestep.runtime.atomic import run_atomically
 from fusestep.tables import bags
@@ -39,11 +39,11 @@ def masked(members: Members, grads: Sequence[Any], masks: Masks) -> list[Any]:
             raise ValueError("rows= has a key that is not one of this optimizer's parameters")
     else:
         own = dict.fromkeys(map(id, members.params), masks)
-    result, written = list(grads), _by_storage(members.params)
+    result, written = list(map(resolved, grads)), _by_storage(members.params)
     for ordinal, param in enumerate(members.params[: members.count]):
         if grads[ordinal] is not None and id(param) in own:
             with members[ordinal].named_in_errors():
-                values, mask = _checked(members[ordinal], grads[ordinal], own[id(param)])
+                values, mask = _checked(members[ordinal], result[ordinal], own[id(param)])
             # A run looks for overlap only among its operands, and this gradient is none.
             neighbours = written.get(values.untyped_storage().data_ptr(), ())
             values = (

@@ -119,9 +119,8 @@ class Converter:
         if any(_differs(found.get(key), 0) for key in ("step", LOW_BITS)):
             return False
         for state in self._layout.compiled.states:
-            if found.get(state.name) is None or (
-                state.marker.extent == Extent.SHARED and not shared
-            ):
+            is_left_out = state.marker.extent == Extent.SHARED and not shared
+            if is_left_out or found.get(state.name) is None:
                 continue
             if state.name in self._layout.compiled.copies and "step" in found:
                 continue  # the first step writes it
@@ -156,10 +155,8 @@ class Converter:
 
     def _identity(self, state: StoredState) -> Tensor:
         """This rank's part."""
-        own, spec = (
-            self._layout.with_sides(state.format.buffer.sides),
-            self._layout.specs[state.format.buffer],
-        )
+        buffer = state.format.buffer
+        own, spec = self._layout.with_sides(buffer.sides), self._layout.specs[buffer]
         matrices, *sides = stack_shape(own.shape, own.compiled.stacked)
         eye = torch.eye(*sides, dtype=torch.bool, device=spec.form.device)
         whole = eye.expand(matrices, *sides).reshape(spec.shape)
@@ -192,9 +189,8 @@ class Converter:
         if not isinstance(target, Blocks):
             return [new[0].copy_(old[0])]
         if (old[0].dtype, old[0].device) != (F32, new[0].device) or not old[0].is_contiguous():
-            old = [
-                self._allocator.empty_like(old[0], dtype=F32, device=new[0].device).copy_(old[0])
-            ]
+            wide = self._allocator.empty_like(old[0], dtype=F32, device=new[0].device)
+            old = [wide.copy_(old[0])]
         transcode(_wide(target), old, target, new)
         return new
 

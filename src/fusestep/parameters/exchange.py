@@ -88,10 +88,8 @@ class Exchange:
             mine = {i: cuts[i][level] for i in shapes if owners[i][level] == group.rank()}
             received = [sum(math.prod(x.part(rank)) for x in mine.values()) for rank in ranks]
             shapes = {i: cut.shape for i, cut in mine.items()}
-            starts, wholes = (
-                _starts(shapes, parts.stop),
-                slice(parts.stop, parts.stop + sum(received)),
-            )
+            starts = _starts(shapes, parts.stop)
+            wholes = slice(parts.stop, parts.stop + sum(received))
             self._hops.append(_Hop(group, parts, sent, received, wholes, list(mine.values())))
             parts = wholes
         self._inbox = parts.stop

@@ -16,7 +16,7 @@ from fusestep.host import torch_private
 from fusestep.language.graph import F32, F64
 from fusestep.parameters.memory import Form
 from fusestep.parameters.shards import Sharding, local
-from fusestep.parameters.sparse import Gradient, form_of, resolved, sharding_of
+from fusestep.parameters.sparse import Gradient, form_of, sharding_of
 
 Groups = Sequence[Mapping[str, Any]]
 
@@ -24,7 +24,6 @@ _REAL_DTYPES = (F32, F64, torch.bfloat16, torch.float16)
 DTYPES = (*_REAL_DTYPES, torch.complex64, torch.complex128, torch.complex32)
 
 _gradient = operator.attrgetter("grad")
-_USUAL = frozenset([Tensor, type(None)])
 
 
 class Member(NamedTuple):
@@ -53,14 +52,19 @@ class Member(NamedTuple):
         is_dense = param.dtype in DTYPES and param.layout == torch.strided
         return is_dense and not torch.nn.parameter.is_lazy(param)
 
+    @property
+    def is_ready(self) -> bool:
+        """Whether its state can be made now."""
+        return self.can_have_state and not self.param.is_meta
+
     def has_average(self, states: Mapping[Tensor, Any]) -> bool:
         """Or is to get one, under `ema_decay`. What has never been trained is its own average."""
-        is_ready = self.can_have_state and not self.param.is_meta
-        return is_ready and (self.param.requires_grad or AVERAGE in states.get(self.param, ()))
+        is_averaged = self.param.requires_grad or AVERAGE in states.get(self.param, ())
+        return self.is_ready and is_averaged
 
     def check(self) -> None:
         param = self.param
-        if not self.can_have_state or param.is_meta or torch_private.is_zero_tensor(param):
+        if not self.is_ready or torch_private.is_zero_tensor(param):
             raise ValueError(
                 "params must be dense floating-point or complex tensors with memory behind them, "
                 f"got a {param.dtype} tensor with layout {param.layout} on {param.device}"
@@ -139,9 +143,8 @@ class Members:
         return map(self.__getitem__, range(self.count))
 
     def gradients(self) -> list[Any]:
-        """A placeholder has none."""
-        grads = list(map(_gradient, self.params))
-        return grads if _USUAL.issuperset(map(type, grads)) else list(map(resolved, grads))
+        """As `.grad` has them. A placeholder has none."""
+        return list(map(_gradient, self.params))
 
     def title(self, ordinal: int, operand: str = "") -> str:
         member = self[ordinal]

@@ -60,9 +60,13 @@ _KINDS: dict[str, type[Exception]] = {
 }
 
 
+def are_several() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
 def on_any(flag: Tensor) -> Tensor:
     """Whether it is set on any rank of the job, with no sync."""
-    if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
+    if not are_several():
         return flag
     # On one device, whichever each rank's flag is on, so that all use the same back end.
     values = flag_on(flag, shards.usual_device(dist.group.WORLD)).float()[None]

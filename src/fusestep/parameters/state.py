@@ -18,7 +18,7 @@ from fusestep.parameters.layout import Layout, layout_of
 from fusestep.parameters.members import Member, Members
 from fusestep.parameters.memory import Form
 from fusestep.parameters.room import check_room
-from fusestep.parameters.shards import local
+from fusestep.parameters.shards import is_sharded, local
 
 StateEntry = dict[str, Any]  # one parameter's state, by checkpoint key
 States = MutableMapping[Tensor, StateEntry]
@@ -96,9 +96,7 @@ class Transaction:
         self._shapes: dict[int, tuple[int, torch.Size]] = {}
         self._has_room = False
         self.is_temporary = False  # its entries only fill in a checkpoint
-        self._fresh: dict[
-            Layout, StateEntry
-        ] = {}  # small ones, which are quicker to copy than to make
+        self._fresh: dict[Layout, StateEntry] = {}  # small ones, quicker to copy than to make
 
     def found(self, member: Member) -> Mapping[str, Any]:
         return self._home(member).get(member.param) or {}
@@ -117,34 +115,24 @@ class Transaction:
         entry = self._drafted(member, layout, found)
         if found or self.shared:
             return tuple(Form.of(local(entry[buffer.name])) for buffer in layout.specs)
-        if 0 < layout.form.nbytes <= _SMALL and not (
-            layout.sharding or member.settings["state_dir"]
-        ):
+        is_plain = not (layout.sharding or member.settings["state_dir"])
+        if is_plain and 0 < layout.form.nbytes <= _SMALL:
             self._fresh[layout] = dict(entry)
         return layout.state_forms
 
     def _check_room(self) -> None:
         """For all that is still to come, before any of it is allocated."""
         trained = (x for x in self._members if x.can_have_state and x.param.requires_grad)
-        unstarted = (
-            x
-            for x in trained
-            if not self.found(x) and any(y.shape for y in x.settings.rule._states.values())
-        )
-        check_room(
-            (x, layout_of(x.param, x.settings, {}))
-            for x in unstarted
-            if not x.settings["state_dir"]
-        )
+        unstarted = (x for x in trained if not (self.found(x) or x.settings["state_dir"]))
+        shaped = (x for x in unstarted if any(y.shape for y in x.settings.rule._states.values()))
+        check_room((x, layout_of(x.param, x.settings, {})) for x in shaped)
         self._has_room = True
 
     def _check_weights(self, member: Member, layout: Layout, found: Mapping[str, Any]) -> None:
         """Code that adds rows by hand pads every state with zeros, also one that holds weights."""
         param = member.param
         self._shapes[member.ordinal] = now = id(param), param.shape
-        if self._owner.shapes.get(member.ordinal, now) == now or type(local(param)) is not type(
-            param
-        ):
+        if is_sharded(param) or self._owner.shapes.get(member.ordinal, now) == now:
             return
         for name in layout.compiled.weights:
             state = found.get(name)
@@ -175,9 +163,8 @@ class Transaction:
                 if (key := (scope, name)) not in self.shared:
                     value = self._owner.find(name, scope, self._members, self._states)
                     if value is None and state.marker.shown_as:
-                        value = self._members.groups[member.group].get(
-                            state.marker.shown_under or name
-                        )
+                        group = self._members.groups[member.group]
+                        value = group.get(state.marker.shown_under or name)
                         value = value.clone() if isinstance(value, Tensor) else value
                     self.shared[key] = converter.state(state, {name: value})[name]
                 entry[name] = self.shared[key]

@@ -10,9 +10,8 @@ from fusestep.language.fields import OPTION, Decay, Float, Range
 from fusestep.language.states import State
 from fusestep.optim.optimizer import Optimizer
 from fusestep.rules.cautious import Switch, decay_cautiously
-from fusestep.rules.newton_schulz import orthogonalize
+from fusestep.rules.newton_schulz import Triple, orthogonalize
 
-Triple = tuple[float, float, float]
 Coefficients = Triple | tuple[Triple, ...] | Literal["polar_express"]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import repeat
@@ -22,7 +23,6 @@ from fusestep.host.recycling import Recycler
 from fusestep.language.graph import F64, FACTS, INPUTS, Buffer, Extent, Role, Sides
 from fusestep.parameters import shards, sparse
 from fusestep.runtime.batches import Batch, padded_bytes
-from fusestep.runtime.guard import Guard
 from fusestep.runtime.plan import Indices
 
 _PARAM = Role.PARAM  # an enum is slow to give its members
@@ -42,7 +42,7 @@ class Launch:
         self._entries: Sequence[SparseEntries] = ()
         self._recycler = Recycler()  # for the results of listed rows
         self._copies: list[tuple[Buffer, int, Tensor, Tensor]] = []  # with member and original
-        self._pick, self._guard = picker(batch.positions), Guard(bucket.expected, rows, addresses)
+        self._pick, self._guard = picker(batch.positions), bucket.expected.guard(rows, addresses)
         self._written_count = len(rows) * sum(x.role != Role.GRAD for x in self.key.operands)
         self.is_plain = not (self.key.is_sharded or program.walk.is_sparse)
         if self.key.is_sharded:
@@ -63,15 +63,15 @@ class Launch:
             x: backend(part, device, shapes_seen_from(x.extent, shapes[x.sides]), self.scratch)
             for x, part in passes_of(program, backend.tiled_walks).programs.items()
         }
-        self._address_calls = [
-            call
-            for buffer, its in zip(self.key.operands, self._guard.addresses, strict=True)
-            for launcher, seen in (self._users(buffer) if backend.takes_addresses else ())
-            for call in launcher.address_calls([seen], its[None])
-        ]
+        each: dict[Launcher, dict[Buffer, Indices]] = defaultdict(dict)
+        for buffer, its in zip(self.key.operands, addresses.reshape(-1, len(rows)), strict=True):
+            for launcher, seen in self._users(buffer) if backend.takes_addresses else ():
+                each[launcher][seen] = its
+        self._address_calls = [call for x, its in each.items() for call in x.address_calls(its)]
         self._facts = {sides: on_device(its, device) for sides, its in facts.items()}
-        for sides, its in self._facts.items():
-            self.attach_at(FACTS._replace(sides=sides), its, np.arange(len(rows)) * its.shape[1])
+        for sides, table in self._facts.items():
+            offsets = np.arange(len(rows)) * table.shape[1]
+            self.attach_at(FACTS._replace(sides=sides), table, offsets)
         self.attach_at(INPUTS, inputs, bucket.groups[rows] * inputs.shape[1])
         self.results: dict[Buffer, Tensor] = {}  # for rows, columns and matrices
         for domain in (x for x in program.domains if Extent.TENSOR < x.extent < Extent.BLOCK):
@@ -108,7 +108,7 @@ class Launch:
             else:
                 tensors += params if role is _PARAM else grads
         self.tensors, self.written = tensors, tensors[: self._written_count]
-        return (self.is_plain or self._unwrap(params, grads)) and self._guard.holds(self.tensors)
+        return (self.is_plain or self._unwrap(params, grads)) and self._guard(self.tensors)
 
     def _unwrap(self, params: Sequence[Tensor], grads: Sequence[Any]) -> bool:
         """A sparse gradient is no operand, and of a DTensor the kernels see this rank's shard."""

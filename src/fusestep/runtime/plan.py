@@ -31,7 +31,7 @@ class BucketKey(NamedTuple):
     operands: tuple[Buffer, ...]  # the tensors that it takes; those that it only reads come last
     launcher_class: type[Launcher]  # the back end, such as CpuLauncher
     device: torch.device
-    scope: int = 0  # a rule's own totals span the buckets of one scope
+    part: int = 0  # a rule's own totals span the buckets of one part of an optimizer
     is_sharded: bool = False
     process_groups: tuple[tuple[Axes, Any], ...] = ()  # each with the axis that it splits
     is_placeholder: bool = False  # it adds nothing to a total, but it may veto
@@ -47,9 +47,7 @@ class Task:
     matrix: Matrix
     facts: tuple[int, ...]  # in the order of `Fact`
     forms: tuple[Form, ...]  # of the operands
-    copies: tuple[
-        tuple[int, Form], ...
-    ] = ()  # operands that kernels can take only in this other form
+    copies: tuple[tuple[int, Form], ...] = ()  # operands that kernels take only in these forms
     sparse: tuple[Form, int] | None = None  # such a gradient, and the dimensions that name a row
     layout: Layout | None = None  # needed for a DTensor, and for a matrix function
 

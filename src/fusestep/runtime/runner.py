@@ -160,9 +160,8 @@ class Runner:
         for device in self.inputs:
             batches = [x for x in self.launches if x.bucket.key.device == device]
             sizes = max(x.stack_bytes for x in batches), max(x.copy_bytes for x in batches)
-            memory, copies[device] = (
-                torch.empty(size, dtype=torch.uint8, device=device) for size in sizes
-            )
+            empty = partial(torch.empty, dtype=torch.uint8, device=device)
+            memory, copies[device] = map(empty, sizes)
             for batch in batches:
                 stacks[batch] = {x: memory[at].view(x.dtype) for x, at in batch.stacks.items()}
                 for buffer, its in stacks[batch].items():

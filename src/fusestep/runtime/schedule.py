@@ -15,7 +15,7 @@ from fusestep.parameters.layout import Layout
 from fusestep.runtime.batches import Batch
 from fusestep.runtime.plan import BucketKey, Ordinals, Plan
 
-Total = tuple[str, int | None]  # its name, and the scope that it spans, or None for all
+Total = tuple[str, int | None]  # its name, and the part that it spans, or None for all
 
 
 class Kernel(NamedTuple):
@@ -123,7 +123,7 @@ class Schedule:
 
 
 def total_of(key: BucketKey, buffer: Buffer) -> Total:
-    return buffer.name, None if buffer.name in key.program.outputs else key.scope
+    return buffer.name, None if buffer.name in key.program.outputs else key.part
 
 
 def folds_across_ranks(

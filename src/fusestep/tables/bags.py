@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -45,37 +44,38 @@ class BagInputs(NamedTuple):
     scales: Tensor | None
 
     def by_table(self, flat: Tensor) -> Sequence[Tensor]:
+        if len(self.bounds) == 2:
+            return [flat]
         return flat.split_with_sizes([end - start for start, end in pairwise(self.bounds)])
 
 
-class Memory(NamedTuple):
-    """A module's, for what each of its lookups makes."""
+class Memory:
+    """For what each lookup in several tables makes. One table's are too small to gain."""
 
-    ids: Recycler
-    places: Recycler
-    output: Recycler
-    grad: Recycler
-
-
-_memories: WeakKeyDictionary[nn.Module, Memory] = WeakKeyDictionary()
+    def __init__(self) -> None:
+        self.ids, self.places, self.output, self.grad = (Recycler() for _ in range(4))
 
 
 class Bags:
     """Copies what a lookup's backward needs, since a loader may fill the same memory again."""
 
-    def __init__(self, module: nn.Module, batch: BagInputs, poolings: Sequence[Pooling]) -> None:
-        self.memory = _memories.get(module) or _memories.setdefault(
-            module, Memory(*(Recycler() for _ in Memory._fields))
-        )
-        ids = self.memory.ids.empty(batch.ids.shape, torch.long, batch.ids.device).copy_(batch.ids)
-        scales = None if batch.scales is None else batch.scales.detach().clone()
-        self.batch, self.poolings = batch._replace(ids=ids, starts=None, scales=scales), poolings
-        self._places: Tensor | None = None  # where all tables have the same
-        if batch.starts is None:
-            make = _regular if ids.is_cpu else _regular.__wrapped__
-            self.edges, self._places = make(len(poolings), batch.samples, len(ids), ids.device)
+    def __init__(
+        self, batch: BagInputs, poolings: Sequence[Pooling], memory: Memory | None = None
+    ) -> None:
+        ids, bounds, samples, starts, scales = batch
+        if memory:
+            ids = memory.ids.empty(ids.shape, torch.long, ids.device).copy_(ids)
         else:
-            self.edges = nn.functional.pad(batch.starts.long(), (0, 1), value=len(ids))
+            ids = ids.to(torch.long, copy=True)
+        scales = None if scales is None else scales.detach().clone()
+        self.batch = BagInputs(ids, bounds, samples, None, scales)
+        self.poolings, self._memory = poolings, memory
+        self._places: Tensor | None = None  # where all tables have the same
+        if starts is None:
+            make = _regular if ids.is_cpu else _regular.__wrapped__
+            self.edges, self._places = make(len(poolings), samples, bounds[-1], ids.device)
+        else:
+            self.edges = nn.functional.pad(starts.long(), (0, 1), value=bounds[-1])
 
     def entries(self, grad: Tensor, widths: Sequence[int]) -> list[SparseEntries]:
         """For each table."""
@@ -89,27 +89,26 @@ class Bags:
 
     def _parted(self, grad: Tensor, widths: Sequence[int]) -> Sequence[Tensor]:
         """Copies, since the gradient's memory may be the user's."""
-        if grad.requires_grad or not grad.is_cpu:
-            return [x.clone(memory_format=torch.contiguous_format) for x in grad.split(widths, 1)]
+        if grad.requires_grad or not (self._memory and grad.is_cpu):
+            parts = grad.split(widths, 1) if widths[1:] else [grad]
+            return [x.clone(memory_format=torch.contiguous_format) for x in parts]
+        empty = self._memory.grad.empty
         if len(set(widths)) == 1:
             by_table = grad.unflatten(1, (len(widths), widths[0])).transpose(0, 1)
-            return (
-                self.memory.grad.empty(by_table.shape, grad.dtype, grad.device)
-                .copy_(by_table)
-                .unbind()
-            )
-        memory = self.memory.grad.empty([grad.numel()], grad.dtype, grad.device)
-        parts = zip(
-            memory.split([len(grad) * x for x in widths]), grad.split(widths, 1), strict=True
+            return empty(by_table.shape, grad.dtype, grad.device).copy_(by_table).unbind()
+        rooms = empty([grad.numel()], grad.dtype, grad.device).split(
+            [len(grad) * x for x in widths]
         )
-        return [part.view(its.shape).copy_(its) for part, its in parts]
+        pairs = zip(rooms, grad.split(widths, 1), strict=True)
+        return [room.view(its.shape).copy_(its) for room, its in pairs]
 
     def _ragged_places(self) -> Sequence[Tensor]:
         """Each id's sample, which rises with each bag and falls back to zero with each table."""
         batch, starts = self.batch, self.edges[1:-1]
         rises = torch.ones_like(starts)
         rises[batch.samples - 1 :: batch.samples or 1].sub_(batch.samples)
-        places = self.memory.places.empty((len(batch.ids) + 1,), torch.long, starts.device)
+        empty = self._memory.places.empty if self._memory else torch.empty
+        places = empty([len(batch.ids) + 1], dtype=torch.long, device=starts.device)
         return batch.by_table(places.zero_().index_add_(0, starts, rises).cumsum_(0)[:-1])
 
 
@@ -126,7 +125,7 @@ def _regular(tables: int, samples: int, ids: int, device: torch.device) -> tuple
 
 
 def _pooled(entries: SparseEntries, pooling: Pooling) -> SparseEntries:
-    ids, values, places, *_ = entries
+    ids, values, places = entries[:3]
     if pooling.padding_idx is not None:
         entries = entries._replace(ids=(ids := ids.masked_fill(ids == pooling.padding_idx, -1)))
     if pooling.mode != "mean":
@@ -165,7 +164,8 @@ def _gradient(
     return None
 
 
-_apply: Callable[..., Tensor] = _Lookup.apply
+# Callers have ruled out `torch.func`, which is all that `Function.apply` adds.
+_apply: Callable[..., Tensor] = super(torch.autograd.Function, _Lookup).apply
 
 
 def attached(output: Tensor, bags: Bags, weights: Sequence[Tensor]) -> Tensor:

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, Self
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -18,10 +19,11 @@ from fusestep.language.quoting import quoted
 from fusestep.parameters.memory import check_backed
 from fusestep.parameters.shards import Sharding, is_sharded, local
 from fusestep.tables import exchange, inputs
-from fusestep.tables.bags import BagInputs, Bags, Pooling, attached
+from fusestep.tables.bags import BagInputs, Bags, Memory, Pooling, attached
 from fusestep.tables.weights import Weights
 
 _MODES = ("sum", "mean", "max")
+_memories: WeakKeyDictionary[nn.Module, Memory] = WeakKeyDictionary()  # so that no copy has one
 
 
 class EmbeddingBags(nn.Module):
@@ -115,9 +117,10 @@ class EmbeddingBags(nn.Module):
         if not is_plain or (any(has_own_backward) and torch.is_grad_enabled()):
             return self._one_by_one(weights, batch)
         batch = batch._replace(scales=None if scales is None else scales.to(dtype))
-        bags = Bags(self, batch, self.poolings)
+        memory = _memories.get(self) or _memories.setdefault(self, Memory())
+        bags = Bags(batch, self.poolings, memory)
         if self._has_kernel(weights, batch):
-            output = self._in_one_launch(weights, bags)
+            output = self._in_one_launch(weights, bags, memory)
         else:
             output = self._one_by_one([x.detach() for x in weights], batch)
         return attached(output, bags, weights)
@@ -135,9 +138,9 @@ class EmbeddingBags(nn.Module):
         is_compiled = requested.get() != "eager" and can_pool(weights[0].dtype)
         return is_linear and is_compiled and all(map(_is_in_plain_memory, weights))
 
-    def _in_one_launch(self, weights: Sequence[Tensor], bags: Bags) -> Tensor:
+    def _in_one_launch(self, weights: Sequence[Tensor], bags: Bags, memory: Memory) -> Tensor:
         batch, shape = bags.batch, (bags.batch.samples, sum(x.shape[1] for x in weights))
-        output = bags.memory.output.empty(shape, weights[0].dtype, batch.ids.device)
+        output = memory.output.empty(shape, weights[0].dtype, batch.ids.device)
         tables = [
             (weight, -1 if padding is None else padding, mode == "mean")
             for weight, (mode, padding, _) in zip(weights, self.poolings, strict=True)
@@ -191,10 +194,8 @@ def _pooled_table(
     if mode == "max" and is_sparse:  # for which PyTorch has no backward
         extra = ids.new_tensor([] if padding is None else [padding])
         named, places = torch.cat([ids, extra]).unique(return_inverse=True)
-        weight, ids = (
-            nn.functional.embedding(named, weight, padding, sparse=True),
-            places[: len(ids)],
-        )
+        weight = nn.functional.embedding(named, weight, padding, sparse=True)
+        ids = places[: len(ids)]
         padding, is_sparse = None if padding is None else int(places[-1]), False
     scales = None if scales is None else scales.to(weight.dtype)
     return nn.functional.embedding_bag(

@@ -135,9 +135,8 @@ class _Fetch(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         exchange, nodes = ctx.exchange, [node for node, _ in ctx.next_functions]
         results: list[Tensor | None] = [None] * len(grads)
-        for i, values in exchange.to_owners(
-            {i: x for i, x in enumerate(grads) if nodes[i]}
-        ).items():
+        wanted = {i: x for i, x in enumerate(grads) if nodes[i]}
+        for i, values in exchange.to_owners(wanted).items():
             ids, (_, padding, is_sparse) = exchange.asked[i], exchange.poolings[i]
             if padding is not None:
                 ids = ids.masked_fill(ids == padding - exchange.firsts[i], -1)

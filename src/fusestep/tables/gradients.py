@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -27,6 +28,13 @@ def as_coo(entries: SparseEntries, shape: torch.Size) -> Tensor:
     return torch.sparse_coo_tensor(ids, values, shape, check_invariants=False)
 
 
+@functools.lru_cache(1024)
+def _empty(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Its aliases get entries of their own before anything uses them, so one serves all."""
+    with torch.inference_mode(False):
+        return torch.empty(shape, dtype=dtype, device=device, layout=torch.sparse_coo)
+
+
 class LookupGradient(Deferred, Tensor):
     """Its value is its own entries, and those of the lookups in `parts`.
 
@@ -41,9 +49,7 @@ class LookupGradient(Deferred, Tensor):
     def accumulate(cls, weight: Tensor, entries: SparseEntries) -> bool:
         """False if `.grad` is a tensor of another kind, to which autograd has to add."""
         if (grad := weight.grad) is None:
-            empty = torch.empty(
-                weight.shape, dtype=weight.dtype, device=weight.device, layout=torch.sparse_coo
-            )
+            empty = _empty(weight.shape, weight.dtype, weight.device)
             weight.grad = grad = torch_private.as_subclass(empty, cls)
             vars(grad).update(parts=[], _has_entries=False)
         if isinstance(grad, cls):

@@ -72,15 +72,16 @@ class _FusedBag(nn.EmbeddingBag):
             return super().forward(input, offsets, scales)
         ids = input.flatten()
         starts = None if offsets is None else offsets[: len(offsets) - self.include_last_offset]
-        samples = len(input if starts is None else starts)
+        samples = (input if starts is None else starts).shape[0]
         flat = None if scales is None else scales.flatten()
-        bags = Bags(self, BagInputs(ids, (0, len(ids)), samples, starts, flat), [Pooling.of(self)])
+        bags = Bags(BagInputs(ids, (0, ids.numel()), samples, starts, flat), [Pooling.of(self)])
         table = weight.detach()  # for which PyTorch prepares no backward
         is_usual = offsets is None and scales is None and input.dtype in (torch.int32, torch.int64)
         if is_usual and self.max_norm is None and self.padding_idx is None:
             # Without the checks and the new offsets, which would cost as much again.
             mode = ("sum", "mean").index(self.mode)
-            output = torch.embedding_bag(table, bags.batch.ids, bags.edges[:-1], False, mode)[0]
+            given = table, bags.batch.ids, bags.edges
+            output = torch.embedding_bag(*given, mode=mode, include_last_offset=True)[0]
         else:
             output = self._look_up(table, input, offsets, scales)
         return attached(output, bags, [weight])

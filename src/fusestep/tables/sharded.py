@@ -98,9 +98,8 @@ def _check(module: Any, mesh: Any) -> None:
         raise ValueError(
             f"shard_table needs a one-dimensional DeviceMesh that has this rank, got {mesh!r}"
         )
-    if getattr(module, "max_norm", None) is not None or getattr(
-        module, "scale_grad_by_freq", False
-    ):
+    has_max_norm = getattr(module, "max_norm", None) is not None
+    if has_max_norm or getattr(module, "scale_grad_by_freq", False):
         raise ValueError("shard_table cannot go with max_norm or scale_grad_by_freq")
 
 

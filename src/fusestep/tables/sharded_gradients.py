@@ -112,13 +112,11 @@ class ShardedGradient(Deferred, DTensor):
         if result is value.dense:
             value.is_sparse = is_sparse
             return args[0]
-        is_alike = isinstance(result, DTensor) and (result.dtype, result.shape) == (
-            value.weight.dtype,
-            value.weight.shape,
-        )
-        return (
-            cls(_Value(value.weight, [*value.parts], result)) if is_sparse and is_alike else result
-        )
+        like = value.weight
+        if is_sparse and isinstance(result, DTensor):
+            is_alike = (result.dtype, result.shape) == (like.dtype, like.shape)
+            return cls(_Value(like, [*value.parts], result)) if is_alike else result
+        return result
 
     def __getattr__(self, name: str) -> Any:
         """What a DTensor keeps in its slots."""

@@ -71,10 +71,13 @@ _TENSORS, _HOLDS = int(_Job.TENSORS), int(_Job.HOLDS)  # an enum is slow to give
 class Inspection:
     """Calling it with the tensors says whether all are as expected, and fills in `addresses`."""
 
-    def __init__(self, expected: NDArray[np.int64], addresses: NDArray[np.int64]) -> None:
+    def __init__(
+        self, expected: NDArray[np.int64], addresses: NDArray[np.int64], expectations: object
+    ) -> None:
+        """`expected` points into the `expectations`, which this keeps alive."""
         loops = compiled_loops()
         assert loops
-        self._in_use = loops, expected, addresses
+        self._in_use = loops, expected, addresses, expectations
         self._count = len(expected)
         words = 0, expected.ctypes.data, addresses.ctypes.data, 0
         self._job = (ctypes.c_int64 * len(_Job))(*words)
@@ -108,7 +111,7 @@ def compiled_loops() -> _Loops | None:
     inspect = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(kernels[0].address)
     increment_versions: Callable[[list[Tensor]], None] = torch_private.increment_versions
     if bump := native.version_bump():  # which is no part of the stable interface
-        kernels.append(jit.kernel(_counting(functions, layout, bump), jit.host()))
+        kernels.append(jit.kernel(_counting(functions, layout, bump), jit.unoptimized()))
         increment_versions = ctypes.PYFUNCTYPE(None, ctypes.py_object)(kernels[1].address)
     return _Loops(kernels, functions, layout, inspect, increment_versions)
 

@@ -21,6 +21,7 @@ class Target(NamedTuple):
     triple: str
     cpu: str
     features: str
+    level: int = 2  # of optimization
 
     @property
     def lanes(self) -> int:
@@ -41,7 +42,7 @@ class Target(NamedTuple):
 
     def machine(self) -> Any:
         target = llvm.Target.from_triple(self.triple)
-        return target.create_target_machine(cpu=self.cpu, features=self.features, opt=2, jit=True)
+        return target.create_target_machine(self.cpu, self.features, self.level, jit=True)
 
 
 @functools.cache
@@ -51,6 +52,11 @@ def host() -> Target:
     llvm.initialize_native_asmprinter()
     features = llvm.get_host_cpu_features().flatten()
     return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+def unoptimized() -> Target:
+    """It compiles in a third of the time, and suits a loop that is short or mostly calls."""
+    return host()._replace(level=0)
 
 
 def optimized(source: str, machine: Any) -> Any:

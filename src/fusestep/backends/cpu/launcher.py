@@ -46,11 +46,8 @@ def _source(program: Program, index: int, traits: Traits | None, target: jit.Tar
     if not (program.walk.is_sparse and program.stages[index].is_pass):
         return kernels.source(program, program.stages[index], target)
     passes = listed.passes_at(program, index)
-    return (
-        listed.source(program, passes, traits or Traits(own_dtype(program)), target)
-        if passes
-        else ""
-    )
+    traits = traits or Traits(own_dtype(program))
+    return listed.source(program, passes, traits, target) if passes else ""
 
 
 @cached_by_program

@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 from fusestep.backends.cpu import jit
 from fusestep.backends.cpu.ir import Function, Value
 
+_FEW = 2048  # ranges, for which thousands of steps would not repay an optimized loop
+
 
 class _Job(IntEnum):
     STARTS = 0
@@ -40,7 +42,7 @@ class Ranges:
         words = [x.ctypes.data for x in (starts, spans, self._written)]
         words += len(self._written), self._read.ctypes.data, len(self._read)
         self._job = (ctypes.c_int64 * len(_Job))(*words, self._sorted.ctypes.data, 0)
-        self._kernel = _kernel()
+        self._kernel = _kernel(jit.host() if len(starts) > _FEW else jit.unoptimized())
         self._check = self._kernel.call(ctypes.addressof(self._job))
 
     def are_apart(self) -> bool:
@@ -66,7 +68,7 @@ class Ranges:
 
 
 @functools.cache
-def _kernel() -> jit.Kernel:
+def _kernel(target: jit.Target) -> jit.Kernel:
     f = Function()
     starts, spans, written, read, ordered = (
         f.read(f.job, x, "ptr")
@@ -102,4 +104,4 @@ def _kernel() -> jit.Kernel:
         its_start, its_end = f.read(ordered, found), f.read(ordered, f.add(count, found))
         f.return_if(f.binary("and", f.less(its_start, end), f.less(start, its_end)))
     f.store(1, answer)
-    return jit.kernel(str(f), jit.host())
+    return jit.kernel(str(f), target)

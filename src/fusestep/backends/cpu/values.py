@@ -70,9 +70,8 @@ class Values:
                 value = self.f.convert("sext", value, "i32")
             elif self.paired and node.dtype.is_floating_point and not value.lanes:
                 is_nan = self.f.binary("fcmp uno", value, value)
-                self._values[node] = value = self.f.select(
-                    is_nan, literal(math.nan, node.dtype), value
-                )
+                value = self.f.select(is_nan, literal(math.nan, node.dtype), value)
+                self._values[node] = value
             self._vectors[node] = value if value.lanes else self.f.splat(value, self.lanes)
 
     def _is_uniform_mask(self, node: Node) -> bool:

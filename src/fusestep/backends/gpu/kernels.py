@@ -42,10 +42,9 @@ def source(
             f"a stage of the rule calls exp, log, pow, tanh and their kin {calls} times; on a GPU "
             f"the limit is {MAX_FUNCTIONS}"
         )
-    writer, stage = (
-        (own_pass or Pass, stage) if stage.is_pass else (_ScalarStage, vectorized(stage))
-    )
-    return writer(program, expanded(stage)).source()
+    if stage.is_pass:
+        return (own_pass or Pass)(program, expanded(stage)).source()
+    return _ScalarStage(program, expanded(vectorized(stage))).source()
 
 
 def can_fan_out(program: Program) -> bool:

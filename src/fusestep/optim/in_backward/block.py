@@ -16,7 +16,7 @@ from fusestep.host import torch_private
 from fusestep.optim.engine import Engine
 from fusestep.optim.in_backward.preflight import Preflight
 from fusestep.optim.in_backward.scalers import refusing_loss_scales
-from fusestep.optim.in_backward.stand_ins import UpdatedWeights, refuse_second
+from fusestep.optim.in_backward.stand_ins import mark_updated, refuse_second, unmark
 from fusestep.optim.peers import Waiting
 from fusestep.parameters.members import Members
 from fusestep.parameters.shards import local
@@ -31,18 +31,14 @@ class StepInBackward:
     def __init__(
         self, engine: Engine, members: Members, states: States, preflight: Preflight
     ) -> None:
-        self._engine, self.members, self._states, self._preflight = (
-            engine,
-            members,
-            states,
-            preflight,
-        )
+        self._engine, self.members = engine, members
+        self._states, self._preflight = states, preflight
         self._backend = requested.get()  # hooks may run on another thread
         self._taken: set[int] = set()
         self._waiting: dict[int, Tensor] = {}  # taken, and not yet applied
         self._lacking = {piece[0]: len(piece) for piece in preflight.pieces.values()}
         self._updated: list[int] = []
-        self._weights, self._runners = UpdatedWeights(members.title), list[Runner]()
+        self._runners: list[Runner] = []
         self._streams: set[torch.cuda.Stream] = set()
 
     @contextmanager
@@ -84,10 +80,10 @@ class StepInBackward:
                 for i in piece:
                     del self._waiting[i]
                     if i not in preflight.in_fsdp2:  # which computes with copies
-                        self._weights.mark(i, self.members.params[i])
+                        mark_updated(self.members.params[i], partial(self.members.title, i))
 
     def _put_back(self) -> None:
-        self._weights.unmark()
+        unmark(self.members.params)
         for ordinal in self._taken:
             if (param := self.members.params[ordinal]).grad is self._preflight.stand_ins[ordinal]:
                 param.grad = self._waiting.get(ordinal)
@@ -95,7 +91,7 @@ class StepInBackward:
 
     def _finish(self) -> None:
         engine, members = self._engine, self.members
-        self._weights.unmark()
+        unmark(self.members.params)
         self._run(self._last_calls)
         for param in members.params:
             param.grad = None

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from fusestep.backends.cpu.overlap import Ranges
@@ -16,12 +15,13 @@ from fusestep.host import torch_private
 from fusestep.optim import refusals
 from fusestep.optim.engine import Engine
 from fusestep.optim.in_backward.stand_ins import TakenGradient
+from fusestep.parameters import ranks
 from fusestep.parameters.members import Member, Members, is_trained
 from fusestep.parameters.memory import Form, address_of, check_backed, share_elements
 from fusestep.parameters.shards import is_sharded, local, local_shards
 from fusestep.parameters.state import States, Transaction
 from fusestep.runtime.batches import cut
-from fusestep.runtime.guard import Expectations, Guard
+from fusestep.runtime.guard import Expectations
 from fusestep.runtime.plan import Task
 from fusestep.runtime.runner import overlap
 
@@ -37,7 +37,7 @@ class Preflight:
         params = members.params[: members.count]
         trained = [i for i, x in enumerate(params) if is_trained(x) and x.is_leaf]
         draft = engine.transaction(members, states)
-        with torch.inference_mode(False), torch.no_grad():
+        with engine.on_state():
             tasks = planner.tasks(members, trained, [None] * len(trained), draft)
         self._writers: dict[int, set[tuple[int, CompiledRule]]] = defaultdict(set)
         self.sharing_groups: set[int] = set()
@@ -66,7 +66,7 @@ class Preflight:
         tensors = _tensors(members, states)
         self._addresses = np.zeros(len(tensors), np.int64)
         forms, rows = [(Form.of(x),) for x in tensors], np.arange(len(tensors))
-        self._guard = forms and Guard(Expectations(forms, rows), rows, self._addresses)
+        self._guard = forms and Expectations(forms, rows).guard(rows, self._addresses)
         self._seen = self._look(tensors)
 
     def holds(self, engine: Engine, members: Members, states: States) -> bool:
@@ -75,7 +75,7 @@ class Preflight:
         return engine.planner_for(members) is self._planner and seen == self._seen is not None
 
     def _look(self, tensors: list[Any]) -> bytes | None:
-        return self._addresses.tobytes() if self._guard and self._guard.holds(tensors) else None
+        return self._addresses.tobytes() if self._guard and self._guard(tensors) else None
 
     def has_aliases(self, ordinal: int, param: Tensor) -> bool:
         """Whether any tensor but the trained parameters has this one's memory."""
@@ -85,8 +85,7 @@ class Preflight:
     def check_surroundings(self, members: Members, is_local: bool) -> None:
         for uses in self._writers.values():
             refusals.check_agreement(uses, members.settings)
-        has_ranks = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-        if self._plain and has_ranks and not is_local:
+        if self._plain and ranks.are_several() and not is_local:
             raise ValueError(
                 f"{self._plain} is no DTensor, and under DDP it would be updated before its "
                 f"gradient is averaged. Use FSDP2 (fully_shard), or {_SEPARATELY}, or pass "
@@ -100,7 +99,7 @@ class Preflight:
                 f"its fusestep.total needs every gradient first: {_SEPARATELY}"
             )
         if compiled.stores_for_all:
-            self._writers[task.key.scope].add((task.group, compiled))
+            self._writers[task.key.part].add((task.group, compiled))
             self.sharing_groups.add(task.group)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import torch
@@ -55,23 +55,16 @@ def refuse_second(title: str) -> NoReturn:
     )
 
 
-class UpdatedWeights:
-    """Until the block ends, reading one raises: the separate step would not have changed it yet."""
+def mark_updated(param: Tensor, title: Callable[[], str]) -> None:
+    """Until `unmark`, reading it raises: the separate step would not have changed it yet."""
+    _titles[id(param)] = title
+    param.__class__ = _updated(type(param))
 
-    def __init__(self, title_of: Callable[[int], str]) -> None:
-        self._title_of = title_of
-        self._marked: list[tuple[Tensor, type]] = []
 
-    def mark(self, ordinal: int, param: Tensor) -> None:
-        self._marked.append((param, type(param)))
-        _titles[id(param)] = functools.partial(self._title_of, ordinal)
-        param.__class__ = _updated(type(param))
-
-    def unmark(self) -> None:
-        for param, kind in self._marked:
-            param.__class__ = kind
-            _titles.pop(id(param), None)
-        self._marked = []
+def unmark(params: Iterable[Tensor]) -> None:
+    for param in params:
+        if _titles.pop(id(param), None):
+            param.__class__ = vars(type(param)).get("before_the_step", type(param))
 
 
 _titles: dict[int, Callable[[], str]] = {}  # of the marked weights
@@ -84,7 +77,8 @@ def _updated(kind: type) -> type:
         with torch_private.without_torch_function(), _RefusingReads():  # type: ignore[no-untyped-call]
             return function(*args, **kwargs or {})
 
-    return type(kind.__name__, (kind,), {"__slots__": (), "__torch_function__": classmethod(watch)})
+    own = {"__slots__": (), "__torch_function__": classmethod(watch), "before_the_step": kind}
+    return type(kind.__name__, (kind,), own)
 
 
 class _RefusingReads(torch_private.DispatchMode):
