@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -153,6 +154,16 @@ def test_only_named_rows_move_and_an_overflow_skips_on_every_rank():
         table.zero_grad()
     assert scaler.get_scale() == 2
     assert_close(whole(table.weight)[:, 0], torch.tensor([-1] * 3 + [0] * 6).bfloat16())
+
+
+@on_ranks(3)
+def test_its_gradient_is_not_taken_for_dense_by_the_warning_about_lazy():
+    table = fusestep.shard_table(nn.Embedding(9, 4, sparse=True), line())
+    optimizer = fusestep.Adam(table.parameters(), lazy=True)
+    table(torch.tensor([1])).sum().backward()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        optimizer.step()
+    assert not caught
 
 
 @on_ranks(3)

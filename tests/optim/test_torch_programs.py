@@ -3,6 +3,7 @@
 import copy
 import json
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -41,6 +42,7 @@ def warnings_of(action):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         action()
+    assert all(Path(x.filename).is_relative_to(Path(__file__).parents[1]) for x in caught)
     return [str(x.message) for x in caught]
 
 

@@ -94,7 +94,7 @@ def only_wants_state(lr: object) -> bool:
 
 def warn_caller(message: str) -> None:
     """At the nearest line that is neither ours nor PyTorch's, however deep this is called."""
-    packages = (x.f_globals.get("__name__", "").partition(".")[0] for x in _frames())
+    packages = [x.f_globals.get("__name__", "").partition(".")[0] for x in list(_frames())]
     depth = len(list(takewhile({"fusestep", "torch", "contextlib"}.__contains__, packages)))
     warnings.warn(message, stacklevel=2 + depth)
 

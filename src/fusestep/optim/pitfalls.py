@@ -10,6 +10,7 @@ from fusestep.compiler.settings import Settings, slot_of
 from fusestep.host.wrappers import warn_caller
 from fusestep.language.fields import Field
 from fusestep.parameters.members import Members
+from fusestep.parameters.sparse import Deferred
 
 
 class Pitfalls:
@@ -45,7 +46,7 @@ class Pitfalls:
 
     def _check_lazy(self, settings: Settings, group: Mapping[str, Any]) -> None:
         grads = [param.grad for param in group["params"]] if settings["lazy"] is True else []
-        if any(grad is not None and not grad.is_sparse for grad in grads):
+        if any(not (x is None or isinstance(x, Deferred) or x.is_sparse) for x in grads):
             self._say(
                 settings,
                 "lazy=True does nothing where a gradient is dense. Build the embedding with "
