@@ -192,3 +192,30 @@ def test_importing_fusestep_imports_no_trainer():
     imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     others = {"lightning", "pytorch_lightning", "transformers", "deepspeed", "torchtitan"}
     assert others.isdisjoint(imported)
+
+
+@AVERAGED
+@pytest.mark.parametrize("hook", ["on_train_epoch_start", "on_train_epoch_end"])
+def test_an_edit_between_epochs_reaches_the_training_weights(rule, hook, tmp_path):
+    seen = []
+    callback = LambdaCallback(
+        on_before_backward=lambda _, module, loss: seen.append(
+            module.layer.weight.abs().max().item()
+        ),
+        **{hook: lambda _, module: nn.init.zeros_(module.layer.weight)},
+    )
+    trainer = new_trainer(
+        callback, ModelCheckpoint(tmp_path), max_epochs=2, enable_checkpointing=True
+    )
+    trainer.fit(Lit(rule), DATA, DATA)
+    assert (seen[3] > 0, seen[4]) == (True, 0)
+
+
+def test_what_validation_does_to_the_average_does_not_reach_the_training_weights():
+    class Clamping(Lit):
+        def validation_step(self, batch):
+            self.layer.bias.clamp_(max=0)
+
+    module = Clamping(EMA)
+    new_trainer(max_epochs=2, num_sanity_val_steps=0).fit(module, DATA, DATA)
+    assert_close(module.layer.weight, by_hand(EMA, 8), **EXACT)

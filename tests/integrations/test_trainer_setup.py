@@ -263,3 +263,24 @@ def test_a_fused_optimizer_trains_and_resumes_as_the_plain_one(tmp_path):
     torch.testing.assert_close(
         run(lambda x: fusestep.fuse(x, always=True), tmp_path / "checkpoint-3"), plain
     )
+
+
+@AVERAGED
+@pytest.mark.sampled(2)
+def test_a_second_run_starts_from_weights_that_were_loaded_after_the_first(name, options, tmp_path):
+    trainer, seen = for_trainer(new_trainer(tmp_path, max_steps=2), name, **options), []
+    trained(trainer)
+    trainer.model.load_state_dict(loaded := Model().state_dict())
+    trainer.evaluate()
+    trainer.model.register_forward_pre_hook(lambda x, _: seen.append(copy.deepcopy(x.state_dict())))
+    trained(trainer)
+    assert_close(seen[0], loaded, **EXACT)
+
+
+@pytest.mark.parametrize("limit", [0.2, None])
+@pytest.mark.sampled(2)
+def test_a_limit_among_the_options_outlasts_that_of_a_checkpoint(limit, tmp_path):
+    trained(for_trainer(new_trainer(tmp_path, max_grad_norm=0.01, **SAVING), "SGD"))
+    ours = for_trainer(new_trainer(tmp_path), "SGD", max_grad_norm=limit)
+    expected = for_trainer(new_trainer(tmp_path, max_grad_norm=limit or 0), "SGD")
+    assert_close(*(trained(x, tmp_path / "checkpoint-3") for x in (ours, expected)))

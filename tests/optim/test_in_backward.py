@@ -367,3 +367,11 @@ def test_a_fused_lookup_after_the_tables_own_update_is_a_second_gradient():
     loss = checkpoint(lambda x: x @ table.weight.T, hidden, use_reentrant=True).sum
     with pytest.raises(RuntimeError, match="parameter 2 got a second gradient"):
         inside(optimizer, loss)
+
+
+def test_a_taken_gradients_data_cannot_be_replaced():
+    param = torch.ones(3, requires_grad=True)
+    with fusestep.SGD([param]).step_in_backward():
+        param.sum().backward()
+        with pytest.raises(RuntimeError, match="has taken its gradient"):
+            param.grad.data = torch.zeros(3)

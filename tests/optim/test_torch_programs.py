@@ -623,3 +623,21 @@ def test_a_frozen_parameter_may_be_listed_twice():
         return [frozen, trained]
 
     assert_same_with_both(program)
+
+
+@pytest.mark.parametrize(
+    ("writer", "reader"), [("Lamb", "AdamW"), ("AdamW", "Lion"), ("NorMuon", "Muon")]
+)
+def test_another_rules_checkpoint_is_refused_without_its_header_too(writer, reader):
+    """A distributed checkpoint has none."""
+    optimizers = (getattr(fusestep, x)(parameters(shapes=[(3, 4)])) for x in (writer, reader))
+    saved = train(next(optimizers), range(2)).state_dict()
+    del saved["fusestep"]
+    with pytest.raises(ValueError, match="another optimizer wrote it"):
+        next(optimizers).load_state_dict(saved)
+
+
+def test_a_checkpoint_of_schedule_free_radam_is_refused():
+    theirs = pytest.importorskip("schedulefree").RAdamScheduleFree(parameters())
+    with pytest.raises(ValueError, match="RAdamScheduleFree"):
+        fusestep.AdamWScheduleFree(parameters()).load_state_dict(theirs.state_dict())

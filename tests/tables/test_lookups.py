@@ -175,7 +175,16 @@ def unscaled(model, optimizer):
     scaler.unscale_(optimizer)
 
 
+def zeroed_and_added_to(model, _):
+    other = model.weight.grad.clone()
+    model.zero_grad(set_to_none=False)
+    norms = model.weight.grad.coalesce().values().norm(dim=1)
+    model.weight.grad.data.add_(other)
+    return norms
+
+
 USES = {
+    "zeroed, and added to": zeroed_and_added_to,
     "dropped": lambda model, _: model.zero_grad(),
     "zeroed": lambda model, _: model.zero_grad(set_to_none=False),
     "stepped": lambda _, optimizer: optimizer.step(),

@@ -60,6 +60,7 @@ def merged_group(
     rule = part.rule
     if not has_header:
         references.check_switches(theirs, rule._fields)
+        _check_fields(part, theirs.keys() - group.keys() - rule._fields.keys(), theirs)
     merged = {**group, **({} if has_header else _lacking(part, theirs))}
     for name, key in shown_keys(rule._states):
         merged.pop(key, None)  # it starts afresh, unless the checkpoint has it
@@ -73,6 +74,21 @@ def merged_group(
             if _stages(part, merged) != _stages(part, as_saved):
                 raise ValueError(f"another optimizer wrote it: it has {key}={brief(as_saved[key])}")
     return merged | start_values(rule._states, merged)
+
+
+def _check_fields(part: Part, extra: set[str], theirs: Mapping[str, Any]) -> None:
+    """Without a header, the writer is the rule that accounts for most of a group's keys."""
+
+    def own(rule: type[Options]) -> set[str]:
+        return {name for name, x in rule._fields.items() if not x.is_option} - {*Options._fields}
+
+    fitting = (x for x in descendants(Options) if own(x) <= theirs.keys() and own(x) & extra)
+    writer = max(fitting, key=lambda x: len(own(x)), default=part.rule)
+    is_closer = len(own(writer)) > len(own(part.rule) & theirs.keys())
+    if is_closer and not can_read(part.rule, writer.__name__):
+        raise ValueError(
+            f"another optimizer wrote it: its groups have {sorted(own(writer) & extra)}"
+        )
 
 
 def _stages(part: Part, group: Mapping[str, Any]) -> object:

@@ -12,6 +12,7 @@ from fusestep.language.states import State, shown_keys
 from fusestep.parameters.state import StateEntry
 
 _NARROW = (torch.float32, torch.bfloat16, torch.float16)
+_RADAM_MARK = "silent_sgd_phase"
 _TIMM_MARK = "max_lr_snapshot"
 _TIMM_SWITCHES = ("corrected_weight_decay", "clipping_threshold")
 
@@ -45,6 +46,8 @@ def with_shown(
 
 def check_switches(group: Mapping[str, Any], fields: Container[str]) -> None:
     """timm's `AdamW` and `Lion` have ours, and two more that would be taken for the user's keys."""
+    if _RADAM_MARK in group and _RADAM_MARK not in fields:
+        raise ValueError("another optimizer wrote it: schedulefree's RAdamScheduleFree")
     for key in _TIMM_SWITCHES if _TIMM_MARK in group else ():
         if key not in fields and number_in(group.get(key)):
             raise ValueError(

@@ -8,7 +8,13 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from fusestep.integrations.driving import saving_averages, step_values, unwrapped
+from fusestep.integrations.driving import (
+    go_on_training,
+    show_average,
+    step_values,
+    unwrapped,
+    with_averages,
+)
 from fusestep.optim.base import BaseOptimizer
 
 __all__ = ["lightning_callback"]
@@ -52,7 +58,7 @@ class _Hooks:
     def _save_checkpoint(
         self, trainer: Any, save: Callable[..., None], /, *args: Any, **kwargs: Any
     ) -> None:
-        with saving_averages(list(_optimizers(trainer).values()), self._is_in_step):
+        with with_averages(list(_optimizers(trainer).values()), self._is_in_step):
             save(*args, **kwargs)
 
     def _start_batch(self, trainer: Any, start: Callable[..., None], /, *args: Any) -> None:
@@ -70,12 +76,16 @@ class _Hooks:
             for name, value in step_values(optimizer, pl_module).items() if trainer.loggers else ():
                 pl_module.log(f"{prefix}/{name}", value, batch_size=1)
 
-    def _eval(self, trainer: Any, *_: Any) -> None:
+    def on_train_epoch_start(self, trainer: Any, *_: Any) -> None:
+        _train(trainer)
+
+    def _eval(self, trainer: Any, *_: Any, is_watched: bool = True) -> None:
         self._is_in_step = False
         for optimizer in _optimizers(trainer).values():
-            optimizer.eval()
+            show_average(optimizer, is_watched)
 
-    on_validation_start = on_train_end = _eval
+    on_validation_start = functools.partialmethod(_eval, is_watched=False)
+    on_validation_epoch_end = on_train_end = _eval
 
     def on_exception(self, trainer: Any, *_: Any) -> None:
         with contextlib.suppress(Exception):  # which would hide the first
@@ -94,7 +104,7 @@ def _wrap(owner: Any, name: str, wrapper: Callable[..., None], trainer: Any) -> 
 
 def _train(trainer: Any) -> None:
     for optimizer in _optimizers(trainer).values():
-        optimizer.train()
+        go_on_training(optimizer)
 
 
 def _optimizers(trainer: Any) -> dict[int, BaseOptimizer]:

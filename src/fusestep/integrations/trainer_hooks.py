@@ -6,8 +6,17 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
+from torch import Tensor
+
 from fusestep.host import wrappers
-from fusestep.integrations.driving import is_averaged, saving_averages, step_values, unwrapped
+from fusestep.integrations.driving import (
+    go_on_training,
+    is_averaged,
+    show_average,
+    step_values,
+    unwrapped,
+    with_averages,
+)
 from fusestep.optim.base import BaseOptimizer
 
 # No callback runs before a model is saved or the best one is loaded, or in place of the clipping.
@@ -15,6 +24,7 @@ _WRAPPED = {
     "create_optimizer": "_create_optimizer",
     "save_model": "_with_averages",
     "_load_best_model": "_with_averages",
+    "evaluation_loop": "_evaluating",
     "_clip_grad_norm": "_unless_the_step_clips",
     "_get_grad_norm": "_unless_the_step_clips",
     "log": "_log",
@@ -47,6 +57,7 @@ class _Hooks:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._optimizer: BaseOptimizer | None = None  # that of the last run
+        self._own_limits: dict[Tensor, Any] = {}  # as the optimizer was built
         self._follows_arguments = self._step_clips = self._is_in_step = False
 
     def _create_optimizer(self, create: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -63,10 +74,12 @@ class _Hooks:
                 )
             self._optimizer = optimizer
             self._follows_arguments = not (self.has_own_limit or _clips(optimizer))
+            groups = optimizer.param_groups
+            self._own_limits = {x: its["max_grad_norm"] for its in groups for x in its["params"]}
         return created
 
     def on_train_begin(self, args: Any, *_: Any, **__: Any) -> None:
-        """Comes after a checkpoint's groups are loaded, so the arguments win, as in `Trainer`."""
+        """Comes after a checkpoint is loaded, so this run's limit wins, as in `Trainer`."""
         trainer, optimizer = self._trainer, self._optimizer
         if optimizer is None or optimizer is not unwrapped(trainer.optimizer):
             raise ValueError(
@@ -78,11 +91,14 @@ class _Hooks:
         for group in optimizer.param_groups if self._follows_arguments and not is_cut else ():
             only_measuring = math.inf if group.get("sum_duplicates", True) else None
             group["max_grad_norm"] = max(args.max_grad_norm or 0, 0) or only_measuring
+        for group in () if self._follows_arguments else optimizer.param_groups:
+            for param in self._own_limits.keys() & group["params"][:1]:
+                group["max_grad_norm"] = self._own_limits[param]
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         self._is_in_step = True
         for optimizer in self._optimizers():
-            optimizer.train()
+            go_on_training(optimizer)
 
     def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
         if self._optimizer is not None and self._trainer.accelerator.scaler is not None:
@@ -98,14 +114,18 @@ class _Hooks:
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self._is_in_step = False
         for optimizer in self._optimizers():
-            optimizer.eval()
+            show_average(optimizer)
 
     def _optimizers(self) -> list[BaseOptimizer]:
         optimizer = unwrapped(self._trainer.optimizer)
         return [] if optimizer is None else [optimizer]
 
     def _with_averages(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with saving_averages(self._optimizers(), self._is_in_step):
+        with with_averages(self._optimizers(), self._is_in_step):
+            return method(*args, **kwargs)
+
+    def _evaluating(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with with_averages(self._optimizers(), self._is_in_step, is_watched=False):
             return method(*args, **kwargs)
 
     def _unless_the_step_clips(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ from fusestep.parameters.groups import PART
 from fusestep.parameters.members import Groups, Members
 from fusestep.parameters.memory import Form
 from fusestep.parameters.state import States
+
+_Snapshot = tuple[list[Tensor], list[int], Tensor | None]  # weights, their versions and their sums
 
 
 def check_group(part: Part, group: dict[str, Any]) -> None:
@@ -44,12 +47,25 @@ def refuse_eval_mode(parts: Sequence[Part], groups: Sequence[dict[str, Any]]) ->
 class Modes:
     def __init__(self) -> None:
         self._flags: dict[int, Tensor] = {}  # by the group's index
-        # The averaged weights as `train()` has left them, until the next step.
-        self.left: tuple[list[Tensor], list[int], Tensor | None] | None = None
+        self.left: _Snapshot | None = None  # as `train()` has left the weights, until a step
+        self._watched: _Snapshot | None = None  # in eval mode
+        self._edited: dict[Tensor, None] = {}
 
     def forget(self) -> None:
         """After loading, which leaves a `state_dict` that is held as it was."""
-        self._flags, self.left = {}, None
+        self._flags, self.left, self._watched, self._edited = {}, None, None, {}
+
+    def edited(self) -> list[Tensor]:
+        """The weights that have changed in eval mode, while they were watched."""
+        self._edited |= dict.fromkeys(_changed_since(self._watched))
+        self._watched = None
+        return list(self._edited)
+
+    def watch(self, groups: Groups, states: States) -> None:
+        """Until the next `edited` or `train()`."""
+        in_eval_mode = (x for x in groups if not x.get(TRAIN_MODE, True))
+        params = [x for group in in_eval_mode for x in group["params"] if states.get(x)]
+        self._watched = params, torch_private.versions(params), _sums(params)
 
     def flag(self, index: int, group: dict[str, Any]) -> Tensor:
         """The mode for a `state_dict`. That holds the live tensors, so this one is live too."""
@@ -68,6 +84,7 @@ class Modes:
         if not train:
             self.left = None
         elif changing or self.left is None:
+            self._watched, self._edited = None, {}
             params = [x for i in indices for x in groups[i]["params"]]
             params = [x for x in params if states.get(x)] if changing else params
             self.left = params, torch_private.versions(params), _sums(params) if changing else None
@@ -100,12 +117,7 @@ class Modes:
 
     def _refuse_changes(self, members: Members, ordinals: Sequence[int]) -> None:
         """Weights that were loaded after `train()` would be replaced by an average of others."""
-        params, versions, sums = self.left or ([], [], None)
-        if sums is not None and (now := _sums(params)) is not None:
-            has_changed = (now != sums).tolist()
-        else:
-            has_changed = list(map(operator.ne, torch_private.versions(params), versions))
-        changed = {id(param) for param, its in zip(params, has_changed, strict=True) if its}
+        changed = set(map(id, _changed_since(self.left)))
         for ordinal in (i for i in ordinals if id(members.params[i]) in changed):
             raise RuntimeError(
                 f"{members.title(ordinal)} has changed since train(), with no step, so eval() "
@@ -129,6 +141,13 @@ def _is_averaged(members: Members, index: int, train: bool) -> bool:
 def _has_begun(members: Members, ordinal: int, states: States) -> bool:
     entry = states.get(members.params[ordinal], {})
     return bool(entry) if has_methods(members[ordinal].settings.rule) else AVERAGE in entry
+
+
+def _changed_since(snapshot: _Snapshot | None) -> list[Tensor]:
+    params, versions, sums = snapshot or ([], [], None)
+    if sums is not None and (now := _sums(params)) is not None:
+        return list(compress(params, (now.to(sums.device) != sums).tolist()))
+    return list(compress(params, map(operator.ne, torch_private.versions(params), versions)))
 
 
 def _sums(params: Sequence[Tensor]) -> Tensor | None:

@@ -32,7 +32,9 @@ def as_coo(entries: SparseEntries, shape: torch.Size) -> Tensor:
 def _empty(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Its aliases get entries of their own before anything uses them, so one serves all."""
     with torch.inference_mode(False):
-        return torch.empty(shape, dtype=dtype, device=device, layout=torch.sparse_coo)
+        ids = torch.empty(1, 0, dtype=torch.long, device=device)
+        values = torch.empty(0, *shape[1:], dtype=dtype, device=device)
+        return torch.sparse_coo_tensor(ids, values, shape, check_invariants=False)
 
 
 class LookupGradient(Deferred, Tensor):

@@ -38,8 +38,16 @@ class TakenGradient(Tensor):
         torch_private.map_only(cls, found.append, (args, kwargs))
         if function is torch.ops.aten.add_.Tensor:
             refuse_second(found[0].title)
+        found[0]._refuse()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "data":  # which goes past the dispatcher
+            self._refuse()
+        super().__setattr__(name, value)
+
+    def _refuse(self) -> NoReturn:
         raise RuntimeError(
-            f"{found[0].title}: step_in_backward() has taken its gradient, so nothing else can "
+            f"{self.title}: step_in_backward() has taken its gradient, so nothing else can "
             'read or change that. Clip with max_grad_norm and norm_scope="tensor", read grad_norm '
             "after the block, or call step() after backward()"
         )
