@@ -77,7 +77,7 @@ def _parsed(code: CodeType) -> Iterator[Operands]:
     for x in dis.get_instructions(code):
         name, start, offset = x.opname, start_of(x), prefix or x.offset
         prefix = offset if name == "EXTENDED_ARG" else None
-        if name in ("LOAD_CONST", "LOAD_SMALL_INT"):
+        if name in ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT"):
             stack.append(Path(Root.CONSTANT, x.argval))
         elif name in ("LOAD_GLOBAL", "LOAD_NAME"):
             stack.append(Path(Root.GLOBAL, x.argval, (), start))

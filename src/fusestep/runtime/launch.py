@@ -133,7 +133,7 @@ class Launch:
             list(map(operator.call, self._address_calls))
         if takes_addresses and not self.batch.copy_bytes:
             return
-        count, offset = len(self.ordinals), 0
+        count, offset, self._copies = len(self.ordinals), 0, []  # an interrupt may have left some
         columns = [self.tensors[i : i + count] for i in range(0, len(self.tensors), count)]
         for i, task in enumerate(self.batch.tasks):
             for operand, form in task.copies:
