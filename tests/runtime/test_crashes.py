@@ -224,6 +224,18 @@ def test_a_handler_that_saves_a_checkpoint_sees_whole_steps(backend):
     assert {len(counts) for counts in seen} == {1}
 
 
+def test_an_interrupt_waits_under_a_default_device_too():
+    """Its mode runs Python inside each of PyTorch's functions."""
+    params, optimizer = several_groups()
+    optimizer.step()
+    with torch.device("cpu"):
+        for moment in range(1, 10**6, 7):
+            was_interrupted = interrupted(optimizer.step, moment)
+            assert len(progress(params, optimizer)) == 1
+            if not was_interrupted:
+                break
+
+
 def test_a_step_from_a_handler_in_the_middle_of_a_step_is_refused(monkeypatch):
     _, optimizer = several_groups()
     monkeypatch.setattr(launch.Launch, "load", lambda *_: optimizer.step())

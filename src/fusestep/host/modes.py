@@ -27,6 +27,11 @@ def are_innermost(function_mode: Any, dispatch_mode: Any) -> bool:
     return found is function_mode and other is dispatch_mode
 
 
+def is_python_in_calls() -> bool:
+    """Whether PyTorch's C functions run Python, as they do under `torch.set_default_device`."""
+    return torch._C._is_torch_function_mode_enabled() or torch._C._len_torch_dispatch_stack() > 0
+
+
 def is_any_active() -> bool:
     """But for the one that sets the default device."""
     stack = torch.overrides._get_current_function_mode_stack()
