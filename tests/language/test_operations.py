@@ -175,3 +175,17 @@ def test_a_product_of_scalars_stays_in_float64():
     x = torch.zeros(3)
     (result,) = evaluate([lambda k, x: x.addcmul(k * 1e-50, k * 1e50)], [x])
     assert result.tolist() == [0.75**2] * 3
+
+
+def test_a_comparison_for_each_matrix_meets_one_for_each_element(device):
+    class Rule(fusestep.Optimizer):
+        matrix_view = "stack"
+
+        def update(self, p, g):
+            p.copy_((g < 0) ^ (g.sum((-2, -1), keepdim=True) < 0))
+
+    grad = torch.tensor([[[1.0, -2], [3, 4]], [[1, -2], [-3, -4]]], device=device)
+    param = torch.zeros_like(grad, requires_grad=True)
+    param.grad = grad
+    Rule([param]).step()
+    assert param.tolist() == [[[0, 1], [0, 0]], [[1, 0], [0, 0]]]

@@ -91,7 +91,7 @@ class Writer:
             return f"({args[0]}.to({unsigned}) >> {args[1]}.to({unsigned})).to({type})"
         template = _FLOAT32_TEMPLATES.get(node.op) if node.dtype == F32 else None
         expression = (template or _TEMPLATES[node.op]).format(*args, attr=node.attr)
-        if node.dtype == BOOL and node.extent <= Extent.TENSOR:
+        if node.dtype == BOOL and node.extent <= Extent.MATRIX:
             # The interpreter would spread a scalar comparison in the type of its operands.
             return f"tl.where({expression}, True, False)"
         return expression
