@@ -641,3 +641,15 @@ def test_a_checkpoint_of_schedule_free_radam_is_refused():
     theirs = pytest.importorskip("schedulefree").RAdamScheduleFree(parameters())
     with pytest.raises(ValueError, match="RAdamScheduleFree"):
         fusestep.AdamWScheduleFree(parameters()).load_state_dict(theirs.state_dict())
+
+
+def test_states_that_began_in_another_order_stay_with_their_parameters():
+    def program(library):
+        optimizer = build(library, "AdamW", params := parameters(shapes=[(3,)] * 4))
+        for stepped in ([3, 1], [2], [0, 3], [0, 1, 3], [1, 2], [0, 1, 3]):
+            for i, param in enumerate(params):
+                param.grad = torch.randn(3) if i in stepped else None
+            optimizer.step()
+        return params, [optimizer.state[x]["exp_avg"] for x in params]
+
+    assert_same_with_both(program)

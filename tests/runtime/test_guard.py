@@ -86,7 +86,7 @@ def test_versions_rise_by_one_and_an_inference_tensor_has_none():
         without = torch.ones(2)
     tensors = [torch.ones(3), parameter(2), torch.ones(4)[1:]]
     before = [x._version for x in tensors]
-    inspection.version_incrementer()([*tensors, without])
+    inspection.version_incrementer(4)([*tensors, without])
     assert [x._version - 1 for x in tensors] == before
 
 
@@ -95,7 +95,7 @@ def test_versions_of_subclasses_and_of_a_long_list():
     tensors = [torch.ones(1).as_subclass(other if i % 3 else torch.Tensor) for i in range(40)]
     for count in (0, 1, 11, 12, 13, 16, 17, 40):
         before = [x._version for x in tensors]
-        inspection.version_incrementer()(tensors[:count])
+        inspection.version_incrementer(100 * count)(tensors[:count])
         assert [x._version for x in tensors] == [x + (i < count) for i, x in enumerate(before)]
 
 
@@ -107,7 +107,7 @@ def test_what_has_no_version_counter_cannot_crash():
     for others in ([refilled], [None], [1.5, "text", object()]):
         before = counted._version
         with contextlib.suppress(RuntimeError):  # PyTorch's own function refuses them
-            inspection.version_incrementer()([counted, *others])
+            inspection.version_incrementer(4)([counted, *others])
         assert counted._version == before + 1
 
 

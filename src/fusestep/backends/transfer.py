@@ -49,4 +49,6 @@ def upload(values: NDArray[np.generic], target: Tensor) -> Tensor:
 
 
 def on_device(values: NDArray[np.generic], device: torch.device) -> Tensor:
+    if device.type == "cpu":
+        return torch.from_numpy(values.copy())
     return upload(values, torch.empty_like(torch.from_numpy(values), device=device))

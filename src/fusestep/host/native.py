@@ -30,6 +30,7 @@ def python_function(name: str) -> int | None:
     return _address(ctypes.pythonapi, name)
 
 
+@functools.cache
 def version_bump() -> int | None:
     """`torch::autograd::impl::bump_version(const at::Tensor&)`: its name spells its argument.
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import compress, repeat
+from types import NoneType
 from typing import Any, NamedTuple
 
 import torch
@@ -209,12 +210,11 @@ class Engine:
         """Those that update the parameters whose gradient is not None."""
         self.planner_for(members, scaling)
         ordinals: Ordinals = range(len(grads))
-        if (kinds := set(map(type, grads))) != {Tensor}:
+        if NoneType in (kinds := set(map(type, grads))):
             is_active = list(map(operator.is_not, grads, repeat(None)))
-            ordinals = ordinals if all(is_active) else tuple(compress(ordinals, is_active))
-            grads = list(compress(grads, is_active))
-            if any(issubclass(kind, sparse.Deferred) for kind in kinds):
-                grads = list(map(sparse.resolved, grads))
+            ordinals, grads = tuple(compress(ordinals, is_active)), list(compress(grads, is_active))
+        if any(map(issubclass, kinds, repeat(sparse.Deferred))):
+            grads = list(map(sparse.resolved, grads))
         if members.placeholders and not self._is_piecewise:  # where other groups are not its own
             needed = placeholders.needed(
                 members, ordinals, self.counting_groups, self.process_group

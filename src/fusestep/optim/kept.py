@@ -5,12 +5,10 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from fusestep.compiler.compiled import CompiledRule
 from fusestep.language.graph import Extent
 from fusestep.parameters.members import Members
-from fusestep.parameters.state import Scope, StateOwner, States, entries_for
+from fusestep.parameters.state import Scope, StateOwner, States, are_in_order, entries_for
 from fusestep.runtime.launch import picker
 from fusestep.runtime.plan import Ordinals, Task
 from fusestep.runtime.runner import Runner
@@ -27,7 +25,7 @@ class KeptRunner:
         compiled: Mapping[Task, CompiledRule],
         has_same_params: bool,
     ) -> None:
-        self.runner, self.pick = runner, picker(np.array(ordinals, np.int64))
+        self.runner, self.pick = runner, picker(ordinals)
         self._real = bisect_left(ordinals, members.count)  # so many come before the placeholders
         self._shared: dict[Scope, set[str]] = defaultdict(set)  # the names of such states
         writers: dict[int, set[tuple[int, CompiledRule]]] = defaultdict(set)
@@ -49,7 +47,10 @@ class KeptRunner:
     ) -> bool:
         """Whether all is as it was planned."""
         params = self.pick(members.params)
-        entries = entries_for(params, states)
+        if 4 * len(params) > len(states) > len(params) and are_in_order(members.params, states):
+            entries = list(self.pick(list(states.values())))
+        else:
+            entries = entries_for(params, states)
         if members.placeholders:
             entries[self._real :] = entries_for(params[self._real :], owner.of_placeholders)
         holds = self.runner.take(params, grads, entries)

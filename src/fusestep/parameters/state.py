@@ -26,9 +26,13 @@ States = MutableMapping[Tensor, StateEntry]
 _NO_STATE: StateEntry = {}
 
 
-def entries_for(params: Sequence[Tensor], states: States) -> list[StateEntry]:
+def are_in_order(params: Sequence[Tensor], states: States) -> bool:
     """A tensor's hash is a Python function, and `states` mostly has just these, in this order."""
-    if len(states) == len(params) and all(map(operator.is_, states, params)):
+    return len(states) == len(params) and all(map(operator.is_, states, params))
+
+
+def entries_for(params: Sequence[Tensor], states: States) -> list[StateEntry]:
+    if are_in_order(params, states):
         return list(states.values())
     return list(map(states.get, params, repeat(_NO_STATE)))
 
@@ -179,11 +183,15 @@ class Transaction:
 
     def commit(self) -> None:
         """Fills the dicts that are already there, since the user may hold them."""
+        params, states = self._members.params, self._states
+        was_complete = len(states) >= len(params)
         for member in self.changed:
             entry = self.entries[member.param]
             if (current := self._home(member).setdefault(member.param, entry)) is not entry:
                 current.clear()
                 current.update(entry)
+        if not was_complete and len(states) == len(params) and not are_in_order(params, states):
+            states.update({x: states.pop(x) for x in params if x in states})
         for (scope, name), tensor in self.shared.items():
             for entry in self._owner.entries_of(scope, self._members, self._states):
                 entry.update({name: tensor} if name in entry else {})

@@ -23,7 +23,7 @@ from fusestep.host.recycling import Recycler
 from fusestep.language.graph import F64, FACTS, INPUTS, Buffer, Extent, Role, Sides
 from fusestep.parameters import shards, sparse
 from fusestep.runtime.batches import Batch, padded_bytes
-from fusestep.runtime.plan import Indices
+from fusestep.runtime.plan import Indices, Ordinals
 
 _PARAM = Role.PARAM  # an enum is slow to give its members
 
@@ -184,9 +184,9 @@ class Launch:
                 self.attach_at(buffer, torch.empty(0), np.zeros_like(self.ordinals))
 
 
-def picker(indices: Indices) -> Callable[[Sequence[Any]], Sequence[Any]]:
+def picker(indices: Indices | Ordinals) -> Callable[[Sequence[Any]], Sequence[Any]]:
     """A quick function that takes these rising places out of a sequence."""
     first, last = int(indices[0]), int(indices[-1])
     if last - first == len(indices) - 1:
         return operator.itemgetter(slice(first, last + 1))
-    return operator.itemgetter(*indices.tolist())
+    return operator.itemgetter(*indices.tolist() if isinstance(indices, np.ndarray) else indices)

@@ -93,6 +93,9 @@ class Plan:
             self._places[0, ordinals], self._places[1, ordinals] = index, np.arange(len(ordinals))
 
     def covers(self, ordinals: Ordinals) -> bool:
+        span = range(self._first, self._first + self._places.shape[1])
+        if ordinals and len(self.tasks) == len(span):  # it has no gaps
+            return ordinals[0] in span and ordinals[-1] in span
         return all(map(self.tasks.__contains__, ordinals))
 
     def subsets(self, ordinals: Ordinals) -> list[tuple[Bucket, Indices, Indices]]:
@@ -100,7 +103,8 @@ class Plan:
 
         Buckets come in the order of their first parameters, so totals add alike in any plan.
         """
-        buckets, rows = self._places.take(np.array(ordinals, np.int64) - self._first, 1)
+        places = np.fromiter(ordinals, np.int64, len(ordinals)) - self._first
+        buckets, rows = self._places.take(places, 1)
         used = np.flatnonzero(np.bincount(buckets)).tolist()
         positions = sorted(((np.flatnonzero(buckets == i), i) for i in used), key=lambda x: x[0][0])
         return [(self.buckets[i], its, rows[its]) for its, i in positions]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import chain
@@ -35,8 +34,6 @@ from fusestep.runtime.schedule import (
     Sum,
     folds_across_ranks,
 )
-
-_copies = operator.attrgetter("copies")
 
 _SERIAL_SUM = 1 << 14  # terms: PyTorch divides a longer sum among however many threads it has
 
@@ -82,6 +79,7 @@ class Runner:
             start += its.size
         self._ranges = Ranges(self._addresses, np.concatenate(spans, None), np.hstack(is_written))
 
+        self._increment_versions = version_incrementer(len(self._addresses))
         self.outputs: dict[str, Tensor] = {}  # where a step leaves the totals that it reports
         sums = (x for x in schedule.items if isinstance(x, Sum))
         self._sums = {item: self._sum_calls(item, process_group) for item in sums}
@@ -93,7 +91,7 @@ class Runner:
         self.skips = [x for x in flags if x is not None]  # a step is skipped if any is not zero
         self.has_folds = any(x.has_folds for x in programs)
         self._sparse = [x for x in self.launches.values() if x.key.program.walk.is_sparse]
-        self._needs_memory = any(x.stacks or any(map(_copies, x.tasks)) for x in batches)
+        self._needs_memory = any(x.stacks or x.bucket.has_copies for x in batches)
         forms = (form for x in batches if x.copy_bytes for task in x.tasks for form in task.forms)
         self._has_opaque_addresses = any(form.device.type == OPAQUE for form in forms)
         is_on_cpu = all(x.bucket.key.launcher_class is CpuLauncher for x in batches)
@@ -132,7 +130,7 @@ class Runner:
         for launch in self.launches.values():
             launch.load(has_moved, copies[launch.key.device] if copies else None)
             # Before the writes, so that autograd also hears of those of a step that raises.
-            calls.append(partial(version_incrementer(), launch.written))
+            calls.append(partial(self._increment_versions, launch.written))
         self._checked = addresses
         for launch in self._sparse:
             skips = [*skips, *launch.load_entries(names.title)]

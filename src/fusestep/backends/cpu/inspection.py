@@ -92,34 +92,39 @@ class Inspection:
 
 
 class _Loops(NamedTuple):
-    kernels: list[jit.Kernel]  # which keep the functions alive
+    kernel: jit.Kernel  # which keeps `inspect` alive
     functions: dict[str, int]
     layout: ObjectLayout
     inspect: Callable[[int], None]
-    increment_versions: Callable[[list[Tensor]], None]
 
 
 @functools.cache
 def compiled_loops() -> _Loops | None:
-    """None if PyTorch's objects or its stable C interface are out of reach. Both keep the GIL."""
+    """None if PyTorch's objects or its stable C interface are out of reach. It keeps the GIL."""
     functions = {x: native.c_function(f"aoti_torch_get_{x}") or 0 for x in (*_CODES, *_NUMBERS)}
     functions |= {x: native.python_function(x) or 0 for x in _OF_PYTHON}
     layout = objects.object_layout()
     if layout is None or not all(functions.values()):
         return None
-    kernels = [jit.kernel(_inspecting(functions, layout), jit.host())]
-    inspect = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(kernels[0].address)
-    increment_versions: Callable[[list[Tensor]], None] = torch_private.increment_versions
-    if bump := native.version_bump():  # which is no part of the stable interface
-        kernels.append(jit.kernel(_counting(functions, layout, bump), jit.unoptimized()))
-        increment_versions = ctypes.PYFUNCTYPE(None, ctypes.py_object)(kernels[1].address)
-    return _Loops(kernels, functions, layout, inspect, increment_versions)
+    kernel = jit.kernel(_inspecting(functions, layout), jit.host())
+    inspect = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(kernel.address)
+    return _Loops(kernel, functions, layout, inspect)
 
 
-def version_incrementer() -> Callable[[list[Tensor]], None]:
-    """A C function, for a list that holds nothing but tensors."""
+def version_incrementer(count: int) -> Callable[[list[Tensor]], None]:
+    """A C function, for a list of about so many tensors, and nothing else."""
+    loops, bump = compiled_loops(), native.version_bump()  # no part of the stable interface
+    if not (loops and bump):
+        return torch_private.increment_versions
+    kernel = _counting_kernel(jit.for_loop_over(count), bump)
+    return ctypes.PYFUNCTYPE(None, ctypes.py_object)(kernel.address)
+
+
+@functools.cache
+def _counting_kernel(target: jit.Target, bump: int) -> jit.Kernel:
     loops = compiled_loops()
-    return loops.increment_versions if loops else torch_private.increment_versions
+    assert loops
+    return jit.kernel(_counting(loops.functions, loops.layout, bump), target)
 
 
 @contextmanager
@@ -155,17 +160,20 @@ def _each(
 
 def _counting(functions: dict[str, int], layout: ObjectLayout, bump: int) -> str:
     f = Function()
-    is_tensor = f.variable("i32")
+    is_tensor, last_type = f.variable("i32"), f.variable("i64")  # that was a tensor's
+    f.store(id(torch.nn.Parameter), last_type)
 
     @contextmanager
     def inside(item: Value) -> Iterator[Value]:
         """The C++ tensor, if the item has one."""
         type = f.read(item, layout.type)
         f.store(Value("i32", "1"), is_tensor)
-        is_rare = (f.binary("icmp ne", type, id(x)) for x in (Tensor, torch.nn.Parameter))
+        is_rare = (f.binary("icmp ne", type, x) for x in (id(Tensor), f.load("i64", last_type)))
         with f.when(f.binary("and", *is_rare)):
             types = (f.convert("inttoptr", x, "ptr") for x in (type, word(id(Tensor))))
             f.store(f.call_address("i32", functions["PyType_IsSubtype"], *types), is_tensor)
+            with f.when(f.binary("icmp ne", f.load("i32", is_tensor), 0)):
+                f.store(type, last_type)
         with f.when(f.binary("icmp ne", f.load("i32", is_tensor), 0)):
             yield f.read(item, layout.handle, "ptr")
 

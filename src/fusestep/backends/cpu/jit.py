@@ -16,6 +16,8 @@ import llvmlite.binding as llvm
 from fusestep.host import pool
 from fusestep.host.signals import signals_deferred
 
+_FEW = 1024  # tensors
+
 
 class Target(NamedTuple):
     triple: str
@@ -54,9 +56,9 @@ def host() -> Target:
     return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
-def unoptimized() -> Target:
-    """It compiles in a third of the time, and suits a loop that is short or mostly calls."""
-    return host()._replace(level=0)
+def for_loop_over(tensors: int) -> Target:
+    """Optimizing triples the time to compile, which a loop over few would take long to repay."""
+    return host() if tensors > _FEW else host()._replace(level=0)
 
 
 def optimized(source: str, machine: Any) -> Any:

@@ -15,8 +15,6 @@ from numpy.typing import NDArray
 from fusestep.backends.cpu import jit
 from fusestep.backends.cpu.ir import Function, Value
 
-_FEW = 2048  # ranges, for which thousands of steps would not repay an optimized loop
-
 
 class _Job(IntEnum):
     STARTS = 0
@@ -42,7 +40,7 @@ class Ranges:
         words = [x.ctypes.data for x in (starts, spans, self._written)]
         words += len(self._written), self._read.ctypes.data, len(self._read)
         self._job = (ctypes.c_int64 * len(_Job))(*words, self._sorted.ctypes.data, 0)
-        self._kernel = _kernel(jit.host() if len(starts) > _FEW else jit.unoptimized())
+        self._kernel = _kernel(jit.for_loop_over(len(starts)))
         self._check = self._kernel.call(ctypes.addressof(self._job))
 
     def are_apart(self) -> bool:
