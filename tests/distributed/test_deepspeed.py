@@ -24,7 +24,7 @@ OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
 ZERO = {f"stage {x}": {"stage": x} for x in (1, 2, 3)}
 ZERO |= {f"{name}, offload": its | OFFLOAD for name, its in ZERO.items()}
 ZERO["stage 3, sub-groups"] = {"stage": 3, "sub_group_size": 10}
-CUT = ["Lamb", "Lars", "YellowFin", "Adafactor", "AdafactorHF", "CAME"]
+CUT = ["Lamb", "Lars", "YellowFin", "Adafactor", "AdafactorHF", "CAME", "GaLoreAdamW"]
 TOTALS = ["Prodigy", "GlobalYellowFin"]
 ELEMENTWISE = [x for x in RULES if x not in [*CUT, *TOTALS, "RowwiseAdagrad"]]
 

@@ -92,7 +92,9 @@ def lines(text):
 @pytest.mark.sampled(4)
 def test_these_are_fused_whole(line, fast_device):
     text = fusestep.explain(both_ways(body_of(line), device=fast_device))
-    assert text.endswith("nothing cut the record")
+    assert "nothing cut the record" in text
+    # On a GPU, the norm of a tensor that has no recorded work is left to PyTorch.
+    assert "left to PyTorch" not in text or torch.device(fast_device).type == "cuda"
 
 
 @lines(OTHERS)

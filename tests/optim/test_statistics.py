@@ -229,7 +229,7 @@ def test_spikes_are_skipped_as_the_formula_says(device):
     optimizer = AdamW(params, skip_spikes=3, spike_window=8, max_grad_norm=0.1, ema_decay=0.5)
     assert skips_of(optimizer, SIZES) == expected_skips(SIZES, 3, 8)
     assert sum(expected_skips(SIZES, 3, 8)) == 4
-    assert optimizer.grad_norm == pytest.approx(99)
+    assert optimizer.grad_norm.item() == pytest.approx(99)
 
 
 @pytest.mark.parametrize("is_frozen", [False, True])
