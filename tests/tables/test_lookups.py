@@ -357,6 +357,7 @@ def test_backward_and_masked_steps_never_sync():
         try:
             loss.backward()
             twins.optimizer.step()
+            twins.optimizer.zero_grad()
             optimizer.step(rows=mask)
         finally:
             torch.cuda.set_sync_debug_mode("default")
