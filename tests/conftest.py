@@ -1,5 +1,6 @@
 import collections
 import contextlib
+import gc
 import importlib.util
 import os
 import pathlib
@@ -85,6 +86,12 @@ def pytest_collection_modifyitems(config, items):
     yield  # to -m and -k
     first, stride = map(int, config.option.shard.split("/"))
     items[:] = items[first::stride]
+
+
+def pytest_collection_finish():
+    """Spares every later collection of garbage a walk through all the modules and test cases."""
+    gc.collect()
+    gc.freeze()
 
 
 def _on(backend):

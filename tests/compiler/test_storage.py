@@ -235,7 +235,7 @@ CENTERED = [(name, {"centered": True}) for name in ("RMSprop", "RMSpropMX", "RMS
 @pytest.mark.parametrize(
     ("name", "fields"), [*((name, {}) for name in RULES), *CENTERED, ("Adam", {"amsgrad": True})]
 )
-@pytest.mark.sampled(13)
+@pytest.mark.sampled(23)
 def test_no_format_makes_updates_blow_up(name, fields, tails, fast_device):
     noise = torch.randn(150, 128, 64)
     if tails == "light":

@@ -133,7 +133,7 @@ def check(name, texts, columns, device="cpu", per="element"):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(5)
 def test_every_spelling_means_what_it_does_in_pytorch(name):
     columns = special_columns(torch.float32, triples=True)
     texts = {text for arguments in argument_lists(name) for text in spellings(name, *arguments)}
@@ -149,7 +149,7 @@ def test_every_spelling_means_what_it_does_in_pytorch(name):
     [("element", torch.float32), ("element", torch.float64), ("tensor", torch.float64)],
 )
 @pytest.mark.parametrize("name", sorted({ELEMENTWISE[x]: x for x in NAMES}.values()))
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(7)
 def test_every_back_end_agrees_on_special_values(name, per, dtype, device):
     columns = special_columns(dtype, triples=False)
     texts = (text for arguments in argument_lists(name) for text in spellings(name, *arguments))

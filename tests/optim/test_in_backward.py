@@ -71,7 +71,7 @@ def both_ways(build, steps=3, loss=Net.forward, **net):
 
 
 @pytest.mark.parametrize("name", EVERY_RULE)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 def test_every_rule_has_the_same_bits_also_after_a_resume(name, fast_device):
     model = Net(torch.bfloat16, fast_device, bias="Muon" not in name)
     optimizer = EVERY_RULE[name](model.parameters(), **COMPACT)
