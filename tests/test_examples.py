@@ -93,7 +93,7 @@ def test_the_demo_learns_as_torch_does_and_saves_a_plot(fast_device):
 
 
 @pytest.mark.parametrize("name", fusestep.optimizers())
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(8)
 def test_every_rule_has_settings_that_lower_the_loss(name, small_gpt, monkeypatch):
     monkeypatch.setattr("plots.save", lambda *_: None)  # drawing takes longer than training
     rows = numbers_in(run("train_gpt", "--optimizer", name.upper(), "--steps", 20))

@@ -1,7 +1,8 @@
 """Takes steps on the gpu back end with a driver that compiles for an H100 and launches nothing.
 
-Run as a script, since Triton cannot both interpret and compile in one process. It prints, for each
-case and kernel, the memory and arithmetic instructions in the PTX, and the registers of a thread.
+Run as a script, since Triton cannot both interpret and compile in one process. Its arguments name
+cases, or are `all`. It prints, for each case and kernel, the memory and arithmetic instructions in
+the PTX, and the registers of a thread.
 """
 
 import contextlib
@@ -104,10 +105,11 @@ def main():
     launcher.check_device = lambda device: None
     torch.cuda.device = contextlib.nullcontext
     report = {"early launches": launches_before_a_failure_to_load(driver), "kernels": {}}
-    for name, *arguments in cases(everything="all" in sys.argv):
-        built.clear()
-        step(*arguments)
-        report["kernels"][name] = list(map(summary, built.values()))
+    for name, *arguments in cases(everything=True):
+        if name in sys.argv or "all" in sys.argv:
+            built.clear()
+            step(*arguments)
+            report["kernels"][name] = list(map(summary, built.values()))
     print(json.dumps(report))
 
 

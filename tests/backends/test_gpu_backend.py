@@ -50,7 +50,8 @@ def check_instructions(report):
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
-    return build(tmp_path_factory.mktemp("kernels"))
+    cases = "float32", "bfloat16", "float16", "int8", "sparse", "window"
+    return build(tmp_path_factory.mktemp("kernels"), *cases)
 
 
 @needs_triton

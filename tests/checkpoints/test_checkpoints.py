@@ -83,6 +83,7 @@ def test_resuming_is_bit_identical_on_every_back_end(name, device):
 
 
 @every_rule
+@pytest.mark.sampled(3)
 def test_a_default_dtype_of_bfloat16_changes_nothing(name):
     unbroken = snapshot(train(build(name, model_for(name)), range(8)))
     torch.set_default_dtype(torch.bfloat16)

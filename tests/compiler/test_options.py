@@ -112,7 +112,7 @@ def test_huge_float64_gradients_are_finite(device):
 
 
 @pytest.mark.parametrize("name", RULES)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 def test_a_nonfinite_gradient_anywhere_skips_everything(name, fast_device):
     params = [
         parameter(64, 64, dtype=torch.bfloat16, device=fast_device),

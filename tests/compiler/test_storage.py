@@ -250,7 +250,7 @@ def test_no_format_makes_updates_blow_up(name, fields, tails, fast_device):
 
 
 @pytest.mark.parametrize("name", RULES)
-@pytest.mark.sampled(3)
+@pytest.mark.sampled(6)
 def test_32_master_bits_reproduce_float32(name, fast_device):
     narrow = parameter(50, 7, dtype=BF16, device=fast_device)
     wide = narrow.detach().float().requires_grad_()
@@ -320,6 +320,7 @@ def test_bytes_for_each_parameter(options, limit, fast_device):
     assert round(4 + predicted / param.numel(), 3) <= limit
 
 
+@pytest.mark.slow_interpreted
 def test_formats_apply_to_the_tensors_that_they_fit(device):
     shapes_and_dtypes = [
         ((64, 64), BF16),
@@ -355,7 +356,7 @@ def test_the_format_may_change_between_steps(fast_device):
 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("width", [64, 40])
-@pytest.mark.sampled(5, interpreted=True)
+@pytest.mark.slow_interpreted
 def test_sparse_rows_store_what_dense_ones_would(format, width, device):
     dtype, options = FORMATS[format]
     options = options | {"max_grad_norm": 1e9, "grad_bounds": (-2, 2), "skip_nonfinite": True}
@@ -379,6 +380,7 @@ def test_sparse_rows_store_what_dense_ones_would(format, width, device):
 
 
 @pytest.mark.parametrize("name", RULES)
+@pytest.mark.sampled(3)
 def test_a_wide_checkpoint_of_any_rule_loads_narrow_and_back(name):
     wide = RULES[name]([parameter(64, 64)])
     follow(wide, steps=2)

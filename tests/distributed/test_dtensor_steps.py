@@ -79,7 +79,7 @@ def compare(mesh, layouts, rule, backend="cpu", dtype=torch.float64, close=TIGHT
 
 @pytest.mark.parametrize("backend", ["cpu", "eager"])
 @pytest.mark.parametrize("rule", RULES)
-@pytest.mark.sampled(7)
+@pytest.mark.sampled(13)
 @on_ranks(2)
 def test_every_rule_gives_one_process_result(rule, backend):
     compare(line(), ON_A_LINE, rule, backend, max_grad_norm=1.0)

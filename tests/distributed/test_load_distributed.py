@@ -55,6 +55,7 @@ def go_on(change, path):
 
 @pytest.mark.parametrize("is_flat", [False, True])
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.sampled(3)
 def test_it_loads_what_load_state_dict_would(change, is_flat, tmp_path):
     save(*written(change), tmp_path, FLAT if is_flat else None)
     go_on(change, tmp_path)

@@ -107,7 +107,7 @@ def check_resuming(rule, format, path):
 
 @pytest.mark.parametrize("format", ["float32", "int8 and 24 master bits"])
 @pytest.mark.parametrize("rule", RULES)
-@pytest.mark.sampled(13)
+@pytest.mark.sampled(27)
 def test_every_rule_saved_on_two_ranks_goes_on_on_three_and_on_one(rule, format, tmp_path):
     check_resuming(rule, format, tmp_path)
 
@@ -219,6 +219,7 @@ HELPER_OPTIONS = {
 
 @pytest.mark.parametrize("helper", HELPER_OPTIONS)
 @pytest.mark.parametrize("rule", ["AdamW", "GlobalYellowFin", "RowwiseAdagrad", "Lion"])
+@pytest.mark.sampled(3)
 @on_ranks(2)
 def test_get_and_set_with_every_option(rule, helper):
     dtype, storage = FORMATS["32 master bits" if rule == "Lion" else "int8 and 24 master bits"]

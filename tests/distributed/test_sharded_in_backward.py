@@ -30,7 +30,7 @@ def train_inside(model, optimizer, steps, share=slice(None), **options):
 @pytest.mark.parametrize(
     "rule", sorted(fusestep.optimizers().keys() - {"GlobalYellowFin", "Prodigy"})
 )
-@pytest.mark.sampled(7)
+@pytest.mark.sampled(13)
 @on_ranks(2)
 def test_fsdp2_has_the_bits_of_the_separate_step(rule):
     model = mlp(torch.bfloat16)

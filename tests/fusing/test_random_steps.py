@@ -106,13 +106,13 @@ def played(seed, wrap, device, dtype=torch.float64):
 
 
 @pytest.mark.parametrize("seed", range(400))
-@pytest.mark.sampled(25)
+@pytest.mark.sampled(50)
 def test_a_random_step(seed):
     assert_close(played(seed, fuse, "cpu"), played(seed, lambda x: x, "cpu"))
 
 
 @pytest.mark.parametrize("seed", range(6))
-@pytest.mark.sampled(6, interpreted=True)
+@pytest.mark.slow_interpreted
 def test_on_every_back_end(seed, device):
     assert_close(played(seed, fuse, device), played(seed, lambda x: x, device))
 

@@ -326,6 +326,7 @@ def test_a_compiled_function_traces_none_of_the_block():
 
 
 @pytest.mark.parametrize("options", [{"ema_decay": 0.5}, {}])
+@pytest.mark.slow_interpreted
 def test_averages_and_counts_of_parameters_without_a_gradient_go_on(options, device):
     def build(model):
         rest = [x for x in model.parameters() if x is not model.unused.weight]

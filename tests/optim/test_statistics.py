@@ -70,7 +70,7 @@ def test_every_rule_is_measured_and_keeps_its_bits(name, fast_device):
 
 
 @pytest.mark.parametrize(("dtype", "options"), FORMATS)
-@pytest.mark.sampled(6, interpreted=True)
+@pytest.mark.slow_interpreted
 def test_every_format(dtype, options, device):
     pair = twins(AdamW, dtype, device, [(64, 70), (5,)], lr=0.01, **options)
     check_twins(*pair, options.get("rescale_grad", 1))

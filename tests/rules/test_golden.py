@@ -23,7 +23,7 @@ def relative_error(ours, golden):
 
 
 @pytest.mark.parametrize("path", CASES)
-@pytest.mark.sampled(11, interpreted=True)
+@pytest.mark.slow_interpreted
 def test_golden_trajectory(path, device):
     golden = json.loads(path.read_text())
     start = torch.tensor(golden["param"], device=device)

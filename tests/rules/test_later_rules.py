@@ -105,6 +105,7 @@ def test_a_run_of_the_reference_goes_on(name, options, reference):
 
 @pytest.mark.parametrize("name", ["AdamW", "Lion"])
 @pytest.mark.parametrize("caution", [False, True])
+@pytest.mark.slow_interpreted
 def test_cautious_decay_spares_the_weights_that_the_step_grows(name, caution, device):
     start, grads = torch.randn(40, device=device), torch.randn(2, 40, device=device)
 
@@ -125,6 +126,7 @@ def test_cautious_decay_spares_the_weights_that_the_step_grows(name, caution, de
 @pytest.mark.parametrize(
     "name", ["AdamWScheduleFree", "SGDScheduleFree", "Prodigy", "Adopt", "Adan"]
 )
+@pytest.mark.slow_interpreted
 def test_zero_gradients_move_nothing(name, device):
     param = parameter(5, 3, device=device)
     decay = {"weight_decay": 0.1} if name == "Prodigy" else {}

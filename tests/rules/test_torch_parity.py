@@ -160,7 +160,7 @@ def test_follows_the_plain_loop(name, arguments):
 
 
 @pytest.mark.parametrize("name", NAMESAKES)
-@pytest.mark.sampled(4, interpreted=True)
+@pytest.mark.slow_interpreted
 def test_follows_it_in_float32_on_every_back_end(name, device):
     arguments = grid(name)[-1] | {"maximize": True}
     ours = fusestep.create(name, model_for(name, torch.float32, device), **arguments)

@@ -56,7 +56,7 @@ def test_every_rule_on_rows(name, device):
 
 
 @every_rule
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_every_rule_without_laziness_sees_zero_gradients(name, fast_device):
     param = parameter(40, 17, dtype=torch.float64, device=fast_device)
     optimizer = EVERY_RULE[name]([param], lazy=False, decoupled_decay=0.1, max_grad_norm=2)
@@ -192,6 +192,7 @@ def test_no_temporary_is_as_large_as_the_gradient(dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.slow_interpreted
 def test_narrow_duplicates_are_summed_wide(dtype, device):
     param = torch.zeros(2, 4, dtype=dtype, device=device, requires_grad=True)
     param.grad = rows(param, [1] * 512, torch.ones(512, 4, dtype=dtype))
@@ -200,6 +201,7 @@ def test_narrow_duplicates_are_summed_wide(dtype, device):
 
 
 @pytest.mark.parametrize("bag", [False, True])
+@pytest.mark.slow_interpreted
 def test_embeddings_beside_dense_layers_with_decay_momentum_and_clipping(bag, device):
     kind = nn.EmbeddingBag if bag else nn.Embedding
     model = nn.Sequential(kind(20, 6, sparse=True, padding_idx=0), nn.Linear(6, 2)).to(device)

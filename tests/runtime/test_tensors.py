@@ -128,6 +128,7 @@ def test_many_chunks_on_many_threads(fast_device):
     follow(fusestep.Lamb(params, lr=0.1, max_grad_norm=1))
 
 
+@pytest.mark.slow_interpreted
 def test_mixed_dtypes_in_one_group(device):
     dtypes = [*DTYPES, torch.complex128]
     params = [parameter(3, 11, dtype=dtype, device=device) for dtype in dtypes]
@@ -206,6 +207,7 @@ HARMLESS = {
 
 
 @pytest.mark.parametrize("change", HARMLESS)
+@pytest.mark.slow_interpreted
 def test_changes_between_steps_are_followed(change, device):
     param, optimizer, oracle = stepped(device)
     HARMLESS[change](optimizer, param)
