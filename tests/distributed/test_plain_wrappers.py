@@ -168,7 +168,6 @@ def test_a_loaded_tuner_replaces_the_one_kept_while_there_were_no_gradients():
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @on_ranks(2)
-@pytest.mark.slow_interpreted
 def test_pipeline_stages_clip_and_skip_together(backend):
     params, wholes = plain_twins(5, 3, 4)
     stage = slice(2) if dist.get_rank() == 0 else slice(2, 3)
